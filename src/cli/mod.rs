@@ -127,7 +127,14 @@ fn create_folder(path: &Path) -> Result<()> {
 /// Runs the command that the process was started with.
 pub fn main() -> ExitCode {
     terminal::show_warnings();
-    let outcome = match Cli::parse().command {
+    let command = match Cli::try_parse() {
+        Ok(cli) => cli.command,
+        Err(error) if error.use_stderr() => {
+            return ExitCode::from(terminal::report_usage(&error) as u8);
+        }
+        Err(help) => help.exit(),
+    };
+    let outcome = match command {
         Command::Devices(options) => devices::run(&options),
         Command::Demo(options) => demo::run(&options),
         Command::Conform(options) => conform::run(&options),

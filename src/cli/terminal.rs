@@ -1,4 +1,6 @@
 //! Results go to standard output; progress, warnings and errors to standard error.
+//!
+//! Any text may hold a name from a user's file, so all of it is written through [`as_text`].
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -9,11 +11,37 @@ use samebits_core::{Error, Result};
 
 use super::Status;
 
+/// A longer cell pushes the rest of its own row aside, and widens no other.
+const WIDEST_COLUMN: usize = 160;
+
 static READER_HAS_GONE: AtomicBool = AtomicBool::new(false);
 
-/// Prints a result. A reader that has gone, as `head` does, is not an error.
-pub(super) fn print(text: impl Display) -> Result<()> {
-    writeln!(io::stdout(), "{text}").or_else(|error| {
+/// Control characters, line separators, and the marks that reverse the direction of text.
+fn is_obeyed(letter: char) -> bool {
+    letter.is_control()
+        || matches!(letter, '\u{61C}' | '\u{200E}' | '\u{200F}' | '\u{2028}'..='\u{202E}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Spells out what a terminal would obey. The spelling is JSON's, so a line of JSON keeps its value.
+fn as_text(line: &str) -> String {
+    let mut text = String::with_capacity(line.len());
+    for letter in line.chars() {
+        match letter {
+            '\n' | '\r' | '\t' => text.extend(letter.escape_default()),
+            _ if is_obeyed(letter) => text += &format!("\\u{:04x}", u32::from(letter)),
+            _ => text.push(letter),
+        }
+    }
+    text
+}
+
+/// Prints one line of a result, with any blank lines before and after it. A line break within it is
+/// spelled out. A reader that has gone, as `head` does, is not an error.
+pub(super) fn print(line: impl Display) -> Result<()> {
+    let line = line.to_string();
+    let (before, rest) = line.split_at(line.len() - line.trim_start_matches('\n').len());
+    let (text, after) = rest.split_at(rest.trim_end_matches('\n').len());
+    writeln!(io::stdout(), "{before}{}{after}", as_text(text)).or_else(|error| {
         if error.kind() != io::ErrorKind::BrokenPipe {
             return Err(Error::from(error).in_file("standard output"));
         }
@@ -27,7 +55,7 @@ pub(super) fn reader_has_gone() -> bool {
 }
 
 pub(super) fn print_json(value: &serde_json::Value) -> Result<()> {
-    print(format_args!("{value:#}"))
+    format!("{value:#}").lines().try_for_each(print)
 }
 
 /// Prints columns, of which those in `numeric` are aligned to the right.
@@ -36,11 +64,14 @@ pub(super) fn print_table<const N: usize>(
     numeric: &[usize],
     rows: &[[String; N]],
 ) -> Result<()> {
-    let header = header.map(String::from);
-    let lines = || [&header].into_iter().chain(rows);
-    let width = |column: usize| lines().map(|line| line[column].chars().count()).max().unwrap_or(0);
-    lines().try_for_each(|line| {
-        let cell = |column| match (&line[column], width(column)) {
+    let rows = rows.iter().map(|row| row.each_ref().map(|cell| as_text(cell)));
+    let lines: Vec<_> = [header.map(as_text)].into_iter().chain(rows).collect();
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        let widths = lines.iter().map(|line| line[column].chars().count());
+        widths.filter(|&width| width <= WIDEST_COLUMN).max().unwrap_or(0)
+    });
+    lines.iter().try_for_each(|line| {
+        let cell = |column| match (&line[column], widths[column]) {
             (text, width) if numeric.contains(&column) => format!("{text:>width$}"),
             (text, width) => format!("{text:width$}"),
         };
@@ -52,13 +83,24 @@ pub(super) fn milliseconds(seconds: f64) -> String {
     format!("{:.*} ms", if seconds < 1e-3 { 3 } else { 1 }, seconds * 1e3)
 }
 
-fn to_standard_error(kind: &str, text: impl Display) {
+fn to_standard_error(line: &str) {
     // If standard error is closed, there is nowhere left to say so.
-    let _ = writeln!(io::stderr(), "{kind}: {text}");
+    let _ = writeln!(io::stderr(), "{}", as_text(line));
 }
 
 pub(super) fn report(error: &Error) -> Status {
-    to_standard_error("error", error);
+    let message = format!("error: {error}");
+    match error {
+        // A driver's or a compiler's own lines.
+        Error::Device(_) => message.lines().for_each(to_standard_error),
+        _ => to_standard_error(&message),
+    }
+    Status::BadInput
+}
+
+/// A mistake in the arguments, which may quote a file's name.
+pub(super) fn report_usage(error: &clap::Error) -> Status {
+    error.render().to_string().lines().for_each(to_standard_error);
     Status::BadInput
 }
 
@@ -88,7 +130,7 @@ pub(super) fn show_warnings() {
 
         fn log(&self, record: &log::Record<'_>) {
             if self.enabled(record.metadata()) {
-                to_standard_error("warning", record.args());
+                to_standard_error(&format!("warning: {}", record.args()));
             }
         }
 

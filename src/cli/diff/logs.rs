@@ -41,12 +41,10 @@ pub(super) fn run(paths: [&Path; 2]) -> Result<Status> {
     );
     if let Some((step, rank, Key { layer, tensor, stat }, [value, other])) = first {
         let rank = if a.len() > 1 { format!(", on rank {rank}") } else { String::new() };
-        let [layer, tensor, stat, value, other] =
-            [layer, tensor, stat, &value.to_string(), &other.to_string()]
-                .map(|text| text.escape_debug().to_string());
         terminal::print(format!(
-            "the runs part at step {step}, layer {layer}, tensor {tensor}{rank}\n{stat}: {value} against {other}"
+            "the runs part at step {step}, layer {layer}, tensor {tensor}{rank}"
         ))?;
+        terminal::print(format!("{stat}: {value} against {other}"))?;
         terminal::print(format!("different: {different} of {compared} values"))?;
     } else {
         terminal::print(format!("identical: {compared} values, of which {digests} are digests"))?;
