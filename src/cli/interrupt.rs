@@ -1,21 +1,54 @@
-//! Ctrl-C. The first signal asks a command to stop in good order, and the second ends it at once.
+//! Ctrl-C. The first signal asks a command to stop in good order, and a later one ends it at once.
 
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use samebits_core::{Error, Result};
 
 use super::Status;
 
+/// `timeout` and a closing terminal send their signal twice, which is one request.
+const ECHO: Duration = Duration::from_millis(500);
+
 static HAS_COME: AtomicBool = AtomicBool::new(false);
 
 pub(super) fn catch() -> Result<()> {
-    let on_signal = || {
-        if HAS_COME.swap(true, Ordering::SeqCst) {
+    let mut first: Option<Instant> = None;
+    let on_signal = move || {
+        if !HAS_COME.swap(true, Ordering::SeqCst) {
+            first = Some(Instant::now());
+        } else if first.is_none_or(|first| first.elapsed() > ECHO) {
             std::process::exit(Status::Interrupted as i32);
         }
     };
-    ctrlc::set_handler(on_signal)
+    keeping_ignored_signals(|| ctrlc::set_handler(on_signal))
         .map_err(|error| Error::Io(format!("Ctrl-C cannot be caught: {error}")))
+}
+
+/// `nohup`, and a script's `&`, start a command with a signal ignored so that it outlives them.
+#[cfg(unix)]
+fn keeping_ignored_signals<T>(set_handlers: impl FnOnce() -> T) -> T {
+    let is_ignored = |&signal: &libc::c_int| {
+        // SAFETY: zeros are a valid `sigaction`, and with no new action the call only fills it in.
+        unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(signal, std::ptr::null(), &mut action);
+            action.sa_sigaction == libc::SIG_IGN
+        }
+    };
+    let ignored: Vec<_> =
+        [libc::SIGHUP, libc::SIGINT, libc::SIGTERM].into_iter().filter(is_ignored).collect();
+    let outcome = set_handlers();
+    for signal in ignored {
+        // SAFETY: ignoring a signal runs no code.
+        unsafe { libc::signal(signal, libc::SIG_IGN) };
+    }
+    outcome
+}
+
+#[cfg(not(unix))]
+fn keeping_ignored_signals<T>(set_handlers: impl FnOnce() -> T) -> T {
+    set_handlers()
 }
 
 pub(super) fn has_come() -> bool {

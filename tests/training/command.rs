@@ -150,39 +150,73 @@ fn a_damaged_or_mismatched_state_is_refused_by_name() {
 
 #[cfg(unix)]
 mod signals {
-    use std::io::{BufRead, BufReader};
+    use std::io::{BufRead, BufReader, Lines};
     use std::os::unix::process::ExitStatusExt;
-    use std::process::{Command, Stdio};
+    use std::process::{Child, ChildStdout, Command, Stdio};
 
     use super::*;
 
     const BINARY: &str = env!("CARGO_BIN_EXE_samebits");
 
-    #[test]
-    fn ctrl_c_saves_a_state_that_goes_on_to_the_unbroken_digest() {
-        for signal in ["-INT", "-TERM"] {
-            let folder = Folder::new();
-            let flags =
-                format!("train --backend cpu --json {SMALL} --steps 100000000 --save state");
-            let mut command = Command::new(BINARY);
-            let mut child = command
-                .args(flags.split(' '))
+    /// A run that has taken a step, and does not end by itself.
+    struct Endless {
+        child: Child,
+        lines: Lines<BufReader<ChildStdout>>,
+    }
+
+    impl Endless {
+        fn start(folder: &Folder, shell_setup: &str) -> Self {
+            let flags = format!("--backend cpu --json {SMALL} --steps 100000000 --save state");
+            let mut child = Command::new("sh")
+                .args(["-c", &format!("{shell_setup} exec \"$0\" train {flags}"), BINARY])
                 .current_dir(folder.path("."))
                 .stdout(Stdio::piped())
                 .stderr(Stdio::null())
                 .spawn()
                 .unwrap();
-            let mut out = BufReader::new(child.stdout.take().unwrap()).lines();
-            out.nth(2).unwrap().unwrap();
-            assert!(
-                Command::new("sh")
-                    .args(["-c", &format!("kill {signal} {}", child.id())])
-                    .status()
-                    .unwrap()
-                    .success()
-            );
-            let stopped: Value = serde_json::from_str(&out.last().unwrap().unwrap()).unwrap();
-            assert_eq!(child.wait().unwrap().code(), Some(130));
+            let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+            lines.next().unwrap().unwrap();
+            Self { child, lines }
+        }
+
+        fn send(&self, signal: &str) {
+            let script = format!("kill -{signal} {}", self.child.id());
+            assert!(Command::new("sh").args(["-c", &script]).status().unwrap().success());
+        }
+
+        /// Its exit status, and its last line.
+        fn stop(mut self, signal: &str) -> (Option<i32>, Value) {
+            self.send(signal);
+            let last = self.lines.by_ref().last().map(Result::unwrap).unwrap_or_default();
+            (self.child.wait().unwrap().code(), serde_json::from_str(&last).unwrap_or_default())
+        }
+    }
+
+    impl Drop for Endless {
+        fn drop(&mut self) {
+            let _ = self.child.kill();
+        }
+    }
+
+    #[cfg(target_os = "linux")]
+    #[test]
+    fn a_signal_that_was_ignored_at_the_start_stays_ignored() {
+        let folder = Folder::new();
+        let run = Endless::start(&folder, "trap '' HUP INT;");
+        let status = std::fs::read_to_string(format!("/proc/{}/status", run.child.id())).unwrap();
+        let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:")).unwrap();
+        assert_eq!(u64::from_str_radix(ignored.trim(), 16).unwrap() & 0b11, 0b11);
+        run.send("HUP");
+        assert_eq!(run.stop("TERM").0, Some(130));
+        assert_eq!(folder.list("."), ["state"]);
+    }
+
+    #[test]
+    fn ctrl_c_saves_a_state_that_goes_on_to_the_unbroken_digest() {
+        for signal in ["INT", "TERM"] {
+            let folder = Folder::new();
+            let (status, stopped) = Endless::start(&folder, "").stop(signal);
+            assert_eq!(status, Some(130));
 
             let steps = format!("--steps {}", stopped["step"].as_u64().unwrap() + 2);
             assert_eq!(
