@@ -263,6 +263,95 @@ fn eval_replaces_no_case_and_no_result_of_the_same_run() {
 }
 
 #[test]
+fn an_output_replaces_only_its_own_kind_of_file() {
+    let folder = Folder::new();
+    let entry = r#"{"step":0,"layer":"a","tensor":"weight","stat":"max","value":1}"#;
+    let files: [(&str, &[u8]); 6] = [
+        ("rank-0.jsonl", entry.as_bytes()),
+        ("state", include_bytes!("fixtures/state-v1.safetensors")),
+        ("result", include_bytes!("fixtures/result-v1.safetensors")),
+        ("index.html", b"<!doctype html><title>Mine</title>"),
+        ("config.json", br#"{"version": 1}"#),
+        ("check", br#"{"version": 1, "samebits": "0.1.0", "backends": [], "complete": true}"#),
+    ];
+    files.iter().for_each(|(name, bytes)| std::fs::write(folder.path(name), bytes).unwrap());
+    folder.save("in/target", "op=cast", &[X]);
+    folder.save("case", "op=cast", &[X]);
+    for name in ["model", "weights"] {
+        folder.save(name, "", &[("fc.weight", Dtype::F32, &[1, 1], X.3)]);
+    }
+    assert_eq!(folder.run("report . -o page").status, 0);
+    let others = ["case", "weights", "page"];
+    for (command, own) in [
+        ("report . -o target", "page"),
+        ("eval --backend cpu --out-dir . in/target", "result"),
+        ("quantize model -o target --scheme row --force", "weights"),
+        ("train --backend cpu --resume state --steps 3 --sample 0 --save target", "state"),
+        ("check --backend cpu --report target --time-limit 0", "check"),
+    ] {
+        for name in files.iter().map(|(name, _)| *name).chain(others) {
+            std::fs::copy(folder.path(name), folder.path("target")).unwrap();
+            let ran = folder.run(command);
+            if name == own {
+                assert!(!ran.err.contains("not replaced"), "{command}: {}", ran.err);
+                assert!(ran.status == 0 || own == "check", "{command}: {}", ran.err);
+            } else {
+                ran.assert_refused(&["target: this is", "so it is not replaced"]);
+                assert!(folder.read("target") == folder.read(name), "{command}: {name}");
+            }
+        }
+    }
+}
+
+#[test]
+fn an_export_writes_nothing_if_a_file_of_another_kind_is_in_its_way() {
+    let folder = Folder::new();
+    let last = include_str!("fixtures/golden.txt").lines().last().unwrap();
+    let name = format!("suite/results/{}.safetensors", last.split(' ').next().unwrap());
+    folder.save(&name, "", &[X]);
+    folder.run("conform --backend cpu --export suite").assert_refused(&[&name, "not a result"]);
+    assert_eq!(folder.list("suite"), ["results"]);
+}
+
+#[cfg(unix)]
+#[test]
+fn what_a_terminal_would_obey_is_shown_as_text() {
+    let (folder, name) = (Folder::new(), "a\x1b]0;b\x07\u{9b}2J\r\u{202e}\nforged.weight");
+    folder.save("model", "", &[(name, Dtype::F32, &[1, 1], X.3)]);
+    folder.save("case", "op=cast", &[X, (name, Dtype::BOOL, &[1], &[1])]);
+    folder.save(name, "op=cast", &[X]);
+    for command in [
+        "demo --backend cpu --weights model",
+        "demo --backend cpu --weights model --json",
+        "inspect model",
+        "inspect model --json",
+        "diff model case",
+        "eval --backend cpu --out-dir out case",
+        &format!("eval --backend cpu --out-dir out {name}"),
+        &format!("report {name} -o page"),
+    ] {
+        let ran = folder.run(command);
+        let text = ran.out + &ran.err;
+        assert!(text.contains("2J\\r") && text.contains("\\nforged"), "{command}: {text}");
+        assert!(text.bytes().all(|byte| matches!(byte, b'\n' | b' '..=b'~')), "{command}: {text}");
+    }
+    assert_eq!(folder.run("demo --backend cpu --weights model --json").json()["weight"], name);
+    let usage = folder.run(&format!("diff model case {name}"));
+    usage.assert_refused(&["unexpected argument"]);
+    assert!(usage.err.bytes().all(|byte| matches!(byte, b'\n' | b' '..=b'~')), "{}", usage.err);
+}
+
+#[test]
+fn a_very_long_name_widens_only_its_own_row_of_a_table() {
+    let (folder, name) = (Folder::new(), "n".repeat(1 << 16));
+    let matrix = |name| (name, Dtype::F32, &[1, 1][..], X.3);
+    folder.save("model", "", &[matrix(&name[..]), matrix("short")]);
+    let ran = folder.run("inspect model");
+    assert!(ran.status == 0 && ran.out.contains(&name), "{}", ran.err);
+    assert!(ran.out.lines().any(|line| line.starts_with("short") && line.len() < 200));
+}
+
+#[test]
 fn diff_gives_count_position_bits_and_ulps() {
     let folder = Folder::new();
     let nudged = f32::from_bits(3f32.to_bits() + 2);

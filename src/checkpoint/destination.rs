@@ -42,7 +42,9 @@ fn ensure_replaceable(path: &Path, is_folder: bool, force: bool) -> Result<()> {
         "this is not a {0}, and a {0} is to be written",
         kind(is_folder)
     );
-    if is_folder {
+    if !is_folder {
+        crate::file::FileKind::Weights.ensure_may_replace(path)?;
+    } else {
         let entries =
             fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
         let has_weights = entries

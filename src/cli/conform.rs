@@ -8,10 +8,12 @@ use samebits_core::Result;
 
 use super::{Backends, Status, terminal};
 use crate::Device;
-use crate::case::{Case, save_results};
+use crate::case::save_results;
 use crate::conformance::report::{self, Failures};
 use crate::conformance::{Entry, check, expect, suite};
-use crate::file::Tensors;
+use crate::file::FileKind;
+
+const EXPORT_FOLDERS: [&str; 2] = ["cases", "results"];
 
 #[derive(Args)]
 pub(super) struct Options {
@@ -30,6 +32,7 @@ pub(super) struct Options {
 
 pub(super) fn run(options: &Options) -> Result<Status> {
     let (devices, entries) = (options.backends.open(false)?, suite(options.full));
+    options.export.iter().try_for_each(|folder| prepare_export(folder, &entries))?;
     let failures =
         failures(&entries, &Device::open("reference")?, &devices, options.export.as_deref())?;
     let identical = failures.iter().all(Vec::is_empty);
@@ -56,7 +59,9 @@ pub(super) fn failures(
         let case = entry.build();
         let expected = block_on(expect(&case, oracle))?;
         if let (Ok(results), Some(folder)) = (&expected, export_to) {
-            export(folder, &entry.name, &case, results)?;
+            let [case_path, results_path] = exported(folder, &entry.name);
+            case.save(&case_path)?;
+            save_results(&results_path, results)?;
         }
         for (device, failures) in devices.iter().zip(&mut failures) {
             let failure = block_on(check(&case, &expected, device));
@@ -67,14 +72,18 @@ pub(super) fn failures(
     Ok(failures)
 }
 
-fn export(folder: &Path, name: &str, case: &Case, results: &Tensors) -> Result<()> {
-    let path = |kind| {
-        let folder = folder.join(kind);
-        super::create_folder(&folder)?;
-        Result::<_>::Ok(folder.join(format!("{name}.safetensors")))
-    };
-    case.save(&path("cases")?)?;
-    save_results(&path("results")?, results)
+/// Where a case goes, and where its result goes.
+fn exported(folder: &Path, name: &str) -> [PathBuf; 2] {
+    EXPORT_FOLDERS.map(|inner| folder.join(inner).join(format!("{name}.safetensors")))
+}
+
+/// A file that is in the way is found before any is written.
+fn prepare_export(folder: &Path, entries: &[Entry]) -> Result<()> {
+    for [case, results] in entries.iter().map(|entry| exported(folder, &entry.name)) {
+        FileKind::Case.ensure_may_replace(&case)?;
+        FileKind::Results.ensure_may_replace(&results)?;
+    }
+    EXPORT_FOLDERS.iter().try_for_each(|inner| super::create_folder(&folder.join(inner)))
 }
 
 fn print_text(reports: &[(&Device, &Failures)], cases: usize) -> Result<()> {

@@ -107,7 +107,7 @@ pub(super) struct Options {
 
 /// Found out now, and not after the training. Nothing but a training state is ever replaced.
 fn ensure_can_save(path: &Path, resumed: Option<&Path>) -> Result<()> {
-    file::ensure_writable(path)?;
+    file::ensure_writable(path, file::FileKind::State)?;
     let is_resumed =
         resumed.is_some_and(|resumed| resumed.canonicalize().ok() == path.canonicalize().ok());
     if is_resumed || !path.metadata().is_ok_and(|status| status.len() > 0) {
@@ -239,13 +239,10 @@ fn print(line: &Value, as_json: bool) -> Result<()> {
     for (key, label) in [("loss", "loss"), ("held_out_loss", "held-out loss")] {
         text.extend(line[key].as_f64().map(|loss| format!("  {label} {loss:.4}")));
     }
-    text.extend(line["digest"].as_str().map(|digest| format!("\ndigest {digest}")));
-    if let Some(sample) = line["sample"].as_str().filter(|sample| !sample.is_empty()) {
-        // A model may write any byte, and a terminal would obey some.
-        let shown = sample
-            .chars()
-            .map(|letter| if letter.is_control() && letter != '\n' { '·' } else { letter });
-        text += &format!("\n\n{}", shown.collect::<String>());
+    terminal::print(text)?;
+    line["digest"].as_str().iter().try_for_each(|it| terminal::print(format!("digest {it}")))?;
+    match line["sample"].as_str().filter(|sample| !sample.is_empty()) {
+        Some(sample) => format!("\n{sample}").lines().try_for_each(terminal::print),
+        None => Ok(()),
     }
-    terminal::print(text)
 }

@@ -1,5 +1,6 @@
 //! Tensors on the host, and in safetensors files.
 
+mod kind;
 mod positioned;
 mod read;
 mod write;
@@ -9,10 +10,12 @@ use std::collections::BTreeMap;
 use safetensors::Dtype;
 use samebits_core::{DType, Format, Result};
 
+pub(crate) use self::kind::{FileKind, STATE_FORMAT};
 pub use self::read::TensorFile;
 pub use self::write::{save, serialize};
 #[cfg(feature = "cli")]
 pub(crate) use self::{
+    kind::PAGE_TITLE_END,
     positioned::write_at,
     write::{Entry, ensure_writable, header, replace},
 };

@@ -1,15 +1,19 @@
 //! Writes files that appear whole or not at all.
 
 use std::cmp::Reverse;
+use std::ffi::OsStr;
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use safetensors::Dtype;
 use samebits_core::op::product;
 use samebits_core::{Error, Result};
 use serde_json::json;
 
-use super::{Metadata, Tensors, stored_type};
+use super::{FileKind, Metadata, Tensors, stored_type};
+
+/// As many as Linux follows.
+const MOST_LINKS: usize = 40;
 
 /// A tensor as a header lists it.
 #[derive(Debug, Clone)]
@@ -56,10 +60,10 @@ fn parts<'a>(tensors: &'a Tensors, metadata: &Metadata) -> (Vec<u8>, Vec<&'a [u8
     (header, data.into_iter().map(|(_, tensor)| &tensor.bytes[..]).collect())
 }
 
-/// Writes a safetensors file.
+/// Writes a safetensors file, of the kind that its metadata shows.
 pub fn save(path: &Path, tensors: &Tensors, metadata: &Metadata) -> Result<()> {
     let (header, data) = parts(tensors, metadata);
-    replace(path, [&header[..]].into_iter().chain(data))
+    replace(path, FileKind::of_metadata(metadata), [&header[..]].into_iter().chain(data))
 }
 
 /// The bytes of that file.
@@ -68,14 +72,19 @@ pub fn serialize(tensors: &Tensors, metadata: &Metadata) -> Vec<u8> {
     [header, data.concat()].concat()
 }
 
-/// Writes any file from its parts.
-pub(crate) fn replace<'a>(path: &Path, parts: impl IntoIterator<Item = &'a [u8]>) -> Result<()> {
+/// Writes a file of this kind from its parts. Nothing of another kind is replaced.
+pub(crate) fn replace<'a>(
+    path: &Path,
+    kind: FileKind,
+    parts: impl IntoIterator<Item = &'a [u8]>,
+) -> Result<()> {
+    kind.ensure_may_replace(path)?;
     write_and_rename(path, parts.into_iter()).map_err(|error| Error::from(error).in_file(path))
 }
 
 fn write_and_rename<'a>(path: &Path, mut parts: impl Iterator<Item = &'a [u8]>) -> io::Result<()> {
     // A link stays a link, and a file keeps its permissions.
-    let path = &path.canonicalize().unwrap_or_else(|_| path.into());
+    let path = &link_target(path)?;
     let mut partial = partial_for(path)?;
     if let Ok(old) = path.metadata() {
         // Some file systems have none to set.
@@ -86,17 +95,33 @@ fn write_and_rename<'a>(path: &Path, mut parts: impl Iterator<Item = &'a [u8]>) 
     partial.persist(path).map(drop).map_err(|error| error.error)
 }
 
-/// Fails if `path` could not be written, and leaves it as it is.
+/// The file that `path` leads to, which need not exist yet.
+pub(crate) fn link_target(path: &Path) -> io::Result<PathBuf> {
+    let mut path = path.to_path_buf();
+    for _ in 0..MOST_LINKS {
+        match path.read_link() {
+            Ok(target) => path = path.with_file_name("").join(target),
+            Err(_) => return Ok(path),
+        }
+    }
+    Err(io::Error::other("this link leads back to itself"))
+}
+
+/// Fails if a file of this kind could not be written to `path`, and leaves that as it is.
 #[cfg(feature = "cli")]
-pub(crate) fn ensure_writable(path: &Path) -> Result<()> {
-    partial_for(path).map(drop).map_err(|error| Error::from(error).in_file(path))
+pub(crate) fn ensure_writable(path: &Path, kind: FileKind) -> Result<()> {
+    kind.ensure_may_replace(path)?;
+    let partial = link_target(path).and_then(|target| partial_for(&target));
+    partial.map(drop).map_err(|error| Error::from(error).in_file(path))
 }
 
 /// An empty file beside `path`.
 fn partial_for(path: &Path) -> io::Result<tempfile::NamedTempFile> {
-    // Renaming over a device or a pipe would replace it.
-    if path.metadata().is_ok_and(|status| !status.is_file()) || path.file_name().is_none() {
-        return Err(io::Error::other("this is a folder or a device; expected the name of a file"));
+    // `file_name` overlooks a final slash or dot.
+    let ends_in =
+        |name: &OsStr| path.as_os_str().as_encoded_bytes().ends_with(name.as_encoded_bytes());
+    if !path.file_name().is_some_and(ends_in) {
+        return Err(io::Error::other("this names a folder; expected the name of a file"));
     }
     let mut builder = tempfile::Builder::new();
     builder.prefix(".samebits-").suffix(".partial");

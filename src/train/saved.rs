@@ -9,10 +9,9 @@ use samebits_core::{DType, Error, Result, ensure};
 use super::{Config, Text, Trainer};
 use crate::Device;
 use crate::digest::Digest;
-use crate::file::{self, HostTensor, Metadata, TensorFile, Tensors};
+use crate::file::{self, HostTensor, Metadata, STATE_FORMAT, TensorFile, Tensors};
 use crate::nn::Generator;
 
-const FORMAT: &str = "samebits training state";
 const VERSION: &str = "1";
 const OPTIMIZER: &str = "optimizer.";
 /// The keys that are not settings.
@@ -44,7 +43,7 @@ impl Trainer {
             tensors.insert(name, HostTensor::read(&tensor).await?);
         }
         let values = [
-            FORMAT.into(),
+            STATE_FORMAT.into(),
             VERSION.into(),
             self.steps.to_string(),
             self.generator.draws().to_string(),
@@ -74,7 +73,7 @@ impl SavedRun {
         let metadata = TensorFile::open(path).ok()?.metadata;
         metadata
             .get("step")
-            .filter(|_| metadata.get("format").is_some_and(|format| format == FORMAT))?
+            .filter(|_| metadata.get("format").is_some_and(|format| format == STATE_FORMAT))?
             .parse()
             .ok()
     }
@@ -111,7 +110,7 @@ impl SavedRun {
             let mut metadata = file.metadata.clone();
             let value = |key: &str| file.metadata.get(key).map_or("", String::as_str);
             ensure!(
-                value("format") == FORMAT,
+                value("format") == STATE_FORMAT,
                 Malformed,
                 "this is not a training state: `samebits train --save` writes those"
             );

@@ -66,6 +66,18 @@ impl Folder {
         self.run_with(&[], arguments)
     }
 
+    /// Runs a line of `sh`, in which `samebits` is the command.
+    pub fn shell(&self, script: &str) -> Ran {
+        let script = format!("samebits() {{ \"$0\" \"$@\"; }}; {script}");
+        let mut command = Command::new("sh");
+        command.env_remove("SAMEBITS_BACKEND").env_remove("SAMEBITS_WGSL");
+        self.finish(command.args(["-c", &script, env!("CARGO_BIN_EXE_samebits")]))
+    }
+
+    pub fn read(&self, name: &str) -> Vec<u8> {
+        std::fs::read(self.path(name)).unwrap()
+    }
+
     pub fn save(&self, name: &str, metadata: &str, tensors: &[Stored]) {
         let pairs = metadata.split(' ').filter_map(|pair| pair.split_once('='));
         let metadata: HashMap<_, _> =

@@ -139,6 +139,6 @@ fn the_report_refuses_what_it_cannot_read() {
     write_log(&folder, &[(0, "a", "max", json!(1))], "");
     folder
         .run("report logs -o logs/samebits_logs/rank-0.jsonl")
-        .assert_refused(&["would replace the log"]);
+        .assert_refused(&["rank-0.jsonl: this is not a page"]);
     assert_eq!(folder.list(""), ["logs"]);
 }

@@ -75,7 +75,11 @@ pub(super) fn run(options: &Options) -> Result<Status> {
     });
     let save = |report: &mut Value| {
         report["seconds"] = json!(start.elapsed().as_secs_f64());
-        file::replace(&options.report, [format!("{report:#}\n").as_bytes()])
+        file::replace(
+            &options.report,
+            file::FileKind::CheckReport,
+            [format!("{report:#}\n").as_bytes()],
+        )
     };
     save(&mut report)?;
 

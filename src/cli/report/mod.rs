@@ -6,12 +6,12 @@ mod page;
 use std::path::PathBuf;
 
 use clap::Args;
-use samebits_core::{Result, ensure};
+use samebits_core::Result;
 
 use self::chart::Series;
 use super::{Status, terminal};
 use crate::debug::log::{Key, Log, Logged, read_folder};
-use crate::file;
+use crate::file::{self, FileKind};
 
 #[derive(Args)]
 pub(super) struct Options {
@@ -37,9 +37,6 @@ fn series(log: &Log) -> impl Iterator<Item = (&Key, Series)> {
 
 pub(super) fn run(options: &Options) -> Result<Status> {
     let (logs, output) = (read_folder(&options.log_dir)?, &options.output);
-    let is_a_log = output.exists()
-        && output.extension().is_some_and(|extension| extension == "jsonl" || extension == "log");
-    ensure!(!is_a_log, Option, "the page would replace the log {}", output.display());
     let all = logs.iter().flat_map(|(rank, log)| {
         let suffix = if logs.len() > 1 { format!(" (rank {rank})") } else { String::new() };
         series(log).map(move |(key, series)| {
@@ -53,6 +50,6 @@ pub(super) fn run(options: &Options) -> Result<Status> {
         .unwrap_or_default()
         .to_string_lossy()
         .into_owned();
-    file::replace(output, [page::render(&title, all.collect()).as_bytes()])?;
+    file::replace(output, FileKind::Page, [page::render(&title, all.collect()).as_bytes()])?;
     terminal::print(output.display()).map(|()| Status::Done)
 }

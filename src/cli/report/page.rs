@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::chart::{Series, short};
 use crate::debug::log::Key;
+use crate::file::PAGE_TITLE_END;
 
 const STYLE: &str = include_str!("style.css");
 const WORST_ROWS: usize = 12;
@@ -92,7 +93,7 @@ pub(super) fn render(title: &str, all: Vec<Plotted>) -> String {
     let mut page = format!(
         "<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport content='width=device-width'>\n\
          <meta http-equiv=Content-Security-Policy content=\"default-src 'none'; style-src 'unsafe-inline'\">\n\
-         <title>{title}: FP8 statistics</title><style>{STYLE}</style>\n<h1>FP8 statistics: {title}</h1>\n"
+         <title>{title}{PAGE_TITLE_END}<style>{STYLE}</style>\n<h1>FP8 statistics: {title}</h1>\n"
     );
     if all.is_empty() {
         return page
