@@ -136,6 +136,13 @@ fn oversized_and_expanding_configs_are_refused() {
         &format!("l0: &l0 x\n{}", levels.collect::<String>()),
         "expands to more than 100000 values",
     );
+    let (text, aliases) = ("x".repeat(500_000), ["*a"; 45_000].join(","));
+    for config in [
+        format!("a: {{enabled: on, layers: {{layer_types: [&a {text},{aliases}]}}}}"),
+        format!("a: &a {{? {text}: 1}}\nb: {{<<: [{aliases}]}}"),
+    ] {
+        assert_refused(&config, "expands to more than 100000 values or 1048576 bytes");
+    }
     assert_refused("a: &a [*a]", "inside its own anchor");
     assert_refused(&"[".repeat(100), "line ");
     assert_refused(&"- ".repeat(100_000), "nested more than 32 deep");

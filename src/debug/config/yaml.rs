@@ -8,9 +8,33 @@ use std::str::FromStr;
 use samebits_core::{Error, Result};
 use saphyr_parser::{Event, Parser, ScalarStyle};
 
-/// With every alias counted as all that it stands for.
+use super::MAX_BYTES;
+
 const MAX_NODES: usize = 100_000;
 const MAX_DEPTH: usize = 32;
+
+/// How much has been read, with every alias counted as all that it stands for.
+#[derive(Clone, Copy, Default)]
+struct Size {
+    nodes: usize,
+    text_bytes: usize,
+}
+
+impl Size {
+    fn add(&mut self, more: Self, line: usize) -> Result<()> {
+        (self.nodes, self.text_bytes) =
+            (self.nodes + more.nodes, self.text_bytes + more.text_bytes);
+        if self.nodes <= MAX_NODES && self.text_bytes as u64 <= MAX_BYTES {
+            return Ok(());
+        }
+        let limits = format!("{MAX_NODES} values or {MAX_BYTES} bytes");
+        Err(at_line(line, format!("the config expands to more than {limits}")))
+    }
+
+    fn since(self, before: Self) -> Self {
+        Self { nodes: self.nodes - before.nodes, text_bytes: self.text_bytes - before.text_bytes }
+    }
+}
 
 enum Value {
     Null,
@@ -45,7 +69,7 @@ fn decode(bytes: &[u8]) -> String {
 struct Open {
     line: usize,
     anchor: usize,
-    nodes_before: usize,
+    before: Size,
     children: Vec<Node>,
 }
 
@@ -91,34 +115,35 @@ pub(super) fn parse(bytes: &[u8]) -> Result<Option<Node>> {
             "this is not text: it has a zero byte",
         ));
     }
-    let (mut open, mut anchors, mut nodes, mut root) =
-        (Vec::<Open>::new(), HashMap::new(), 0, None);
+    let (mut open, mut anchors, mut size, mut root) =
+        (Vec::<Open>::new(), HashMap::new(), Size::default(), None);
     for event in Parser::new_from_str(&text) {
         let (event, span) = event.map_err(|error| {
             at_line(error.marker().line(), format!("this is not valid YAML: {}", error.info()))
         })?;
-        let (line, nodes_before) = (span.start.line(), nodes);
+        let (line, before) = (span.start.line(), size);
         let new = |line, value| Node { line, value: Rc::new(value) };
-        let (node, anchor, nodes_before) = match event {
+        let (node, anchor, before) = match event {
             Event::Alias(anchor) => {
-                let (node, size) = anchors
+                let (node, expanded) = anchors
                     .get(&anchor)
                     .cloned()
                     .ok_or_else(|| at_line(line, "this alias stands inside its own anchor"))?;
-                nodes += size;
-                (node, 0, nodes_before)
+                size.add(expanded, line)?;
+                (node, 0, before)
             }
             Event::Scalar(text, style, anchor, _) => {
+                size.add(Size { nodes: 0, text_bytes: text.len() }, line)?;
                 let is_null = style == ScalarStyle::Plain
                     && ["", "~", "null", "Null", "NULL", "None"].contains(&&*text);
                 (
                     new(line, if is_null { Value::Null } else { Value::Text(text.into()) }),
                     anchor,
-                    nodes_before,
+                    before,
                 )
             }
             Event::SequenceStart(anchor, _) | Event::MappingStart(anchor, _) => {
-                open.push(Open { line, anchor, nodes_before, children: Vec::new() });
+                open.push(Open { line, anchor, before, children: Vec::new() });
                 if open.len() > MAX_DEPTH {
                     return Err(at_line(
                         line,
@@ -128,7 +153,7 @@ pub(super) fn parse(bytes: &[u8]) -> Result<Option<Node>> {
                 continue;
             }
             Event::SequenceEnd | Event::MappingEnd => {
-                let Some(Open { line, anchor, nodes_before, children }) = open.pop() else {
+                let Some(Open { line, anchor, before, children }) = open.pop() else {
                     continue;
                 };
                 let value = if event == Event::MappingEnd {
@@ -136,19 +161,13 @@ pub(super) fn parse(bytes: &[u8]) -> Result<Option<Node>> {
                 } else {
                     Value::List(children)
                 };
-                (new(line, value), anchor, nodes_before)
+                (new(line, value), anchor, before)
             }
             _ => continue,
         };
-        nodes += 1;
-        if nodes > MAX_NODES {
-            return Err(at_line(
-                line,
-                format!("the config expands to more than {MAX_NODES} values"),
-            ));
-        }
+        size.add(Size { nodes: 1, text_bytes: 0 }, line)?;
         if anchor != 0 {
-            anchors.insert(anchor, (node.clone(), nodes - nodes_before));
+            anchors.insert(anchor, (node.clone(), size.since(before)));
         }
         match open.last_mut() {
             Some(parent) => parent.children.push(node),
