@@ -29,7 +29,11 @@ def initialize(
     default_logging_enabled: bool = True,
     tb_writer: None = None,
 ) -> None:
-    """Reads the config and opens this rank's logs. Every feature is built in, and always logs."""
+    """Reads the config and opens this rank's logs. Every feature is built in, and always logs.
+
+    With an `init_training_step` past 0, a run resumes and adds to the logs in `log_dir`. Otherwise
+    they move to `earlier_logs/N` there. A `config_file` that does not exist is an error.
+    """
     global _session
     if _session is not None:
         raise Error("debugging is already initialized; call end_debug() first")

@@ -20,12 +20,12 @@ LAYERS += [
 fp8_on_and_off = pytest.mark.parametrize("fp8", [False, True])
 
 
-def start(folder, features):
+def start(folder, features, **options):
     config = folder / "debug.yaml"
     config.write_text(
         f"a: {{enabled: True, layers: {{layer_types: [all]}}, transformer_engine: {{{features}}}}}"
     )
-    debug.initialize(config_file=str(config), feature_dirs=["unused"], log_dir=folder)
+    debug.initialize(config_file=str(config), feature_dirs=["unused"], log_dir=folder, **options)
 
 
 def logged(folder):
@@ -97,6 +97,26 @@ def test_a_checkpointed_pass_is_logged_once(reentrant, tmp_path):
         debug.end_debug()
         logs.append(logged(tmp_path))
     assert logs[0] == logs[1] and len(logs[0]) == 4 * 9
+
+
+def test_no_session_loses_the_logs_of_an_earlier_one(tmp_path):
+    def steps(folder):
+        lines = (folder / "samebits_logs/rank-0.jsonl").read_text().splitlines()
+        return [json.loads(line).get("step") for line in lines]
+
+    def one_step(**options):
+        start(tmp_path, "LogTensorStats: {stats: [max], tensors: [weight]}", **options)
+        run(0, False)
+        debug.step()
+        debug.end_debug()
+
+    one_step()
+    one_step(init_training_step=20)
+    with pytest.raises(samebits.Error, match="mistyped"):
+        debug.initialize(tmp_path / "mistyped.yaml", log_dir=tmp_path)
+    assert steps(tmp_path) == [0, None, 20]
+    one_step()
+    assert (steps(tmp_path / "earlier_logs/1"), steps(tmp_path)) == ([0, None, 20], [0])
 
 
 def test_the_life_of_a_session(tmp_path):

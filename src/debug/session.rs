@@ -1,7 +1,7 @@
 //! A config, its logs, and the statistics of the current step.
 
 use std::collections::{HashMap, HashSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use samebits_core::host::lock;
@@ -21,15 +21,15 @@ const PARTIAL_VERSION: u32 = 1;
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct SessionOptions {
-    /// The YAML file. If it is missing or empty, as it is by default, there is a warning and no feature.
+    /// The YAML file, which must exist. With an empty path, the default, there is a warning and no feature.
     pub config_file: PathBuf,
     /// Where the logs go. By default, the working folder.
     pub log_dir: PathBuf,
-    /// The number of the first iteration. By default, 0.
+    /// The number of the first iteration. By default, 0. A later one resumes a run, and adds to its logs.
     pub init_training_step: u64,
     /// Goes into the names of the logs. By default, 0.
     pub rank: usize,
-    /// Whether earlier logs are kept and added to, as a resumed run wants. By default, they are emptied.
+    /// Whether earlier logs are added to even from iteration 0. By default, they move to `earlier_logs/N`.
     pub append: bool,
 }
 
@@ -78,7 +78,8 @@ struct Running {
     seen_weights: HashSet<Arc<str>>,
     pool: Pool,
     warnings: HashSet<String>,
-    writer: Writer,
+    /// A rehearsal has none.
+    writer: Option<Writer>,
 }
 
 /// Debugging, from [`initialize`](Self::initialize) to [`end`](Self::end). Clones are handles to the same
@@ -92,9 +93,9 @@ pub struct Session {
 
 impl Running {
     fn warn_once(&mut self, warning: String) {
-        if !self.warnings.contains(&warning) {
+        if let Some(writer) = self.writer.as_mut().filter(|_| !self.warnings.contains(&warning)) {
             log::warn!("{warning}");
-            self.writer.message("WARNING", &warning);
+            writer.message("WARNING", &warning);
             self.warnings.insert(warning);
         }
     }
@@ -117,7 +118,9 @@ impl Running {
         let fate = found
             .as_ref()
             .map_or("no section".into(), |section| format!("the section {:?}", section.name));
-        self.writer.message("INFO", &format!("the layer {layer:?} is selected by {fate}"));
+        if let Some(writer) = &mut self.writer {
+            writer.message("INFO", &format!("the layer {layer:?} is selected by {fate}"));
+        }
         Ok(found)
     }
 
@@ -162,7 +165,8 @@ impl Running {
         let step = self.iteration;
         (self.iteration, self.pool) = (step.saturating_add(1), Pool::default());
         self.seen_weights.clear();
-        self.writer.write(pool.tallies.iter().map(|(key, tally)| Entry {
+        let Some(writer) = &mut self.writer else { return Ok(()) };
+        writer.write(pool.tallies.iter().map(|(key, tally)| Entry {
             step,
             key: key.clone(),
             value: tally.value(),
@@ -173,43 +177,56 @@ impl Running {
 impl Session {
     /// Reads the config and opens the logs. No other session may have them open.
     pub fn initialize(options: &SessionOptions) -> Result<Self> {
-        let path = &options.config_file;
-        let exists = path.try_exists().unwrap_or(true);
-        let session = Self::start(if exists { config::read(path)? } else { Vec::new() }, options)?;
-        session.with(|running| {
-            if running.sections.is_empty() {
-                running.warn_once(format!(
-                    "the debug config {path:?} is {}, so no feature runs",
-                    if exists { "empty" } else { "missing" }
-                ));
-            }
-        });
-        Ok(session)
+        Self::rehearsal(&options.config_file)?.with_logs(options)
     }
 
     /// With a config that is no file.
     #[cfg(feature = "cli")]
     pub(crate) fn with_config(config: &str, options: &SessionOptions) -> Result<Self> {
-        Self::start(config::parse(config.as_bytes())?, options)
+        Self::start(config::parse(config.as_bytes())?, 0, None).with_logs(options)
     }
 
-    fn start(sections: Vec<Section>, options: &SessionOptions) -> Result<Self> {
+    /// Reads the config, for a session that writes nothing and warns of nothing.
+    pub(crate) fn rehearsal(config_file: &Path) -> Result<Self> {
+        let is_given = !config_file.as_os_str().is_empty();
+        Ok(Self::start(if is_given { config::read(config_file)? } else { Vec::new() }, 0, None))
+    }
+
+    /// A new session that has logs. It takes this one's config, since a pipe can be read only once.
+    pub(crate) fn with_logs(&self, options: &SessionOptions) -> Result<Self> {
+        let SessionOptions { config_file, log_dir, init_training_step: step, rank, append } =
+            options;
+        let sections = self.while_running(|running| Ok(running.sections.clone()))?;
+        let writer = Writer::open(log_dir, *rank, (*append || *step > 0).then_some(*step))?;
+        let session =
+            Self::start(sections.iter().map(|(it, _)| Arc::clone(it)), *step, Some(writer));
+        if config_file.as_os_str().is_empty() && sections.is_empty() {
+            session.warn_once("the debug config is missing, so no feature runs".into());
+        } else if sections.is_empty() {
+            session.warn_once(format!(
+                "the debug config {config_file:?} is empty, so no feature runs"
+            ));
+        }
+        Ok(session)
+    }
+
+    fn start(
+        sections: impl IntoIterator<Item = impl Into<Arc<Section>>>,
+        iteration: u64,
+        writer: Option<Writer>,
+    ) -> Self {
         let running = Running {
-            sections: sections.into_iter().map(|section| (Arc::new(section), false)).collect(),
+            sections: sections.into_iter().map(|section| (section.into(), false)).collect(),
             layers: HashMap::new(),
             unnamed_modules: 0,
-            iteration: options.init_training_step,
+            iteration,
             pending: Vec::new(),
             seen_weights: HashSet::new(),
             pool: Pool::default(),
             warnings: HashSet::new(),
-            writer: Writer::open(
-                &options.log_dir,
-                options.rank,
-                options.append.then_some(options.init_training_step),
-            )?,
+            writer,
         };
-        Ok(Self { running: Arc::new(Mutex::new(Some(running))), logs: Subject::ALL })
+        Self { running: Arc::new(Mutex::new(Some(running))), logs: Subject::ALL }
     }
 
     fn with<T>(&self, work: impl FnOnce(&mut Running) -> T) -> Option<T> {

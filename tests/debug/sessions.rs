@@ -67,11 +67,25 @@ fn ending_drops_what_is_pending_and_frees_the_logs() {
     options.init_training_step = 41;
     let next = Session::initialize(&options).unwrap();
     forward(&next, "new").and_then(|()| next.step()).unwrap();
-    assert_eq!(logs.listed(&["step", "layer"]), ["41 new"]);
+    assert_eq!(
+        logs.listed(&["step", "layer", "resumed_at"]),
+        ["0 kept null", "null null 41", "41 new null"]
+    );
 }
 
 #[test]
-fn a_missing_or_empty_config_warns() {
+fn a_mistyped_config_is_an_error_that_leaves_the_logs() {
+    let (logs, mut options) = (logging_min(""), SessionOptions::default());
+    forward(&logs.session, "kept").and_then(|()| logs.session.step()).unwrap();
+    logs.session.end();
+    (options.config_file, options.log_dir) =
+        (logs.folder.path().join("debug.yml"), logs.folder.path().into());
+    assert!(Session::initialize(&options).unwrap_err().to_string().contains("debug.yml: "));
+    assert_eq!(logs.listed(&["layer"]), ["kept"]);
+}
+
+#[test]
+fn an_empty_config_or_none_warns() {
     for empty in ["", "# nothing yet\r\n", "\u{FEFF}", "---\n", "{}"] {
         let logs = Logging::start(empty).unwrap();
         forward(&logs.session, "layer").and_then(|()| logs.session.step()).unwrap();

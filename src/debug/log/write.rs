@@ -1,6 +1,6 @@
 //! Appends to one rank's logs.
 
-use std::fs::{File, TryLockError};
+use std::fs::{DirEntry, File, TryLockError};
 use std::io::{Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
@@ -9,6 +9,8 @@ use serde_json::json;
 
 use super::{Entry, FOLDER, Key, RESUMED_AT, VERSION};
 
+/// It has a numbered log folder for each earlier run.
+const EARLIER: &str = "earlier_logs";
 const SEPARATOR: &str = " \t\t\t\t ";
 
 #[derive(Debug)]
@@ -31,19 +33,36 @@ impl LogFile {
         self.file.write_all(text.as_bytes()).map_err(|error| Error::from(error).in_file(&self.path))
     }
 
-    /// Empties it, or else ends a line that was cut off.
-    fn prepare(&mut self, append: bool) -> Result<()> {
+    /// Ends a line that was cut off.
+    fn end_line(&mut self) -> Result<()> {
         let mut last = [b'\n'];
-        if !append {
-            // Windows lets no handle that appends shorten its file.
-            File::create(&self.path).map_err(|error| Error::from(error).in_file(&self.path))?;
-        } else if self.file.seek(SeekFrom::End(-1)).is_ok() {
-            self.file
-                .read_exact(&mut last)
-                .map_err(|error| Error::from(error).in_file(&self.path))?;
+        if has_text(&self.path) {
+            let read =
+                self.file.seek(SeekFrom::End(-1)).and_then(|_| self.file.read_exact(&mut last));
+            read.map_err(|error| Error::from(error).in_file(&self.path))?;
         }
         self.add(if last == [b'\n'] { "" } else { "\n" })
     }
+}
+
+fn has_text(path: &Path) -> bool {
+    path.metadata().is_ok_and(|status| status.is_file() && status.len() > 0)
+}
+
+/// Moves one rank's logs to the newest folder of earlier logs, or to a new one if it has been there. So
+/// the ranks of one run meet in one folder.
+fn move_aside(folder: &Path, names: &[PathBuf]) -> std::io::Result<()> {
+    let earlier = folder.join(EARLIER);
+    let number = |entry: DirEntry| entry.file_name().to_str()?.parse::<u32>().ok();
+    let entries = std::fs::read_dir(&earlier).into_iter().flatten().flatten();
+    let newest = u64::from(entries.filter_map(number).max().unwrap_or(1));
+    let is_taken = |place: &PathBuf| names.iter().any(|name| place.join(name).exists());
+    let mut places = (newest..).map(|number| earlier.join(number.to_string()));
+    let place = places.find(|place| !is_taken(place)).unwrap_or_default();
+    names.iter().filter(|name| has_text(&folder.join(name))).try_for_each(|name| {
+        std::fs::create_dir_all(place.join(name).with_file_name(""))?;
+        std::fs::rename(folder.join(name), place.join(name))
+    })
 }
 
 #[derive(Debug)]
@@ -60,6 +79,7 @@ fn now() -> impl std::fmt::Display {
 
 impl Writer {
     /// With `resumed_at`, it adds to the logs, and marks what they have from that step on as abandoned.
+    /// Without, it moves them aside.
     pub fn open(folder: &Path, rank: usize, resumed_at: Option<u64>) -> Result<Self> {
         let lock = LogFile::open(folder.join(FOLDER).join(format!(".rank-{rank}.lock")))?;
         // A file system without locks is no reason to refuse.
@@ -69,18 +89,24 @@ impl Writer {
             ))
             .in_file(folder));
         }
-        let text = |kind: &str| {
-            LogFile::open(folder.join(kind).join(format!("nvdlfw_inspect_globalrank-{rank}.log")))
-        };
-        let mut writer = Self {
-            messages: text("nvdlfw_inspect_logs")?,
-            statistics: text("nvdlfw_inspect_statistics_logs")?,
-            json: LogFile::open(folder.join(FOLDER).join(format!("rank-{rank}.jsonl")))?,
-            _lock: lock,
-        };
-        [&mut writer.messages, &mut writer.statistics, &mut writer.json]
-            .into_iter()
-            .try_for_each(|file| file.prepare(resumed_at.is_some()))?;
+        let text = |kind| Path::new(kind).join(format!("nvdlfw_inspect_globalrank-{rank}.log"));
+        let names = [
+            text("nvdlfw_inspect_logs"),
+            text("nvdlfw_inspect_statistics_logs"),
+            Path::new(FOLDER).join(format!("rank-{rank}.jsonl")),
+        ];
+        if resumed_at.is_none() {
+            move_aside(folder, &names).map_err(|error| {
+                Error::Io(format!("the logs here cannot be moved to {EARLIER}: {error}"))
+                    .in_file(folder)
+            })?;
+        }
+        let [messages, statistics, json] = names.map(|name| {
+            let mut file = LogFile::open(folder.join(name))?;
+            file.end_line().map(|()| file)
+        });
+        let mut writer =
+            Self { messages: messages?, statistics: statistics?, json: json?, _lock: lock };
         if let Some(step) = resumed_at {
             writer.json.add(&format!("{}\n", json!({ RESUMED_AT: step, "version": VERSION })))?;
         }
