@@ -51,6 +51,15 @@ fn keeping_ignored_signals<T>(set_handlers: impl FnOnce() -> T) -> T {
     set_handlers()
 }
 
+/// A file that outgrows `ulimit -f` then fails as on a full disk, where the signal would end the process.
+pub(super) fn survive_file_size_limit() {
+    // SAFETY: ignoring a signal runs no code.
+    #[cfg(unix)]
+    unsafe {
+        libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+    }
+}
+
 pub(super) fn has_come() -> bool {
     HAS_COME.load(Ordering::SeqCst)
 }

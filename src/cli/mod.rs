@@ -127,6 +127,7 @@ fn create_folder(path: &Path) -> Result<()> {
 /// Runs the command that the process was started with.
 pub fn main() -> ExitCode {
     terminal::show_warnings();
+    interrupt::survive_file_size_limit();
     let command = match Cli::try_parse() {
         Ok(cli) => cli.command,
         Err(error) if error.use_stderr() => {

@@ -17,7 +17,7 @@ pub use self::write::{save, serialize};
 pub(crate) use self::{
     kind::PAGE_TITLE_END,
     positioned::write_at,
-    write::{Entry, ensure_writable, header, replace},
+    write::{Entry, ensure_writable, header, link_target, replace},
 };
 use crate::digest::Digest;
 use crate::{Device, Element, Tensor};

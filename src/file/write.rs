@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::ffi::OsStr;
+use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
@@ -92,7 +93,14 @@ fn write_and_rename<'a>(path: &Path, mut parts: impl Iterator<Item = &'a [u8]>) 
     }
     parts.try_for_each(|part| partial.as_file_mut().write_all(part))?;
     partial.as_file().sync_all()?;
-    partial.persist(path).map(drop).map_err(|error| error.error)
+    partial.persist(path).map_err(|error| error.error)?;
+    flush_folder(&path.with_file_name("."));
+    Ok(())
+}
+
+/// Makes a folder's entries outlast a power cut. Windows and some file systems cannot, and need not.
+pub(crate) fn flush_folder(path: &Path) {
+    let _ = File::open(path).and_then(|folder| folder.sync_all());
 }
 
 /// The file that `path` leads to, which need not exist yet.

@@ -83,6 +83,17 @@ impl Trainer {
 
     /// Queues one step, and gives its loss. Nothing is read from the device but what a session logs.
     pub fn step(&mut self) -> Result<Tensor> {
+        let loss = self.step_without_logs()?;
+        self.write_logs().map(|()| loss)
+    }
+
+    /// The end of a step. If it fails, the run is still whole.
+    pub(crate) fn write_logs(&self) -> Result<()> {
+        self.session.iter().try_for_each(Session::step)
+    }
+
+    /// All of a step but that.
+    pub(crate) fn step_without_logs(&mut self) -> Result<Tensor> {
         let Config { sequence, batch, learning_rate, .. } = self.config;
         let windows = self.text.training_batch(self.generator.draw(), [sequence, batch])?;
         let mut pass = self.pass(true).dropout(&mut self.generator);
@@ -105,7 +116,6 @@ impl Trainer {
         self.optimizer.learning_rate =
             learning_rate * (step / WARMUP_STEPS).min((DECAY_FROM / step).sqrt()).min(1.0);
         self.optimizer.step(state)?;
-        self.session.iter().try_for_each(Session::step)?;
         Ok(loss.loss().clone())
     }
 

@@ -11,6 +11,7 @@ use crate::Device;
 use crate::digest::Digest;
 use crate::file::{self, HostTensor, Metadata, STATE_FORMAT, TensorFile, Tensors};
 use crate::nn::Generator;
+use crate::recipe::Recipe;
 
 const VERSION: &str = "1";
 const OPTIMIZER: &str = "optimizer.";
@@ -25,6 +26,27 @@ pub struct SavedRun {
 }
 
 impl Trainer {
+    /// The most that the state file takes, once steps have added moments, master weights and histories.
+    pub fn most_state_bytes(&self) -> u64 {
+        const F32: usize = size_of::<f32>();
+        /// For the settings, or for all tensors that belong to one parameter.
+        const HEADER_BYTES: usize = 2048;
+        let history_bytes = match &self.recipe {
+            // Three amaxes forward and two backward, and their scales.
+            Some(Recipe::Delayed(recipe)) => 5 * (recipe.amax_history_len + 1) * F32,
+            _ => 0,
+        };
+        let mut model = self.model.clone();
+        let sizes = model.state().parameters().into_iter().map(|(_, parameter)| {
+            let value = parameter.value();
+            let narrow_bytes = if value.dtype() == DType::F32 { 0 } else { value.dtype().size() };
+            let history_bytes = if value.shape().len() == 2 { history_bytes } else { 0 };
+            value.len() as u64 * (3 * F32 + narrow_bytes) as u64
+                + (history_bytes + HEADER_BYTES) as u64
+        });
+        sizes.sum::<u64>() + HEADER_BYTES as u64
+    }
+
     /// Waits for the device, and copies the run from it.
     pub fn snapshot(&self) -> Result<SavedRun> {
         block_on(self.read_snapshot())
@@ -68,14 +90,11 @@ impl SavedRun {
         digest.hex()
     }
 
-    /// The step of the state that `path` holds, going by its header alone.
-    pub fn step_in(path: &Path) -> Option<u64> {
-        let metadata = TensorFile::open(path).ok()?.metadata;
-        metadata
-            .get("step")
-            .filter(|_| metadata.get("format").is_some_and(|format| format == STATE_FORMAT))?
-            .parse()
-            .ok()
+    /// What the state in `path` records of itself, going by its header alone.
+    pub fn step_and_digest_in(path: &Path) -> Option<[String; 2]> {
+        let mut metadata = TensorFile::open(path).ok()?.metadata;
+        let is_state = metadata.get("format")? == STATE_FORMAT;
+        is_state.then(|| ["step", "digest"].map(|key| metadata.remove(key).unwrap_or_default()))
     }
 
     /// Writes the file, which appears whole or not at all. A run that has diverged replaces nothing.

@@ -55,6 +55,22 @@ fn where_a_run_stops_saves_and_evaluates_changes_nothing() {
 }
 
 #[test]
+fn a_run_replaces_only_the_state_that_it_resumed_unless_it_is_forced() {
+    let folder = Folder::new();
+    last(train(&folder, &format!("{SMALL} --steps 2 --save state")));
+    last(train(&folder, &format!("{SMALL} --steps 1 --save other")));
+    let before = folder.read("state");
+    for flags in [SMALL, "--resume other"] {
+        let ran = train(&folder, &format!("{flags} --steps 3 --save state"));
+        ran.assert_refused(&["state: this holds a run at step 2", "--resume", "--force"]);
+        assert!(ran.out.is_empty() && folder.read("state") == before);
+    }
+    last(train(&folder, &format!("{SMALL} --steps 1 --save state --force")));
+    assert!(folder.read("state") == folder.read("other"));
+    assert_eq!(folder.list("."), ["other", "state"]);
+}
+
+#[test]
 fn a_state_of_version_1_still_goes_on_to_its_digest() {
     let folder = Folder::new();
     std::fs::write(folder.path("state"), include_bytes!("../fixtures/state-v1.safetensors"))
@@ -102,6 +118,7 @@ fn bad_settings_are_refused_before_any_step() {
         ("--hidden 65536 --layers 1000", "out of memory"),
         ("--save absent/state", "absent/state: cannot be created"),
         ("--save .", "folder"),
+        ("--save absent/", "folder"),
     ] {
         let ran = train(&folder, flags);
         ran.assert_refused(&[cause]);
@@ -151,7 +168,6 @@ fn a_damaged_or_mismatched_state_is_refused_by_name() {
 #[cfg(unix)]
 mod signals {
     use std::io::{BufRead, BufReader, Lines};
-    use std::os::unix::process::ExitStatusExt;
     use std::process::{Child, ChildStdout, Command, Stdio};
 
     use super::*;
@@ -165,8 +181,9 @@ mod signals {
     }
 
     impl Endless {
-        fn start(folder: &Folder, shell_setup: &str) -> Self {
-            let flags = format!("--backend cpu --json {SMALL} --steps 100000000 --save state");
+        fn start(folder: &Folder, shell_setup: &str, flags: &str) -> Self {
+            let flags =
+                format!("--backend cpu --json {SMALL} {flags} --steps 100000000 --save state");
             let mut child = Command::new("sh")
                 .args(["-c", &format!("{shell_setup} exec \"$0\" train {flags}"), BINARY])
                 .current_dir(folder.path("."))
@@ -202,7 +219,7 @@ mod signals {
     #[test]
     fn a_signal_that_was_ignored_at_the_start_stays_ignored() {
         let folder = Folder::new();
-        let run = Endless::start(&folder, "trap '' HUP INT;");
+        let run = Endless::start(&folder, "trap '' HUP INT;", "");
         let status = std::fs::read_to_string(format!("/proc/{}/status", run.child.id())).unwrap();
         let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:")).unwrap();
         assert_eq!(u64::from_str_radix(ignored.trim(), 16).unwrap() & 0b11, 0b11);
@@ -215,7 +232,7 @@ mod signals {
     fn ctrl_c_saves_a_state_that_goes_on_to_the_unbroken_digest() {
         for signal in ["INT", "TERM"] {
             let folder = Folder::new();
-            let (status, stopped) = Endless::start(&folder, "").stop(signal);
+            let (status, stopped) = Endless::start(&folder, "", "").stop(signal);
             assert_eq!(status, Some(130));
 
             let steps = format!("--steps {}", stopped["step"].as_u64().unwrap() + 2);
@@ -227,46 +244,83 @@ mod signals {
     }
 
     #[test]
+    fn of_two_runs_that_save_to_one_file_the_second_is_refused() {
+        let folder = Folder::new();
+        let first = Endless::start(&folder, "", "");
+        std::os::unix::fs::symlink("state", folder.path("link")).unwrap();
+        for name in ["state", "link"] {
+            let second = train(&folder, &format!("{SMALL} --steps 1 --save {name}"));
+            second.assert_refused(&["another run is saving here"]);
+            assert_eq!(second.out, "");
+        }
+        assert_eq!(first.stop("TERM").0, Some(130));
+        assert_eq!(folder.list("."), ["link", "state"]);
+    }
+
+    #[test]
+    fn a_state_that_comes_during_a_run_is_kept_and_so_is_the_run() {
+        let folder = Folder::new();
+        let first = Endless::start(&folder, "", "");
+        last(train(&folder, &format!("{SMALL} --seed 1 --steps 1 --save state --force")));
+        let forced = folder.read("state");
+        assert_eq!(first.stop("TERM").0, Some(2));
+        let [state, beside] = &folder.list(".")[..] else { panic!("{:?}", folder.list(".")) };
+        assert!(folder.read(state) == forced);
+        train(&folder, &format!("--resume {beside} --steps 0")).assert_refused(&["already"]);
+    }
+
+    #[test]
+    fn a_disk_without_room_for_the_state_is_found_before_the_first_step() {
+        for settings in ["--recipe delayed", "--recipe none --dtype bf16"] {
+            let (folder, flags) = (Folder::new(), format!("{SMALL} {settings} --steps 2"));
+            last(train(&folder, &format!("{flags} --save whole")));
+            // A limit on the size of files, in blocks of 512 bytes, stands in for a full disk.
+            let limited = |blocks: usize| {
+                folder.shell(&format!(
+                    "ulimit -f {blocks}; samebits train --backend cpu --json {flags} --save state"
+                ))
+            };
+            let blocks = (folder.read("whole").len() - 1) / 512;
+            let ran = limited(blocks);
+            ran.assert_refused(&["state: File too large", "the state needs"]);
+            assert!(ran.out.is_empty() && folder.list(".") == ["whole"]);
+            last(limited(blocks * 3 / 2));
+        }
+    }
+
+    #[test]
     fn a_save_goes_through_a_link_and_keeps_permissions() {
         use std::os::unix::fs::{PermissionsExt, symlink};
         let folder = Folder::new();
         last(train(&folder, &format!("{SMALL} --steps 1 --save real")));
         std::fs::set_permissions(folder.path("real"), PermissionsExt::from_mode(0o600)).unwrap();
         symlink("real", folder.path("link")).unwrap();
-        let ran = train(&folder, &format!("{SMALL} --steps 2 --save link"));
-        assert!(
-            ran.err.contains("link holds a run at step 1, and will be replaced"),
-            "{}",
-            ran.err
-        );
+        let ran = train(&folder, "--resume real --steps 2 --save link");
         assert_eq!(last(train(&folder, "--resume real --steps 2"))["digest"], last(ran)["digest"]);
         assert_eq!(folder.path("real").metadata().unwrap().permissions().mode() & 0o777, 0o600);
     }
 
+    #[cfg(target_os = "linux")]
     #[test]
-    fn a_kill_or_a_full_disk_during_a_save_leaves_the_previous_file() {
+    fn a_disk_that_fills_during_a_run_leaves_the_previous_file() {
         let folder = Folder::new();
         last(train(&folder, &format!("{SMALL} --steps 3 --save state")));
-        let before = std::fs::read(folder.path("state")).unwrap();
-        // At this limit the system kills a process in the middle of its write, or fails the write.
-        let limited = |trap: &str| {
-            let script = format!(
-                "{trap} ulimit -c 0; ulimit -f 40; exec \"$0\" train --backend cpu --resume state --save state --steps 5"
-            );
-            Command::new("sh")
-                .args(["-c", &script, BINARY])
-                .current_dir(folder.path("."))
-                .output()
-                .unwrap()
-        };
-        let failed = limited("trap '' XFSZ;");
-        assert!(
-            failed.status.code() == Some(2)
-                && String::from_utf8_lossy(&failed.stderr).contains("state: File too large")
+        let before = folder.read("state");
+        let run = Endless::start(&folder, "", "--resume state");
+        assert_eq!(
+            folder.shell(&format!("prlimit --pid {} --fsize=999", run.child.id())).status,
+            0
         );
-        assert_eq!(folder.list("."), ["state"]);
-        assert!(limited("").status.signal().is_some());
-        assert!(std::fs::read(folder.path("state")).unwrap() == before);
-        last(train(&folder, "--resume state --steps 4"));
+        assert_eq!(run.stop("TERM").0, Some(2));
+        assert!(folder.list(".") == ["state"] && folder.read("state") == before);
+    }
+
+    #[test]
+    fn a_killed_run_leaves_a_whole_state_and_hinders_no_other() {
+        let folder = Folder::new();
+        let (status, printed) = Endless::start(&folder, "", "--save-every 1").stop("KILL");
+        assert_eq!(status, None);
+        let steps = printed["step"].as_u64().unwrap_or(1) + 2;
+        last(train(&folder, &format!("--resume state --save state --steps {steps}")));
     }
 }

@@ -1,15 +1,18 @@
 //! `samebits train`.
 
-use std::path::{Path, PathBuf};
+mod save;
+
+use std::path::PathBuf;
 
 use clap::Args;
-use samebits_core::{Error, Result, ensure};
+use samebits_core::{Result, ensure};
 use serde_json::{Value, json};
 
+use self::save::SaveFile;
 use super::{Status, interrupt, terminal};
 use crate::Device;
 use crate::debug::{Session, SessionOptions};
-use crate::file::{self, Metadata};
+use crate::file::Metadata;
 use crate::train::{Config, SavedRun, Text, Trainer};
 
 /// Without `--json`, about so many steps get a line.
@@ -80,6 +83,9 @@ pub(super) struct Options {
     /// Write the state here at the end, and on Ctrl-C
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
+    /// Replace the state of another run in that file
+    #[arg(long, requires = "save")]
+    force: bool,
     /// Also save after every N steps
     #[arg(long, value_name = "N", requires = "save", value_parser = clap::value_parser!(u64).range(1..))]
     save_every: Option<u64>,
@@ -95,7 +101,7 @@ pub(super) struct Options {
     /// Log statistics, or change layers, as this file says
     #[arg(long, value_name = "YAML")]
     debug_config: Option<PathBuf>,
-    /// Where those logs go; a resumed run adds to them [default: the working folder]
+    /// Where those logs go; a resumed run adds to them, and another moves them aside [default: the working folder]
     #[arg(long, value_name = "DIR", requires = "debug_config")]
     log_dir: Option<PathBuf>,
     /// Print a line of JSON for each step
@@ -105,72 +111,50 @@ pub(super) struct Options {
     settings: Settings,
 }
 
-/// Found out now, and not after the training. Nothing but a training state is ever replaced.
-fn ensure_can_save(path: &Path, resumed: Option<&Path>) -> Result<()> {
-    file::ensure_writable(path, file::FileKind::State)?;
-    let is_resumed =
-        resumed.is_some_and(|resumed| resumed.canonicalize().ok() == path.canonicalize().ok());
-    if is_resumed || !path.metadata().is_ok_and(|status| status.len() > 0) {
-        return Ok(());
-    }
-    let other_file = || {
-        Error::Option("--save would replace this file, which is not a training state".into())
-            .in_file(path)
-    };
-    let step = SavedRun::step_in(path).ok_or_else(other_file)?;
-    log::warn!(
-        "{} holds a run at step {step}, and will be replaced; --resume goes on from it",
-        path.display()
-    );
-    Ok(())
-}
-
-fn start(options: &Options) -> Result<Trainer> {
+fn start(options: &Options) -> Result<(Trainer, Option<SaveFile<'_>>)> {
     let given = options.settings.given();
     let text = options.text.as_deref().map_or_else(|| Ok(Text::generated()), Text::read)?;
-    options.save.iter().try_for_each(|path| ensure_can_save(path, options.resume.as_deref()))?;
-    let device = || options.backend.as_deref().map_or_else(Device::from_env, Device::open);
-    let Some(path) = &options.resume else {
-        return Trainer::new(&device()?, Config::parse(&given)?, text);
+    let resumed = options.resume.as_deref().map(SavedRun::load).transpose()?;
+    let claim = |path| SaveFile::claim(path, resumed.as_ref(), options.force);
+    let mut file = options.save.as_deref().map(claim).transpose()?;
+    let device = options.backend.as_deref().map_or_else(Device::from_env, Device::open)?;
+    let trainer = match resumed.zip(options.resume.as_ref()) {
+        None => Trainer::new(&device, Config::parse(&given)?, text)?,
+        Some((run, path)) => {
+            let trainer = run.resume(&device, &given, text).map_err(|error| error.in_file(path))?;
+            let (path, steps) = (path.display(), trainer.steps());
+            ensure!(
+                steps <= options.steps,
+                Option,
+                "{path} is at step {steps} already, and --steps, which says where to stop, is {}",
+                options.steps
+            );
+            trainer
+        }
     };
-    let trainer = SavedRun::load(path)?
-        .resume(&device()?, &given, text)
-        .map_err(|error| error.in_file(path))?;
-    let (path, steps) = (path.display(), trainer.steps());
-    ensure!(
-        steps <= options.steps,
-        Option,
-        "{path} is at step {steps} already, and --steps, which says where to stop, is {}",
-        options.steps
-    );
-    Ok(trainer)
+    file.iter_mut().try_for_each(|file| file.reserve(trainer.most_state_bytes()))?;
+    Ok((trainer, file))
 }
 
-/// It comes last, since it empties earlier logs.
+/// It comes last, so that a run that is refused leaves earlier logs where they are.
 fn start_debugging(options: &Options, trainer: &mut Trainer) -> Result<()> {
     let Some(config) = &options.debug_config else { return Ok(()) };
-    // The library only warns, but a mistyped flag must not cost a whole run.
-    config.metadata().map_err(|error| Error::from(error).in_file(config))?;
-    let mut session = SessionOptions {
+    // Some mistakes show only when a pass meets the layers.
+    let rehearsal = Session::rehearsal(config)?;
+    trainer.debug(rehearsal.clone());
+    trainer.sample(1)?;
+    trainer.debug(rehearsal.with_logs(&SessionOptions {
         config_file: config.clone(),
+        log_dir: options.log_dir.clone().unwrap_or_else(|| ".".into()),
         init_training_step: trainer.steps(),
         append: options.resume.is_some(),
         ..SessionOptions::default()
-    };
-    // Some mistakes show only when a pass meets the layers, so a silent trial comes first.
-    let (trial, warnings) = (tempfile::tempdir()?, log::max_level());
-    session.log_dir = trial.path().into();
-    log::set_max_level(log::LevelFilter::Off);
-    trainer.debug(Session::initialize(&session)?);
-    trainer.sample(1)?;
-    log::set_max_level(warnings);
-    session.log_dir = options.log_dir.clone().unwrap_or_else(|| ".".into());
-    trainer.debug(Session::initialize(&session)?);
+    })?);
     Ok(())
 }
 
 pub(super) fn run(options: &Options) -> Result<Status> {
-    let mut trainer = start(options)?;
+    let (mut trainer, mut file) = start(options)?;
     start_debugging(options, &mut trainer)?;
     interrupt::catch()?;
     let progress = terminal::progress(options.steps as usize).with_position(trainer.steps());
@@ -179,9 +163,12 @@ pub(super) fn run(options: &Options) -> Result<Status> {
         let is_for_nobody = terminal::reader_has_gone() && options.save.is_none();
         trainer.steps() < options.steps && !is_for_nobody && !interrupt::has_come()
     };
-    let mut is_running = goes_on(&trainer);
-    while is_running {
-        let (loss, step) = (trainer.step()?.to_vec::<f32>()?[0], trainer.steps());
+    // A failure to tell of a step leaves the state sound, so that is saved before the failure is told.
+    let (mut is_running, mut told) = (goes_on(&trainer), Ok(()));
+    while is_running && told.is_ok() {
+        let loss = trainer.step_without_logs()?;
+        told = trainer.write_logs();
+        let (loss, step) = (loss.to_vec::<f32>()?[0], trainer.steps());
         ensure!(
             loss.is_finite(),
             Option,
@@ -193,36 +180,43 @@ pub(super) fn run(options: &Options) -> Result<Status> {
         let is_due = |every: Option<u64>| {
             is_running && every.is_some_and(|every| step.is_multiple_of(every))
         };
-        if let Some(path) = options.save.as_ref().filter(|_| is_due(options.save_every)) {
-            trainer.snapshot()?.save(path)?;
+        if let Some(file) = file.as_mut().filter(|_| is_due(options.save_every)) {
+            file.save(&trainer.snapshot()?)?;
         }
-        if is_due(options.eval_every) {
-            line["held_out_loss"] = json!(trainer.held_out_loss()?);
-        }
-        if is_due(Some(if options.json { 1 } else { options.steps.div_ceil(LINES) }))
-            || is_due(options.eval_every)
-        {
-            progress.suspend(|| print(&line, options.json))?;
-        }
+        told = told.and_then(|()| {
+            if is_due(options.eval_every) {
+                line["held_out_loss"] = json!(trainer.held_out_loss()?);
+            } else if !is_due(Some(if options.json { 1 } else { options.steps.div_ceil(LINES) })) {
+                return Ok(());
+            }
+            progress.suspend(|| print(&line, options.json))
+        });
     }
     drop(progress);
-    finish(&trainer, options, line)
+    let state = trainer.snapshot()?;
+    file.map_or(Ok(()), |mut file| file.save(&state))?;
+    line["digest"] = json!(state.digest());
+    finish(&trainer, options, line, told)
 }
 
-fn finish(trainer: &Trainer, options: &Options, mut line: Value) -> Result<Status> {
-    let state = trainer.snapshot()?;
-    options.save.iter().try_for_each(|path| state.save(path))?;
-    line["digest"] = json!(state.digest());
-    if trainer.steps() < options.steps {
-        print(&line, options.json)?;
+fn finish(
+    trainer: &Trainer,
+    options: &Options,
+    mut line: Value,
+    told: Result<()>,
+) -> Result<Status> {
+    let step = trainer.steps();
+    if step < options.steps || told.is_err() {
+        let told = told.and_then(|()| print(&line, options.json));
+        let end = if told.is_ok() { "interrupted" } else { "stopped" };
         match &options.save {
             Some(path) => log::warn!(
-                "interrupted; to go on, run the same command with --resume {}",
+                "{end} at step {step}, and saved; to go on, run the same command with --resume {}",
                 path.display()
             ),
-            None => log::warn!("interrupted; without --save, the state is not kept"),
+            None => log::warn!("{end}; without --save, the state is not kept"),
         }
-        return Ok(Status::Interrupted);
+        return told.map(|()| Status::Interrupted);
     }
     // Nothing is left to lose, so a signal now ends the process at once.
     interrupt::stop_catching();
