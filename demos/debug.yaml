@@ -6,7 +6,7 @@ watch_every_layer:
   transformer_engine:
     LogTensorStats:
       enabled: True
-      stats: [std, cur_amax, dynamic_range]
+      stats: [mean, std, cur_amax, dynamic_range]
       tensors: [activation, weight, gradient]
     LogFp8TensorStats:
       enabled: True

@@ -118,14 +118,109 @@ fn the_report_ranks_losses_and_keeps_names_as_text() {
     assert!(ran.status == 0 && ran.err.contains("skipping line 6: cut off"), "{}", ran.err);
     let page = std::fs::read_to_string(folder.path("page.html")).unwrap();
     assert!(["<script", "src=", "http:", "https:"].iter().all(|outside| !page.contains(outside)));
-    assert!(
-        page.contains("The first infinity or NaN is at step 1")
-            && page.contains("<b>41.5%</b><td>1<")
-    );
-    let table = page.split_once("Worst underflows").unwrap().1;
+    assert!(page.contains("The first infinity or NaN is at step 1") && page.contains("<td>41.5%<"));
+    let table = page.split_once("To rank by relative error").unwrap().1;
     let places = [">worst<", ">&lt;script&gt;alert(&#39;&amp;&#39;)&lt;/script&gt;<", ">mild<"]
         .map(|name| table.find(name).unwrap());
     assert!(places.is_sorted());
+}
+
+#[test]
+fn the_report_ranks_layers_by_their_lasting_relative_error() {
+    let (folder, mut lines) = (Folder::new(), Vec::new());
+    for step in 0..10 {
+        let spike = if step == 0 || step == 8 { 90.0 } else { 1.0 };
+        for (layer, [mse, std, mean, underflows]) in [
+            ("spiky", [1e-4 * spike * spike, 1.0, 0.0, spike]),
+            ("large", [400.0, 600.0, 800.0, 0.0]),
+            ("suffering", [25e-10, 1e-3, 0.0, 0.0]),
+        ] {
+            let stats = [
+                ("mse", mse),
+                ("std", std),
+                ("mean", mean),
+                ("underflows%", underflows),
+                ("mxfp8_mse", 9.0),
+            ];
+            lines.extend(stats.map(|(stat, value)| (step, layer, stat, json!(value))));
+        }
+    }
+    write_log(&folder, &lines, "");
+    assert_eq!(folder.run("report logs -o page.html").status, 0);
+    let page = std::fs::read_to_string(folder.path("page.html")).unwrap();
+    let rows = page.lines().filter_map(|line| {
+        let (layer, rest) = line.strip_prefix("<tr><td><a ")?.split_once('>')?.1.split_once('<')?;
+        Some((layer, rest.split_once("<b>")?.1.split_once('%')?.0.parse::<f64>().ok()?))
+    });
+    assert_eq!(rows.collect::<Vec<_>>(), [("suffering", 5.0), ("large", 2.0), ("spiky", 1.0)]);
+}
+
+#[test]
+fn logs_of_different_lengths_are_different() {
+    let folder = Folder::new();
+    let lines = [0, 1, 2].map(|step| (step, "fc", "max", json!(1)));
+    write_log(&folder, &lines[..2], "");
+    std::fs::rename(folder.path("logs"), folder.path("short")).unwrap();
+    write_log(&folder, &lines, "");
+    for command in ["diff short logs", "diff logs short"] {
+        let ran = folder.run(command);
+        let expected = "only in logs: 1 values, the first at step 2, layer fc, tensor gradient\n\
+                        different: 0 of 2 values that both have, and 1 that one lacks\n";
+        assert_eq!((ran.status, &ran.out[..]), (1, expected));
+    }
+}
+
+#[test]
+fn a_new_run_moves_earlier_logs_aside() {
+    let folder = folder();
+    let mut logs = Vec::new();
+    for seed in 0..3 {
+        train(
+            &folder,
+            &format!("--steps 1 --sample 0 --seed {seed} --debug-config log.yaml --log-dir logs"),
+        );
+        logs.push(folder.read("logs/samebits_logs/rank-0.jsonl"));
+    }
+    assert!(logs[0] != logs[1] && folder.list("logs/earlier_logs") == ["1", "2"]);
+    for (number, log) in [(1, &logs[0]), (2, &logs[1])] {
+        assert!(
+            folder.read(&format!("logs/earlier_logs/{number}/samebits_logs/rank-0.jsonl")) == *log
+        );
+        assert_eq!(folder.list(&format!("logs/earlier_logs/{number}")).len(), 3);
+    }
+    assert_eq!(folder.run("diff logs logs/earlier_logs/1").status, 1);
+}
+
+#[cfg(unix)]
+#[test]
+fn a_config_may_come_through_a_pipe_and_needs_no_temporary_folder() {
+    let (folder, flags) = (folder(), "--steps 1 --sample 0 --debug-config");
+    train(&folder, &format!("{flags} log.yaml --log-dir plain"));
+    let ran = folder.shell(&format!(
+        "export TMPDIR=/absent; cat log.yaml | samebits {TRAIN} {flags} /dev/stdin --log-dir piped"
+    ));
+    assert_eq!(ran.status, 0, "{}", ran.err);
+    assert_eq!(folder.run("diff plain piped").status, 0);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn the_state_is_saved_before_a_log_or_the_output_fails_the_run() {
+    let folder = folder();
+    std::fs::create_dir_all(folder.path("full/samebits_logs")).unwrap();
+    std::os::unix::fs::symlink("/dev/full", folder.path("full/samebits_logs/rank-0.jsonl"))
+        .unwrap();
+    let unbroken = train(&folder, "--steps 3 --sample 0");
+    for (state, flags, cause) in [
+        ("a", "--debug-config log.yaml --log-dir full", "rank-0.jsonl: No space"),
+        ("b", ">/dev/full", "standard output: No space"),
+    ] {
+        folder
+            .shell(&format!("samebits {TRAIN} --steps 3 --save {state} {flags}"))
+            .assert_refused(&[cause, "stopped at step 1, and saved"]);
+        let resumed = train(&folder, &format!("--steps 3 --sample 0 --resume {state}"));
+        assert_eq!(resumed, unbroken.split_once('\n').unwrap().1);
+    }
 }
 
 #[test]

@@ -1,60 +1,93 @@
 //! `samebits diff` on two log folders.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
 use samebits_core::{Result, ensure};
 
 use crate::cli::{Status, terminal};
-use crate::debug::log::{Key, read_folder};
+use crate::debug::log::{Key, Log, Logged, read_folder};
 
-/// Compares the values that both runs have logged, in the order in which the first run took them.
+type Logs = BTreeMap<usize, Log>;
+
+/// One value of one run, and the same of the other run if that has it.
+struct Pair<'a> {
+    step: u64,
+    rank: usize,
+    key: &'a Key,
+    ours: &'a Logged,
+    theirs: Option<&'a Logged>,
+}
+
+/// All our values, in the order in which each rank took them.
+fn pairs<'a>(ours: &'a Logs, theirs: &'a Logs) -> impl Iterator<Item = Pair<'a>> {
+    ours.iter().flat_map(move |(&rank, log)| {
+        log.steps.iter().flat_map(move |(&step, values)| {
+            let others = theirs.get(&rank).into_iter().flat_map(|log| {
+                log.steps
+                    .get(&step)
+                    .into_iter()
+                    .flatten()
+                    .map(|(key, value)| (&log.keys[*key], value))
+            });
+            let others: HashMap<_, _> = others.collect();
+            values.iter().map(move |(key, ours)| {
+                let key = &log.keys[*key];
+                Pair { step, rank, key, ours, theirs: others.get(key).copied() }
+            })
+        })
+    })
+}
+
+/// The first at the earliest step, and how many there are.
+fn first_and_count<'a>(pairs: impl Iterator<Item = Pair<'a>>) -> (Option<Pair<'a>>, usize) {
+    let mut count = 0;
+    (pairs.inspect(|_| count += 1).min_by_key(|pair| pair.step), count)
+}
+
+/// Two runs are identical only if each has every value of the other.
 pub(super) fn run(paths: [&Path; 2]) -> Result<Status> {
     let (a, b) = (read_folder(paths[0])?, read_folder(paths[1])?);
-    let (mut compared, mut digests, mut different) = (0, 0, 0);
-    let mut first: Option<(&u64, _, _, _)> = None;
-    for (rank, (ours, theirs)) in
-        a.iter().filter_map(|(rank, ours)| Some((rank, (ours, b.get(rank)?))))
-    {
-        for (step, (values, others)) in ours
-            .steps
-            .iter()
-            .filter_map(|(step, values)| Some((step, (values, theirs.steps.get(step)?))))
-        {
-            let others: HashMap<_, _> =
-                others.iter().map(|(key, value)| (&theirs.keys[*key], value)).collect();
-            for (key, value) in values.iter().map(|(key, value)| (&ours.keys[*key], value)) {
-                let Some(&other) = others.get(key) else { continue };
-                (compared, digests) = (compared + 1, digests + usize::from(key.stat == "digest"));
-                different += usize::from(value != other);
-                if value != other && first.is_none_or(|(earliest, ..)| step < earliest) {
-                    first = Some((step, rank, key, [value, other]));
-                }
-            }
-        }
-    }
     let [left, right] = paths.map(Path::display);
+    let shared = || pairs(&a, &b).filter(|pair| pair.theirs.is_some());
+    let compared = shared().count();
     ensure!(
         compared > 0,
         Malformed,
         "{left} and {right} have logged nothing in common: no statistic of one layer at one step"
     );
-    if let Some((step, rank, Key { layer, tensor, stat }, [value, other])) = first {
-        let rank = if a.len() > 1 { format!(", on rank {rank}") } else { String::new() };
-        terminal::print(format!(
-            "the runs part at step {step}, layer {layer}, tensor {tensor}{rank}"
-        ))?;
-        terminal::print(format!("{stat}: {value} against {other}"))?;
-        terminal::print(format!("different: {different} of {compared} values"))?;
-    } else {
-        terminal::print(format!("identical: {compared} values, of which {digests} are digests"))?;
+    let place = |Pair { step, rank, key: Key { layer, tensor, .. }, .. }: &Pair<'_>| {
+        let rank =
+            if a.len().max(b.len()) > 1 { format!(", on rank {rank}") } else { String::new() };
+        format!("step {step}, layer {layer}, tensor {tensor}{rank}")
+    };
+    let (first, different) =
+        first_and_count(shared().filter(|pair| pair.theirs != Some(pair.ours)));
+    if let Some(pair @ Pair { key, ours, theirs: Some(theirs), .. }) = &first {
+        terminal::print(format!("the runs part at {}", place(pair)))?;
+        terminal::print(format!("{}: {ours} against {theirs}", key.stat))?;
     }
-    for (path, logs) in [(left, &a), (right, &b)] {
-        let alone = logs.values().flat_map(|log| log.steps.values()).map(Vec::len).sum::<usize>()
-            - compared;
-        if alone > 0 {
-            terminal::print(format!("not compared: {alone} values that only {path} has"))?;
+    let mut unmatched = 0;
+    for (path, ours, theirs) in [(left, &a, &b), (right, &b, &a)] {
+        if let (Some(first), count) =
+            first_and_count(pairs(ours, theirs).filter(|pair| pair.theirs.is_none()))
+        {
+            terminal::print(format!(
+                "only in {path}: {count} values, the first at {}",
+                place(&first)
+            ))?;
+            unmatched += count;
         }
     }
-    Ok(Status::of_comparison(first.is_none()))
+    terminal::print(match (different, unmatched) {
+        (0, 0) => {
+            let digests = shared().filter(|pair| pair.key.stat == "digest").count();
+            format!("identical: {compared} values, of which {digests} are digests")
+        }
+        (_, 0) => format!("different: {different} of {compared} values"),
+        _ => format!(
+            "different: {different} of {compared} values that both have, and {unmatched} that one lacks"
+        ),
+    })?;
+    Ok(Status::of_comparison(different + unmatched == 0))
 }

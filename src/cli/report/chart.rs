@@ -28,15 +28,16 @@ impl Series {
         self.0[self.0.len() - 1]
     }
 
-    /// The first of its largest values.
-    pub fn peak(&self) -> (u64, f64) {
-        self.0.iter().fold(self.0[0], |peak, &point| {
-            if point.1 > peak.1 || peak.1.is_nan() { point } else { peak }
-        })
+    pub fn at(&self, step: u64) -> Option<f64> {
+        self.0.binary_search_by_key(&step, |point| point.0).ok().map(|index| self.0[index].1)
     }
 
-    pub fn mean(&self) -> f64 {
-        self.0.iter().map(|(_, value)| value).sum::<f64>() / self.0.len() as f64
+    /// The median of its later half, which neither the start of a run nor a spike moves.
+    pub fn lasting(&self) -> f64 {
+        let mut later: Vec<_> =
+            self.0[self.0.len() / 2..].iter().map(|point| point.1.abs()).collect();
+        later.sort_by(f64::total_cmp);
+        later[later.len() / 2]
     }
 
     fn finite(&self) -> Vec<(u64, f64)> {

@@ -2,6 +2,7 @@
 
 mod chart;
 mod page;
+mod ranking;
 
 use std::path::PathBuf;
 

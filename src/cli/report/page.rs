@@ -1,9 +1,9 @@
 //! The page. It has no script and loads nothing, and every name in it is escaped.
 
-use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 
 use super::chart::{Series, short};
+use super::ranking::{self, Cost};
 use crate::debug::log::Key;
 use crate::file::PAGE_TITLE_END;
 
@@ -23,23 +23,32 @@ fn distinct<'a>(names: impl Iterator<Item = &'a String>) -> Vec<&'a String> {
 
 type Plotted = (Key, Series);
 
-/// Underflows and overflows that happened, the worst first, and then those that another recipe would have.
-fn losses(all: &[Plotted]) -> Vec<&Plotted> {
-    let mut losses: Vec<_> = all
-        .iter()
-        .filter(|(key, series)| key.stat.contains("flows%") && series.peak().1 > 0.0)
-        .collect();
-    // A recipe's name marks a what-if only beside the same statistic without one.
-    let logged: HashSet<_> = all.iter().map(|(key, _)| key).collect();
-    let is_what_if = |key: &Key| {
-        let own = ["fp8_current_scaling_", "mxfp8_", "fp8_block_scaling_"]
-            .iter()
-            .find_map(|prefix| key.stat.strip_prefix(prefix));
-        own.is_some_and(|stat| logged.contains(&Key { stat: stat.into(), ..key.clone() }))
+fn ranking_table(costs: &[Cost<'_>], link: impl Fn(&String) -> String, steps: [u64; 2]) -> String {
+    let advice = if costs.iter().any(|cost| cost.error.is_some()) {
+        "Error is relative to the tensor's own size."
+    } else {
+        "To rank by relative error, log <code>mse</code> with LogFp8TensorStats, and <code>std</code> and <code>mean</code> with LogTensorStats."
     };
-    losses
-        .sort_by_cached_key(|(key, series)| (is_what_if(key), Reverse(series.peak().1.to_bits())));
-    losses
+    if costs.is_empty() {
+        return format!("<p>{advice}</p>\n");
+    }
+    let row = |cost: &Cost<'_>| {
+        let percent = |series: &Series| format!("{}%", short(series.lasting()));
+        let [error, underflows, overflows] =
+            cost.columns().map(|series| series.map_or("–".into(), percent));
+        let chart: String =
+            cost.columns().iter().flatten().take(1).map(|it| it.figure(steps)).collect();
+        format!(
+            "<tr><td>{}<small>{}</small><td><b>{error}</b><td>{underflows}<td>{overflows}<td>{chart}\n",
+            link(cost.layer),
+            escaped(cost.tensor)
+        )
+    };
+    format!(
+        "<p class=note>Each layer's worst tensor, by its median over the later half of the steps. {advice}</p>\n\
+         <table class=worst><tr><th>Layer<th>Error<th>Under&shy;flows<th>Over&shy;flows<th>Over time\n{}</table>\n",
+        costs.iter().take(WORST_ROWS).map(row).collect::<String>()
+    )
 }
 
 /// Tensors in which an infinity or a NaN has stood, the earliest first.
@@ -80,12 +89,14 @@ fn layer_table(plotted: &[&Plotted], steps: [u64; 2]) -> String {
 }
 
 pub(super) fn render(title: &str, all: Vec<Plotted>) -> String {
-    let (losses, title) = (losses(&all), escaped(title));
-    let layers = distinct(losses.iter().copied().chain(&all).map(|(key, _)| &key.layer));
+    let (costs, title) = (ranking::by_layer(&all), escaped(title));
+    let layers =
+        distinct(costs.iter().map(|cost| cost.layer).chain(all.iter().map(|(key, _)| &key.layer)));
     let places: HashMap<_, _> =
         layers.iter().enumerate().map(|(place, layer)| (*layer, place)).collect();
-    let link =
-        |key: &Key| format!("<a href=#layer-{}>{}</a>", places[&key.layer], escaped(&key.layer));
+    let link = |layer: &String| {
+        format!("<a href=#layer-{}>{}</a>", places[layer], escaped(layer).replace('.', ".<wbr>"))
+    };
     let first = all.iter().map(|(_, series)| series.0[0].0).min().unwrap_or(0);
     let steps @ [_, last] =
         [first, all.iter().map(|(_, series)| series.last().0).max().unwrap_or(0)];
@@ -106,32 +117,11 @@ pub(super) fn render(title: &str, all: Vec<Plotted>) -> String {
         page += &format!(
             "<p class=alarm>The first infinity or NaN is at step {step}, in the {} of {}.</p>\n",
             escaped(&key.tensor),
-            link(key)
+            link(&key.layer)
         );
     }
-    page += "<h2>Worst underflows and overflows</h2>\n";
-    if losses.is_empty() {
-        let was_logged = all.iter().any(|(key, _)| key.stat.contains("flows%"));
-        page += if was_logged {
-            "<p>There were none.</p>\n"
-        } else {
-            "<p>They were not logged. LogFp8TensorStats has <code>underflows%</code> and <code>overflows%</code>.</p>\n"
-        };
-    } else {
-        page += "<div class=wide><table class=worst><tr><th>Layer<th>Tensor<th>Statistic<th>Peak<th>At step<th>Mean<th>Over time\n";
-        for (key, series) in losses.iter().take(WORST_ROWS) {
-            let ((step, peak), [tensor, stat]) =
-                (series.peak(), [&key.tensor, &key.stat].map(|name| escaped(name)));
-            page += &format!(
-                "<tr><td>{}<td>{tensor}<td>{stat}<td><b>{}%</b><td>{step}<td>{}%<td>{}\n",
-                link(key),
-                short(peak),
-                short(series.mean()),
-                series.figure(steps)
-            );
-        }
-        page += "</table></div>\n";
-    }
+    page += "<h2>The layers that suffer most</h2>\n";
+    page += &ranking_table(&costs, link, steps);
 
     page += "<h2>Layers, in that order</h2>\n";
     let mut by_layer = vec![Vec::new(); layers.len()];
