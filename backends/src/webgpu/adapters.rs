@@ -27,6 +27,8 @@ impl Adapter {
 
 /// Every adapter that can run compute shaders, GPUs first. `wgpu:N` names the Nth.
 pub async fn adapters() -> Vec<Adapter> {
+    #[cfg(target_os = "linux")]
+    hush_wayland();
     // OpenGL only shows the same devices again, so it is the last resort.
     let choices =
         Backends::from_env().map_or(vec![Backends::PRIMARY, Backends::GL], |only| vec![only]);
@@ -37,6 +39,30 @@ pub async fn adapters() -> Vec<Adapter> {
         }
     }
     Vec::new()
+}
+
+/// Mesa looks for a display even for compute work, and without a desktop session libwayland then prints
+/// an error. A variable would stop the search, but a library cannot safely set one.
+#[cfg(target_os = "linux")]
+fn hush_wayland() {
+    use std::ffi::{c_char, c_void};
+
+    type Handler = extern "C" fn(format: *const c_char, arguments: *mut c_void);
+    extern "C" fn say_nothing(_: *const c_char, _: *mut c_void) {}
+
+    let session = std::env::var_os("XDG_RUNTIME_DIR").unwrap_or_default();
+    if std::path::Path::new(&session).is_absolute() {
+        return;
+    }
+    // SAFETY: the library runs no code as it loads, and the function has this type in its stable ABI.
+    unsafe {
+        let Ok(library) = libloading::Library::new("libwayland-client.so.0") else { return };
+        if let Ok(set) = library.get::<unsafe extern "C" fn(Handler)>("wl_log_set_handler_client") {
+            set(say_nothing);
+        }
+        // Unloading it would forget the handler.
+        std::mem::forget(library);
+    }
 }
 
 async fn adapters_of(backends: Backends) -> Vec<Adapter> {
