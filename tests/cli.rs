@@ -254,7 +254,7 @@ fn eval_replaces_no_case_and_no_result_of_the_same_run() {
     let folder = Folder::new();
     folder.save("a/case", "op=cast", &[X]);
     folder.save("b/case", "op=cast format=e5m2", &[X]);
-    folder.run("eval --out-dir a a/case").assert_refused(&["would replace the case a/case"]);
+    folder.run("eval --out-dir a a/case").assert_refused(&["a/case: this is a case file"]);
     assert_eq!(folder.load("a/case", "x").2, X.3);
     folder
         .run("eval --out-dir out a/case b/case")
@@ -339,6 +339,16 @@ fn what_a_terminal_would_obey_is_shown_as_text() {
     let usage = folder.run(&format!("diff model case {name}"));
     usage.assert_refused(&["unexpected argument"]);
     assert!(usage.err.bytes().all(|byte| matches!(byte, b'\n' | b' '..=b'~')), "{}", usage.err);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn looking_for_a_gpu_prints_nothing_without_a_desktop_session() {
+    for session in ["unset XDG_RUNTIME_DIR", "export XDG_RUNTIME_DIR="] {
+        let script = format!("unset NODEVICE_SELECT; {session}; samebits demo --backend auto");
+        let ran = Folder::new().shell(&script);
+        assert!(ran.status == 0 && !ran.err.contains("XDG_RUNTIME_DIR"), "{}", ran.err);
+    }
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use pollster::block_on;
-use samebits_core::{Result, ensure};
+use samebits_core::{Error, Result};
 
 use super::{Status, terminal};
 use crate::Device;
@@ -28,13 +28,8 @@ pub(super) fn run(options: &Options) -> Result<Status> {
     let device = options.backend.as_deref().map_or_else(Device::from_env, Device::open)?;
     let folder = &options.out_dir;
     super::create_folder(folder)?;
-    // Files that no result may replace, by their real path.
-    let real_paths =
-        options.cases.iter().filter_map(|case| Some((case.canonicalize().ok()?, case)));
-    let mut taken: HashMap<_, _> =
-        real_paths.map(|(real, case)| (real, format!("the case {}", case.display()))).collect();
-
-    let mut status = Status::Done;
+    // The case of each result of this run, by the result's real path.
+    let (mut taken, mut status) = (HashMap::new(), Status::Done);
     for case in &options.cases {
         match evaluate(case, folder, &device, &mut taken) {
             Ok(result) => terminal::print(result.display())?,
@@ -48,18 +43,17 @@ fn evaluate(
     path: &Path,
     folder: &Path,
     device: &Device,
-    taken: &mut HashMap<PathBuf, String>,
+    taken: &mut HashMap<PathBuf, PathBuf>,
 ) -> Result<PathBuf> {
     let case = Case::load(path)?;
     let destination = folder.join(path.file_name().unwrap_or_default());
-    let owner = destination.canonicalize().ok().and_then(|real| taken.get(&real));
-    ensure!(
-        owner.is_none(),
-        Io,
-        "its result would replace {}; choose another --out-dir or file name",
-        owner.map_or("", String::as_str)
-    );
+    if let Some(owner) = destination.canonicalize().ok().and_then(|real| taken.get(&real)) {
+        return Err(Error::Io(format!(
+            "its result would replace the result of {}; choose another --out-dir or file name",
+            owner.display()
+        )));
+    }
     save_results(&destination, &block_on(case.run(device))?)?;
-    taken.insert(destination.canonicalize()?, format!("the result of {}", path.display()));
+    taken.insert(destination.canonicalize()?, path.into());
     Ok(destination)
 }
