@@ -182,6 +182,7 @@ pub(super) fn run(options: &Options) -> Result<Status> {
         };
         if let Some(file) = file.as_mut().filter(|_| is_due(options.save_every)) {
             file.save(&trainer.snapshot()?)?;
+            file.reserve(trainer.most_state_bytes())?;
         }
         told = told.and_then(|()| {
             if is_due(options.eval_every) {

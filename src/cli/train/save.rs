@@ -42,7 +42,7 @@ pub(super) struct SaveFile<'a> {
     force: bool,
     /// The digest of the state that this run resumed, or saved last.
     own: Option<String>,
-    /// A file without a name, which keeps room on the disk until the first save.
+    /// A file without a name, which keeps room on the disk until the next save.
     room: Option<File>,
     _lock: Option<Lock>,
 }
