@@ -68,7 +68,7 @@ with_an_adapter() {
 lint() {
   step "format, lints and docs"
   cargo fmt --all --check
-  cargo clippy --locked --workspace --all-targets --test cuda -- -D warnings
+  cargo clippy --locked --workspace --all-targets --test cuda --test vulkan -- -D warnings
   for features in "" cli cuda; do
     cargo clippy --locked -p samebits --no-default-features --features "$features" -- -D warnings
   done
@@ -81,6 +81,8 @@ test_rust() {
   step "tests"
   with_an_adapter cargo test --locked -- ${sweeps[@]+"${sweeps[@]}"}
   if grep -qsx ID=debian /etc/os-release; then
+    step "a Vulkan driver that drops and damages work"
+    with_an_adapter cargo test --locked --test vulkan
     # SwiftShader ships with chromium.
     install_debian_packages chromium
     step "WGSL on SwiftShader"
@@ -204,6 +206,9 @@ command -v cargo >/dev/null || fail "cargo is missing; install Rust from https:/
 cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
 cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
 source scripts/build-folder.sh
+# Every run holds its own trials, and leaves the user's verdicts alone.
+export SAMEBITS_WGSL_CACHE="$CARGO_TARGET_DIR/wgsl-cache"
+rm -rf "$SAMEBITS_WGSL_CACHE"
 
 # Why a part cannot run on this machine, if it cannot.
 obstacle() {

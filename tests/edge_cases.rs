@@ -3,9 +3,9 @@
 mod common;
 
 use samebits::{
-    Block, CastOptions, DType, Device, Error, Format, GemmOptions, LossOptions, Overflow,
-    Quantized, Reduction, Result, ScaleRule, Scheme, Tensor, cast, cross_entropy,
-    cross_entropy_sharded, decode, dequantize, gemm, quantize, quantize_with,
+    Block, CastOptions, DType, Device, Format, GemmOptions, LossOptions, Overflow, Quantized,
+    Reduction, Result, ScaleRule, Scheme, Tensor, cast, cross_entropy, cross_entropy_sharded,
+    decode, dequantize, gemm, quantize, quantize_with,
 };
 use samebits_core::Random;
 
@@ -163,6 +163,18 @@ fn smoothing_spans_all_shards_and_a_bad_row_spoils_no_other() {
 }
 
 #[test]
+fn many_shards_without_rows_give_an_empty_gradient() {
+    on_every_backend(|device| {
+        let pieces = vec![device.zeros(DType::F32, &[0, 255])?; 65_536];
+        let target = device.zeros(DType::I64, &[0])?;
+        let sharded = cross_entropy_sharded(&pieces, &target, &LossOptions::default())?;
+        assert_eq!(sharded.loss().to_vec::<f32>()?, [0.0]);
+        assert_eq!(sharded.gradient(None)?.shape(), [0, 255 * 65_536]);
+        Ok(())
+    });
+}
+
+#[test]
 fn any_smoothing_at_all_makes_a_masks_loss_infinite() {
     on_every_backend(|device| {
         let (logits, target) =
@@ -233,24 +245,21 @@ fn recording_amax_leaves_clones_of_the_old_one_alone() {
 
 /// 2.3 billion elements: offsets must not wrap at 32 bits.
 #[test]
-fn a_huge_tensor_is_right_or_refused_by_a_stated_limit() {
+#[ignore = "a long sweep"]
+fn a_tensor_larger_than_any_gpu_buffer_is_right() {
     let shape @ [rows, cols] = [65_536, 34_816];
     for device in &common::every_backend()[1..] {
-        if device.info().max_tensor_bytes.is_some_and(|limit| limit < 2 * (rows * cols) as u64) {
-            assert!(matches!(device.zeros(DType::Bf16, &shape), Err(Error::TooLarge(_))));
-        } else if common::full() {
-            let mut values = vec![samebits::bf16::ZERO; rows * cols];
-            values[rows * cols - 1] = samebits::bf16::from_f32(-500.0);
-            let x = device.tensor(&values, &shape).unwrap();
-            drop(values);
-            let quantized = quantize(&x, Scheme::MXFP8).unwrap();
-            for (tensor, last) in [(quantized.codes(), 0xF8), (quantized.scale(), 128)] {
-                let bytes = tensor.to_bytes().unwrap();
-                assert!(
-                    bytes[bytes.len() - 1] == last
-                        && bytes[..bytes.len() - 1].iter().all(|&byte| byte == 0)
-                );
-            }
+        let mut values = vec![samebits::bf16::ZERO; rows * cols];
+        values[rows * cols - 1] = samebits::bf16::from_f32(-500.0);
+        let x = device.tensor(&values, &shape).unwrap();
+        drop(values);
+        let quantized = quantize(&x, Scheme::MXFP8).unwrap();
+        for (tensor, last) in [(quantized.codes(), 0xF8), (quantized.scale(), 128)] {
+            let bytes = tensor.to_bytes().unwrap();
+            assert!(
+                bytes[bytes.len() - 1] == last
+                    && bytes[..bytes.len() - 1].iter().all(|&byte| byte == 0)
+            );
         }
     }
 }

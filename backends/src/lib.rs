@@ -2,9 +2,13 @@
 //!
 //! This crate is internal. Depend on `samebits`, which re-exports the stable part.
 
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod cache;
 pub mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
+#[cfg(feature = "wgpu")]
+mod trial;
 #[cfg(feature = "wgpu")]
 pub mod webgpu;
 

@@ -64,6 +64,12 @@ pub trait Backend: Any + Send + Sync {
     /// Each kernel that has several forms, with the form that runs here.
     fn kernel_forms(&self) -> Pending<'_, Vec<(String, String)>>;
 
+    /// Shows that the device runs work, and that its main kernels pass their trials. `auto` asks this
+    /// before it chooses a GPU.
+    fn vet(&self) -> Pending<'_, ()> {
+        Box::pin(async { Ok(()) })
+    }
+
     /// How many launches so far have taken a path for aligned tensors, if it counts them.
     fn aligned_launches(&self) -> Option<u64> {
         None

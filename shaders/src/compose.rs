@@ -35,8 +35,10 @@ impl Kernel {
         shader += match definition.entry {
             Entry::Map => wgsl!("launch/map"),
             Entry::Runs => wgsl!("launch/runs"),
-            Entry::Own => "",
+            Entry::Groups => "",
+            Entry::Own => return shader,
         };
+        shader += wgsl!("launch/entry");
         shader
     }
 

@@ -28,8 +28,12 @@ shared_constants! {
     STATUS_VOCABULARY = 3;
     /// Two status words: its value.
     STATUS_VALUE = 4;
+    /// Status word: the baton at the end of the last submission.
+    STATUS_BATON = 6;
     /// The length of the status buffer.
-    STATUS_WORDS = 6;
+    STATUS_WORDS = 7;
+    /// The binding of the baton, after that of the uniform block.
+    BATON_BINDING = crate::MAX_BINDINGS as u32 + 1;
     /// A `log2_scale` out of range.
     FAULT_LOG2_SCALE = 1;
     /// A target outside the vocabulary.

@@ -81,6 +81,7 @@ impl Binding {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[allow(missing_docs, reason = "the WGSL sources are the documentation")]
 pub enum Kernel {
+    Seal,
     Copy,
     Arithmetic,
     Cast,
@@ -116,11 +117,12 @@ pub enum Kernel {
     PlainGemm { tiling: PlainTiling, shielded: bool },
 }
 
-/// Who supplies the entry point.
+/// What a kernel's source defines: `element`, `visit`, `run` for a workgroup, or its own entry point.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Entry {
     Map,
     Runs,
+    Groups,
     Own,
 }
 
@@ -135,6 +137,7 @@ impl Kernel {
     pub fn all() -> Vec<(Self, Form)> {
         use Kernel::*;
         let plain = [
+            Seal,
             Copy,
             Arithmetic,
             Cast,
@@ -163,11 +166,14 @@ impl Kernel {
             TileShape::ALL.iter().map(move |&shape| GemmNative(variant, shape))
         });
         let reductions = [Merge::Alone, Merge::Subgroup].into_iter().flat_map(|merge| {
-            let octets = Stored::FLOATS.into_iter().flat_map(move |from| {
-                [false, true].map(|per_column| AmaxOctets { from, per_column, merge })
-            });
-            octets.chain([Amax(merge), LossCount(merge), LossRange(merge), LossSums(merge)])
+            let octets = Stored::FLOATS.map(|from| AmaxOctets { from, per_column: false, merge });
+            [Amax(merge), LossCount(merge), LossRange(merge), LossSums(merge)]
+                .into_iter()
+                .chain(octets)
         });
+        // Neighbouring invocations never share a block of one column.
+        let columns =
+            Stored::FLOATS.map(|from| AmaxOctets { from, per_column: true, merge: Merge::Alone });
         let baselines = PlainTiling::ALL
             .into_iter()
             .flat_map(|tiling| [false, true].map(|shielded| PlainGemm { tiling, shielded }))
@@ -176,6 +182,7 @@ impl Kernel {
             .into_iter()
             .chain(gemms)
             .chain(reductions)
+            .chain(columns)
             .chain(OctetConversion::all().map(ConvertOctets))
             .chain(BlockQuantizer::all().map(QuantizeBlocks))
             .chain(baselines)
@@ -221,6 +228,25 @@ impl Kernel {
         }
     }
 
+    /// The same kernel without subgroups.
+    pub fn alone(mut self) -> Self {
+        use Kernel::*;
+        if let Amax(merge)
+        | AmaxOctets { merge, .. }
+        | LossCount(merge)
+        | LossRange(merge)
+        | LossSums(merge) = &mut self
+        {
+            *merge = Merge::Alone;
+        }
+        self
+    }
+
+    /// Whether it is only for benchmarks to compare with. Nothing uses its results.
+    pub fn is_baseline(self) -> bool {
+        matches!(self, Self::PlainCopy(_) | Self::PlainGemm { .. })
+    }
+
     /// Whether it is for aligned tensors only.
     pub fn moves_octets(self) -> bool {
         matches!(self, Self::AmaxOctets { .. } | Self::ConvertOctets(_) | Self::QuantizeBlocks(_))
@@ -252,6 +278,11 @@ impl Kernel {
             Definition { entry, sources, bindings }
         };
         match self {
+            Self::Seal => Definition {
+                entry: Entry::Groups,
+                sources: sources!("seal"),
+                bindings: vec![ArrayMut("status", "u32")],
+            },
             Self::Copy => map(sources!("copy"), &["source"]),
             Self::Arithmetic => map(sources!("arithmetic"), &["a", "b", "c"]),
             Self::Cast => map(sources!("convert/cast", "convert/cast_elements"), &["x", "factors"]),
@@ -330,7 +361,12 @@ impl Kernel {
                 } else {
                     sources!("gemm/args", "gemm/native", "gemm/direct")
                 };
-                gemm(Entry::Own, sources, "vec4u", Some(ArrayMut("integer_groups", "atomic<u32>")))
+                gemm(
+                    Entry::Groups,
+                    sources,
+                    "vec4u",
+                    Some(ArrayMut("integer_groups", "atomic<u32>")),
+                )
             }
             Self::GemmTensorPack => {
                 map(sources!("gemm/tensor_word", "gemm/tensor_pack"), &["values", "scale"])

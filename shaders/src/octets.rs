@@ -1,6 +1,6 @@
 //! What the kernels for aligned tensors are specialised on.
 
-use samebits_core::DType;
+use samebits_core::{DType, Format};
 
 /// The elements that such a kernel loads and stores at once.
 pub const OCTET: usize = 8;
@@ -31,6 +31,16 @@ impl Stored {
         }
     }
 
+    /// One of the types that it stands for.
+    pub fn dtype(self) -> DType {
+        match self {
+            Self::Fp8 => DType::Fp8(Format::E4m3),
+            Self::Bf16 => DType::Bf16,
+            Self::F16 => DType::F16,
+            Self::F32 => DType::F32,
+        }
+    }
+
     /// The WGSL type of an octet in memory, and the name of its pieces in `launch/octets.wgsl`.
     pub(crate) fn in_memory(self) -> (&'static str, &'static str) {
         match self {
@@ -42,13 +52,10 @@ impl Stored {
 
     /// Its `Encoding` in WGSL: a constant, which the driver folds, unless only the view knows it.
     pub(crate) fn encoding(self, slot: usize) -> String {
-        let dtype = match self {
-            Self::Fp8 => return format!("params.views[{slot}].encoding"),
-            Self::Bf16 => DType::Bf16,
-            Self::F16 => DType::F16,
-            Self::F32 => DType::F32,
-        };
-        let fields = crate::params::encoding_fields(dtype);
+        if self == Self::Fp8 {
+            return format!("params.views[{slot}].encoding");
+        }
+        let fields = crate::params::encoding_fields(self.dtype());
         format!("Encoding({})", fields.map(|field| field.to_string()).join(", "))
     }
 }

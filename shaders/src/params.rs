@@ -52,9 +52,14 @@ pub struct Params {
     zero: u32,
     /// log2 of a workgroup's width.
     pub log2_lanes: u32,
-    padding: [u32; 2],
+    /// What the baton holds if every earlier dispatch has run.
+    pub ticket: u32,
+    padding: u32,
+    /// The workgroup that hands the baton on.
+    pub last_group: [u32; 3],
+    more_padding: u32,
     /// One for each binding.
     pub views: [View; MAX_BINDINGS],
     /// The fields of the kernel's `Args`. Long enough to make the block a multiple of 256 bytes.
-    pub args: [u32; 48],
+    pub args: [u32; 44],
 }

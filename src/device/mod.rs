@@ -25,7 +25,8 @@ pub struct Device {
 
 impl Device {
     /// Opens `reference`, `cpu`, `wgpu`, `wgpu:N`, `cuda`, `cuda:N` or `auto`. A missing backend is an
-    /// error, never a fallback. `auto` is the first GPU that opens, by CUDA before wgpu, or else `cpu`.
+    /// error, never a fallback. `auto` is the first GPU that opens and passes its trials, by CUDA before
+    /// wgpu, or else `cpu`.
     pub fn open(name: &str) -> Result<Self> {
         let (family, index) = match name.split_once(':') {
             Some((family, index)) => (family, index.parse::<usize>().map(Some)),
@@ -41,8 +42,13 @@ impl Device {
                 let adapters = std::iter::once_with(wgpu::adapters).flatten();
                 let adapters = adapters.filter(|adapter| !adapter.software_adapter);
                 for gpu in cuda::cards().into_iter().chain(adapters) {
-                    match Self::open(&gpu.name) {
+                    let vet =
+                        |device: Self| pollster::block_on(device.backend.vet()).map(|()| device);
+                    match Self::open(&gpu.name).and_then(vet) {
                         Err(Error::Unavailable(why)) => log::warn!("skipping {}: {why}", gpu.name),
+                        Err(error @ (Error::Device(_) | Error::DeviceLost(_))) => {
+                            log::warn!("skipping {}: {error}", gpu.name)
+                        }
                         opened => return opened,
                     }
                 }

@@ -9,8 +9,9 @@ use samebits_core::host::lock;
 use samebits_core::{Error, Result, ensure};
 use samebits_cuda::{Source, Target, Variant};
 
+use super::Card;
 use super::library::{self, functions};
-use super::{Card, cache};
+use crate::cache::Cache;
 
 /// The first that has FP8 `mma.sync`.
 const OLDEST: [c_int; 2] = [12, 4];
@@ -143,13 +144,15 @@ impl Compiler {
         let version = format!("{major}.{minor}");
         let files = source.headers.iter().flat_map(|&(name, text)| [name, text]);
         let inputs = [&*version, &source.text].into_iter().chain(options.clone()).chain(files);
-        cache::get_or_make(variant.entry, inputs, || {
-            self.run(&source, &options, image).map_err(|log| {
-                Error::Device(format!(
-                    "NVRTC {version} cannot compile {variant} for {target}:\n{log}"
-                ))
-            })
-        })
+        let kept = Cache::named_by("SAMEBITS_CUDA_CACHE").entry(variant.entry, inputs);
+        if let Some(code) = kept.read() {
+            return Ok(code);
+        }
+        let code = self.run(&source, &options, image).map_err(|log| {
+            Error::Device(format!("NVRTC {version} cannot compile {variant} for {target}:\n{log}"))
+        })?;
+        kept.write(&code);
+        Ok(code)
     }
 
     /// The image, or else the compiler's log.

@@ -1,6 +1,5 @@
 //! The `cuda` backend: native kernels, compiled at run time by NVRTC and driven through cudarc.
 
-mod cache;
 mod cast;
 mod compiler;
 mod context;

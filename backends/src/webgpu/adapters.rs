@@ -4,6 +4,9 @@ use samebits_core::DeviceInfo;
 use samebits_shaders::OCTET;
 use wgpu::{Backends, DeviceType, InstanceDescriptor, InstanceFlags};
 
+/// More than any GPU has. Some drivers grant whatever they are asked for, and fail only when it is used.
+const MAX_TENSOR_BYTES: u64 = 1 << 40;
+
 /// A GPU, or software that stands in for one.
 #[derive(Debug, Clone)]
 pub struct Adapter {
@@ -97,7 +100,7 @@ fn describe((index, inner): (usize, wgpu::Adapter)) -> Adapter {
         description(&adapter.name, &adapter),
     );
     info.software_adapter = adapter.device_type == DeviceType::Cpu;
-    info.max_tensor_bytes = Some(inner.limits().max_buffer_size & !3);
+    info.max_tensor_bytes = Some(MAX_TENSOR_BYTES);
     info.vector_bytes = Some(OCTET * size_of::<f32>());
     Adapter { inner, info }
 }

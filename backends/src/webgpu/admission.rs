@@ -1,161 +1,233 @@
-//! Decides which form of each kernel runs. The native form must first match the reference, on this
-//! adapter, on inputs built to expose a driver's rewrites. So must the merges by subgroup.
+//! Decides which variant of a kernel runs: the fastest that has passed its trial on this adapter.
 
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Once};
 
-use samebits_core::{Backend, Error, Function, Reference, Result};
-use samebits_shaders::{Form, GemmVariant, Kernel, Merge};
+use samebits_core::host::lock;
+use samebits_core::{Backend, Error, Function, Result};
+use samebits_shaders::{Form, Kernel, Merge};
 
+use super::context::Context;
 use super::{WebGpu, probes};
+use crate::trial::{self, Probe, Trials, Verdict};
 
 /// The most reads that wait for the errors of a failed trial.
 const LATE_ERROR_READS: usize = 16;
+/// A browser cannot block. There a fast variant runs only once [`WebGpu::forms`] has tried it, and a
+/// plain one is tried before the next read returns.
+const CAN_BLOCK: bool = !cfg!(target_family = "wasm");
 
-/// Kernels that are admitted together.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Family {
-    /// Not a form: whether reductions may merge by subgroup.
-    Subgroups,
-    Quantize,
-    Dequantize,
-    Gemm(GemmVariant),
-    CrossEntropy,
-    Layer(Function),
+/// Those that `auto` tries before it chooses an adapter.
+const MAIN_KERNELS: [Kernel; 8] = [
+    Kernel::Copy,
+    Kernel::Cast,
+    Kernel::Amax(Merge::Alone),
+    Kernel::Quantize,
+    Kernel::GemmInteger,
+    Kernel::LossSums(Merge::Alone),
+    Kernel::Layer(Function::Swish),
+    Kernel::Layer(Function::Sum),
+];
+
+/// A shader.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Variant {
+    pub kernel: Kernel,
+    pub form: Form,
 }
 
-impl Family {
+impl Variant {
     pub fn all() -> impl Iterator<Item = Self> {
-        let gemms = GemmVariant::all().map(Self::Gemm);
-        let layers = Function::ALL
-            .iter()
-            .filter(|&&function| Kernel::Layer(function).has_form(Form::Native));
-        let layers = layers.copied().map(Self::Layer);
-        [Self::Subgroups, Self::Quantize, Self::Dequantize]
-            .into_iter()
-            .chain(gemms)
-            .chain([Self::CrossEntropy])
-            .chain(layers)
+        Kernel::all().into_iter().map(|(kernel, form)| Self { kernel, form })
+    }
+
+    pub fn native(kernel: Kernel) -> Self {
+        Self { kernel, form: Form::Native }
+    }
+
+    /// The one that asks least of a driver. Nothing can take its place.
+    pub fn plain(kernel: Kernel) -> Self {
+        Self { kernel: kernel.alone(), form: Form::Integer }
+    }
+
+    pub fn is_plain(self) -> bool {
+        self == Self::plain(self.kernel)
     }
 }
 
-impl fmt::Display for Family {
+impl fmt::Display for Variant {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Subgroups => f.write_str("subgroups"),
-            Self::Quantize => f.write_str("quantize"),
-            Self::Dequantize => f.write_str("dequantize"),
-            Self::Gemm(variant) => {
-                let operands = if variant.paired { "FP8 or bf16" } else { "f16 or f32" };
-                let scales = if variant.power_of_two_scales { "" } else { ", f32 block scales" };
-                write!(f, "gemm ({operands}{scales})")
-            }
-            Self::CrossEntropy => f.write_str("cross_entropy"),
-            Self::Layer(function) => write!(f, "layers ({function})"),
-        }
+        write!(f, "{:?} ({} form)", self.kernel, self.form)
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Verdict {
-    Admitted,
-    Differed,
-    /// It did not compile, or did not run.
-    Failed,
-    NotTried,
+pub(super) enum Admission {
+    ByTrial(Court),
+    /// The twin that runs one variant's probes. All its other kernels are plain.
+    OnTrial {
+        variant: Variant,
+        launched: AtomicBool,
+    },
 }
 
-/// The verdict on each family, reached when it is first used.
-pub(super) struct Verdicts(Vec<(Family, OnceLock<Verdict>)>);
+pub(super) struct Court {
+    trials: Trials<Variant>,
+    integer_only: bool,
+    /// Plain variants that have been launched in a browser, and not yet tried.
+    owed: Mutex<Vec<Variant>>,
+    warned: Once,
+}
 
-impl Verdicts {
-    pub fn new(integer_only: bool) -> Self {
-        Self::preset(|_| integer_only.then_some(Verdict::NotTried))
-    }
-
-    fn preset(verdict: impl Fn(Family) -> Option<Verdict>) -> Self {
-        let cell = |family| verdict(family).map_or_else(OnceLock::new, OnceLock::from);
-        Self(Family::all().map(|family| (family, cell(family))).collect())
+impl Admission {
+    pub fn by_trial(context: &Context, integer_only: bool) -> Self {
+        let trials =
+            Trials::new(context.pipelines.cache.clone(), context.pipelines.identity.clone());
+        Self::ByTrial(Court { trials, integer_only, owed: Mutex::default(), warned: Once::new() })
     }
 }
 
 impl WebGpu {
-    pub(super) fn form(&self, family: Family) -> Result<Form> {
-        Ok(if self.is_admitted(family)? { Form::Native } else { Form::Integer })
-    }
-
-    pub(super) fn merge(&self) -> Result<Merge> {
-        Ok(if self.is_admitted(Family::Subgroups)? { Merge::Subgroup } else { Merge::Alone })
-    }
-
-    /// This blocks the first time. A browser cannot, so there nothing is admitted until
-    /// [`WebGpu::admit_all`] has been awaited.
-    fn is_admitted(&self, family: Family) -> Result<bool> {
-        let Some((_, cell)) = self.verdicts.0.iter().find(|(known, _)| *known == family) else {
-            return Ok(false);
-        };
-        let can_tell = cell.get().is_some() || !cfg!(target_family = "wasm");
-        Ok(can_tell && pollster::block_on(self.verdict(family, cell))? == Verdict::Admitted)
-    }
-
-    pub(super) async fn admit_all(&self) -> Result<Vec<(String, String)>> {
-        let mut forms = Vec::new();
-        for (family, cell) in &self.verdicts.0 {
-            let verdict = self.verdict(*family, cell).await?;
-            let is_usual = matches!(verdict, Verdict::Admitted | Verdict::NotTried);
-            let form = match (family, verdict) {
-                (Family::Subgroups, _) if is_usual => continue,
-                (Family::Subgroups, _) => "unused: they failed their trial",
-                (_, Verdict::Admitted) => "native",
-                (_, Verdict::Differed) => "integer: the native form differed from the reference",
-                (_, Verdict::Failed) => "integer: the native form did not compile or run",
-                (_, Verdict::NotTried) => "integer",
-            };
-            // The many small kernels of the layers share a line, unless one is refused.
-            let is_shared = is_usual && matches!(family, Family::Layer(_));
-            let entry = (if is_shared { "layers".into() } else { family.to_string() }, form.into());
-            if !forms.contains(&entry) {
-                forms.push(entry);
-            }
+    /// Every launch comes through here, so none can do without a trial.
+    pub(super) fn choose(&self, kernel: Kernel) -> Result<Variant> {
+        if kernel.is_baseline() {
+            let form = if kernel.has_form(Form::Native) { Form::Native } else { Form::Integer };
+            return Ok(Variant { kernel, form });
         }
-        Ok(forms)
-    }
-
-    async fn verdict(&self, family: Family, cell: &OnceLock<Verdict>) -> Result<Verdict> {
-        if let Some(&verdict) = cell.get() {
-            return Ok(verdict);
-        }
-        if family == Family::Subgroups && !self.context.has_subgroups {
-            return Ok(*cell.get_or_init(|| Verdict::NotTried));
-        }
-        // Subgroups are tried in the integer form, and the native loss with the merge that it will have.
-        let with_subgroups = family == Family::Subgroups
-            || (family == Family::CrossEntropy && self.merge()? == Merge::Subgroup);
-        let on_trial = Verdicts::preset(|other| {
-            let runs = if other == Family::Subgroups {
-                with_subgroups
-            } else {
-                family != Family::Subgroups
-            };
-            Some(if runs { Verdict::Admitted } else { Verdict::NotTried })
-        });
-        // The same pipelines with a status of their own, so that the user's faults stay waiting.
-        let candidate = Self::on(Arc::clone(&self.context), self.info.clone(), on_trial)?;
-        let expected = probes::run(&Reference::default(), family).await?;
-        let (verdict, cause) = match probes::run(&candidate, family).await {
-            Ok(found) if found == expected => return Ok(*cell.get_or_init(|| Verdict::Admitted)),
-            Ok(_) => (Verdict::Differed, "it differed from the reference".into()),
-            Err(Error::Device(cause)) => (Verdict::Failed, cause),
-            Err(error) => return Err(error),
-        };
-        // A browser reports errors late, and these must not fall on the next call.
-        let round_trip = async || probes::read(&candidate, &candidate.allocate(4)?).await;
-        for _ in 0..LATE_ERROR_READS {
-            if round_trip().await.is_ok() {
+        let (mut chosen, by_subgroup) =
+            (Variant::plain(kernel), Variant { kernel, form: Form::Integer });
+        for variant in [Variant::native(kernel), Variant::native(kernel.alone()), by_subgroup] {
+            if !variant.is_plain() && self.admits(variant)? {
+                chosen = variant;
                 break;
             }
         }
-        log::warn!("{}: {family} failed its trial, so slower kernels run: {cause}", self.info.name);
-        Ok(*cell.get_or_init(|| verdict))
+        match &self.admission {
+            Admission::OnTrial { variant, launched } => {
+                _ = launched.fetch_or(chosen == *variant, Ordering::Relaxed)
+            }
+            Admission::ByTrial(court) if court.trials.known(&chosen) == Some(Ok(())) => {}
+            Admission::ByTrial(court) if CAN_BLOCK => {
+                pollster::block_on(self.require(court, chosen))?
+            }
+            Admission::ByTrial(court) => {
+                let mut owed = lock(&court.owed);
+                if !owed.contains(&chosen) {
+                    owed.push(chosen);
+                }
+            }
+        }
+        Ok(chosen)
+    }
+
+    /// Whether a fast variant exists, and this device and its options allow it.
+    pub(super) fn offers(&self, Variant { kernel, form }: Variant) -> bool {
+        let integer_only =
+            matches!(&self.admission, Admission::ByTrial(court) if court.integer_only);
+        kernel.has_form(form)
+            && !integer_only
+            && (kernel == kernel.alone() || self.context.has_subgroups)
+    }
+
+    /// Whether a fast variant may run. This blocks the first time.
+    pub(super) fn admits(&self, variant: Variant) -> Result<bool> {
+        match &self.admission {
+            _ if !self.offers(variant) => Ok(false),
+            Admission::OnTrial { variant: on_trial, .. } => Ok(variant == *on_trial),
+            Admission::ByTrial(court) => match court.trials.known(&variant) {
+                None if CAN_BLOCK => Ok(pollster::block_on(self.verdict(variant))?.is_ok()),
+                known => Ok(known == Some(Ok(()))),
+            },
+        }
+    }
+
+    async fn require(&self, court: &Court, variant: Variant) -> Result<()> {
+        let unfit = |reason: String| court.trials.unfit(&self.info().name, &variant, &reason);
+        self.verdict(variant).await?.map_err(unfit)
+    }
+
+    pub(super) async fn hold_owed_trials(&self) -> Result<()> {
+        let Admission::ByTrial(court) = &self.admission else { return Ok(()) };
+        let owed = lock(&court.owed).clone();
+        for variant in owed {
+            self.require(court, variant)
+                .await
+                .map_err(|error| lock(&self.stream).give_up(error))?;
+            lock(&court.owed).retain(|&other| other != variant);
+        }
+        Ok(())
+    }
+
+    pub(super) async fn try_main_kernels(&self) -> Result<()> {
+        let Admission::ByTrial(court) = &self.admission else { return Ok(()) };
+        // A verdict from the disk does not show that the device works today.
+        trial::read(self, &self.allocate(0)?).await?;
+        for variant in
+            court.trials.suspect(Variant::all()).into_iter().chain(MAIN_KERNELS.map(Variant::plain))
+        {
+            self.require(court, variant).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn verdict(&self, variant: Variant) -> Result<Verdict> {
+        let Admission::ByTrial(Court { trials, warned, .. }) = &self.admission else {
+            return Ok(Ok(()));
+        };
+        if let Some(verdict) = trials.known(&variant) {
+            return Ok(verdict);
+        }
+        let (source, probes) = (self.context.pipelines.source(variant), probes::of(variant.kernel));
+        let verdict = trials
+            .verdict(&variant, &source, &probes, async || self.trial(variant, &probes).await)
+            .await?;
+        if let (Err(reason), false) = (&verdict, variant.is_plain()) {
+            warned.call_once(|| {
+                log::warn!(
+                    "{}: the kernel {variant} failed its trial, so a slower one runs: {reason}. `samebits \
+                     devices` lists all such kernels",
+                    self.info().name
+                )
+            });
+        }
+        Ok(verdict)
+    }
+
+    /// The same pipelines with a stream of their own, so that the user's work and faults stay waiting.
+    pub(super) fn twin(&self, variant: Variant) -> Result<Self> {
+        let tiles =
+            if let Kernel::GemmNative(_, tiles) = variant.kernel { tiles } else { self.tiles };
+        Self::on(
+            Arc::clone(&self.context),
+            tiles,
+            Admission::OnTrial { variant, launched: false.into() },
+        )
+    }
+
+    async fn trial(&self, variant: Variant, probes: &[Probe]) -> Result<Verdict> {
+        let twin = self.twin(variant)?;
+        let reason = match Probe::compare_all(probes, &twin).await {
+            Ok(Ok(())) => match twin.admission {
+                Admission::OnTrial { launched, .. } if launched.load(Ordering::Relaxed) => {
+                    return Ok(Ok(()));
+                }
+                _ => "no probe launches it".into(),
+            },
+            Ok(Err(reason)) => reason,
+            // Perhaps only this kernel was dropped. The round trip below tells.
+            Err(Error::DeviceLost(_)) => "the driver dropped its work".into(),
+            Err(error) => return Err(error),
+        };
+        // A browser reports errors late, and these must not fall on the next call.
+        let round_trip = async || {
+            let twin = self.twin(variant)?;
+            trial::read(&twin, &twin.allocate(0)?).await
+        };
+        for _ in 1..LATE_ERROR_READS {
+            if round_trip().await.is_ok() {
+                return Ok(Err(reason));
+            }
+        }
+        round_trip().await.map(|_| Err(reason))
     }
 }

@@ -1,13 +1,13 @@
 //! Runs the shaders that `samebits bench` times ours against. No op calls them.
 
 use samebits_core::{DType, Input, Output, Result, ensure};
-use samebits_shaders::{CopyShape, Form, Kernel, PlainTiling};
+use samebits_shaders::{CopyShape, Kernel, PlainTiling};
 
 use super::WebGpu;
+use super::dispatch::Groups;
 use super::elementwise::flat;
 use super::plan::{Grid, MAX_GROUPS, Region};
 use super::recorder::{Launch, Recorder};
-use super::step::Groups;
 use super::view::View;
 
 const VECTOR_BYTES: usize = 16;
@@ -27,7 +27,7 @@ impl WebGpu {
         let (per_group, len) = (shape.invocations * shape.vectors, bytes.len() / VECTOR_BYTES);
         let longest = (self.context.binding_bytes / VECTOR_BYTES).min(MAX_GROUPS * per_group);
         let views = [View::of_output(&out)?, View::of(source)?];
-        self.run(Form::Integer, |recorder| {
+        self.record(|recorder| {
             for start in (0..len).step_by(longest) {
                 let vectors = longest.min(len - start);
                 let views = views.each_ref().map(|view| window(view, 4 * start, 4 * vectors));
@@ -58,7 +58,7 @@ impl WebGpu {
         );
         let (a, b, out) = (View::of(a)?, View::of(b)?, View::of_output(&out)?);
         let bands = || (0..side).step_by(BAND).map(|start| (start, BAND.min(side - start)));
-        self.run(Form::Native, |recorder| {
+        self.record(|recorder| {
             for ((top, rows), (k, depth)) in
                 bands().flat_map(|rows| bands().map(move |k| (rows, k)))
             {
@@ -69,8 +69,8 @@ impl WebGpu {
                 ];
                 let args = [side / 4, rows / 4, depth, (k > 0).into()].map(|arg| arg as u32);
                 let groups = [side.div_ceil(tiling.side), rows.div_ceil(tiling.side), 1];
+                recorder.stream.reserve(rows as u64 * side as u64 * depth as u64)?;
                 recorder.plain(Kernel::PlainGemm { tiling, shielded }, &views, &args, groups)?;
-                recorder.stream.spend(rows as u64 * side as u64 * depth as u64)?;
             }
             Ok(())
         })
@@ -93,6 +93,6 @@ impl Recorder<'_> {
         let (extent, grid) = (flat(1), Grid { run: [1; 4], slack: 0 });
         let (launch, region) =
             (Launch { kernel, extent, views, args }, Region { origin: [0; 4], extent });
-        self.dispatch(&launch, &region, grid, Groups::Known(groups))
+        self.dispatch(&launch, &region, grid, Groups::Known(groups), 0)
     }
 }

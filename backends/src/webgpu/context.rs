@@ -1,15 +1,14 @@
-//! One wgpu device: its buffers, its pipelines, and its failures as errors.
+//! One wgpu device: its limits, its buffers, and its failures as errors.
 
-use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use samebits_core::host::{self, lock};
 use samebits_core::{DeviceInfo, Error, Result, ensure};
-use samebits_shaders::{Form, Kernel, MAX_BINDINGS, TileShape};
-use wgpu::{BufferBindingType, BufferUsages};
+use samebits_shaders::MAX_BINDINGS;
+use wgpu::{BufferUsages, Features};
 
-use super::pool::{Lease, Pool};
-use super::stream::{Backlog, INBOX_BYTES};
+use super::pipelines::Pipelines;
+use super::plan::BINDING_ALIGNMENT;
 use super::{Adapter, Options};
 
 /// The smallest binding that holds a GEMM tile.
@@ -32,29 +31,21 @@ pub(super) struct Context {
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
     pub binding_bytes: usize,
-    pub tiles: TileShape,
+    /// The size of the pieces of a tensor that no one buffer holds.
+    pub piece_bytes: usize,
     pub has_subgroups: bool,
-    /// The words 0 and 1.0, which stand in for optional inputs.
-    pub constants: Lease,
-    /// Where each submission finds its `Params` and its small uploads.
-    pub inbox: wgpu::Buffer,
-    pub pool: Pool,
-    /// Locked before `calls`, by [`super::stream::Stream`] alone.
-    pub backlog: Mutex<Backlog>,
-    /// Lets a test play a driver that rewrites shaders.
-    pub rewrite: fn(String) -> String,
-    info: DeviceInfo,
+    pub pipelines: Pipelines,
+    pub info: DeviceInfo,
     failures: Arc<Failures>,
     /// Held around calls into wgpu, so that a failure reaches the thread that caused it.
     calls: Mutex<()>,
-    pipelines: Mutex<HashMap<(Kernel, Form), wgpu::ComputePipeline>>,
 }
 
 impl Context {
     pub async fn open(adapter: &Adapter, options: Options) -> Result<Self> {
         let (info, offered) = (adapter.info().clone(), adapter.inner.limits());
         let mut limits = wgpu::Limits::default().or_worse_values_from(&offered);
-        // Kernels never bind more than the default, but a tensor may be as large as any buffer.
+        // Kernels never bind more than the default, but the larger the buffers, the fewer tensors are in pieces.
         limits.max_buffer_size = offered.max_buffer_size;
         if let Some(bytes) = options.binding_bytes {
             let bytes = bytes.max(SMALLEST_BINDING_BYTES) as u64;
@@ -72,10 +63,12 @@ impl Context {
         // A browser's compiler refuses subgroup operations in control flow that is not uniform.
         let wants_subgroups =
             !(options.without_subgroups || options.integer_only || cfg!(target_family = "wasm"));
-        let has_subgroups =
-            wants_subgroups && adapter.inner.features().contains(wgpu::Features::SUBGROUP);
-        let required_features =
-            if has_subgroups { wgpu::Features::SUBGROUP } else { wgpu::Features::empty() };
+        let mut required_features =
+            adapter.inner.features() & (Features::SUBGROUP | Features::PIPELINE_CACHE);
+        if !wants_subgroups {
+            required_features.remove(Features::SUBGROUP);
+        }
+        let has_subgroups = required_features.contains(Features::SUBGROUP);
         let descriptor = wgpu::DeviceDescriptor {
             required_features,
             required_limits: limits,
@@ -95,34 +88,26 @@ impl Context {
             });
         }));
         device.set_device_lost_callback(move |reason, message| {
-            on_lost.lost.get_or_init(|| format!("{reason:?} {message}").trim().into());
+            on_lost
+                .lost
+                .get_or_init(|| if message.is_empty() { format!("{reason:?}") } else { message });
         });
 
-        let words = [0, 1.0f32.to_bits()];
-        let constants = device.create_buffer(&buffer_descriptor(size_of_val(&words), STORAGE));
-        queue.write_buffer(&constants, 0, bytemuck::bytes_of(&words));
-        let posted = BufferUsages::UNIFORM | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
-        let (inbox, pool) =
-            (device.create_buffer(&buffer_descriptor(INBOX_BYTES, posted)), Pool::default());
-        let suited = if info.software_adapter { TileShape::Direct } else { TileShape::Staged };
-        let context = Self {
+        let largest =
+            options.binding_bytes.map_or(offered.max_buffer_size, |_| binding_bytes as u64 * 3 / 2);
+        let piece_bytes =
+            usize::try_from(largest).unwrap_or(usize::MAX) / BINDING_ALIGNMENT * BINDING_ALIGNMENT;
+        Ok(Self {
             device,
             queue,
-            binding_bytes,
-            tiles: options.tiles.unwrap_or(suited),
+            binding_bytes: binding_bytes.min(piece_bytes),
+            piece_bytes,
             has_subgroups,
-            constants: pool.lease(constants),
-            inbox,
-            pool,
-            backlog: Mutex::default(),
-            rewrite: std::convert::identity,
+            pipelines: Pipelines::of(&adapter.inner),
             info,
             failures,
             calls: Mutex::default(),
-            pipelines: Mutex::default(),
-        };
-        context.call(|| ())?;
-        Ok(context)
+        })
     }
 
     /// Calls into wgpu, and returns what it reported meanwhile.
@@ -138,11 +123,6 @@ impl Context {
 
     pub fn lost(&self, reason: &str) -> Error {
         Error::DeviceLost(format!("{}: {reason}", self.info.name))
-    }
-
-    /// Makes this call and every later one fail.
-    pub fn give_up(&self, reason: &str) -> Error {
-        self.lost(self.failures.lost.get_or_init(|| reason.into()))
     }
 
     /// Frees what finished work held.
@@ -162,81 +142,29 @@ impl Context {
         match std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| self.device.poll(kind))) {
             Ok(Ok(_)) => self.call(|| ()),
             Ok(Err(error)) => Err(Error::Device(format!("{}: {error}", self.info.name))),
-            Err(_) => Err(self.give_up("the driver gave up")),
+            Err(_) => {
+                Err(self.lost(self.failures.lost.get_or_init(|| "the driver gave up".into())))
+            }
         }
     }
 
-    pub fn ensure_within_limit(&self, bytes: usize) -> Result<()> {
+    pub fn ensure_room(&self, bytes: usize) -> Result<()> {
         let (name, limit) = (&self.info.name, self.info.max_tensor_bytes.unwrap_or(u64::MAX));
         ensure!(
             bytes as u64 <= limit,
             TooLarge,
             "a tensor of {bytes} bytes; the limit on {name} is {limit}"
         );
-        Ok(())
+        if self.info.software_adapter { host::ensure_available(bytes) } else { Ok(()) }
     }
 
     pub fn create_buffer(&self, bytes: usize, usage: BufferUsages) -> Result<wgpu::Buffer> {
-        if self.info.software_adapter {
-            host::ensure_available(bytes)?;
-        }
         let created = self.call(|| self.device.create_buffer(&buffer_descriptor(bytes, usage)));
         created.map_err(|error| match error {
             Error::OutOfMemory(_) => {
                 Error::OutOfMemory(format!("{} cannot allocate {bytes} bytes", self.info.name))
             }
             other => other,
-        })
-    }
-
-    pub fn pipelines(&self) -> usize {
-        lock(&self.pipelines).len()
-    }
-
-    /// Compiles a kernel on first use.
-    pub fn pipeline(&self, kernel: Kernel, form: Form) -> Result<wgpu::ComputePipeline> {
-        if let Some(pipeline) = lock(&self.pipelines).get(&(kernel, form)) {
-            return Ok(pipeline.clone());
-        }
-        let pipeline = self.call(|| self.compile(kernel, form))?;
-        lock(&self.pipelines).insert((kernel, form), pipeline.clone());
-        Ok(pipeline)
-    }
-
-    fn compile(&self, kernel: Kernel, form: Form) -> wgpu::ComputePipeline {
-        let label = format!("{kernel:?}, {form}");
-        log::debug!("compiling {label}");
-        let entry = |slot: usize, ty| wgpu::BindGroupLayoutEntry {
-            binding: slot as u32,
-            visibility: wgpu::ShaderStages::COMPUTE,
-            ty: wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None },
-            count: None,
-        };
-        let storage = kernel.bindings().into_iter().enumerate().map(|(slot, binding)| {
-            entry(slot, BufferBindingType::Storage { read_only: binding.is_read_only() })
-        });
-        let entries: Vec<_> =
-            storage.chain([entry(MAX_BINDINGS, BufferBindingType::Uniform)]).collect();
-        let group = wgpu::BindGroupLayoutDescriptor { label: None, entries: &entries };
-        let layout = self.device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
-            bind_group_layouts: &[Some(&self.device.create_bind_group_layout(&group))],
-            ..Default::default()
-        });
-        let module = self.device.create_shader_module(wgpu::ShaderModuleDescriptor {
-            label: Some(&label),
-            source: wgpu::ShaderSource::Wgsl((self.rewrite)(kernel.source(form)).into()),
-        });
-        self.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-            label: Some(&label),
-            layout: Some(&layout),
-            module: &module,
-            entry_point: Some("main"),
-            compilation_options: wgpu::PipelineCompilationOptions {
-                // Kernels write their workgroup memory before they read it.
-                zero_initialize_workgroup_memory: false,
-                ..Default::default()
-            },
-            cache: None,
         })
     }
 }

@@ -53,11 +53,7 @@ impl Recorder<'_> {
     /// out = a + b.
     pub fn add(&mut self, len: usize, out: &View, a: &View, b: &View) -> Result<()> {
         let views = [out.clone(), a.clone(), b.clone(), self.zero()];
-        // Its callers add little, so it is not worth admitting in the native form.
-        let form = std::mem::replace(&mut self.form, samebits_shaders::Form::Integer);
-        let recorded = self.map(Kernel::Arithmetic, flat(len), &views, &[OPERATION_ADD]);
-        self.form = form;
-        recorded
+        self.map(Kernel::Arithmetic, flat(len), &views, &[OPERATION_ADD])
     }
 
     pub fn cast(&mut self, op: Cast<'_>) -> Result<()> {
@@ -133,11 +129,11 @@ impl Recorder<'_> {
         maxima: &View,
         inverted: bool,
     ) -> Result<()> {
-        let (shard, offered) = (View::of(x)?, self.merge);
+        let shard = View::of(x)?;
         for part in parts(tiling, start, x.len)? {
             let Tiling { block_rows, block_cols, .. } = part.tiling;
             let merge = |run_cols: usize| {
-                if block_cols >= SMALLEST_TEAM * run_cols { offered } else { Merge::Alone }
+                if block_cols >= SMALLEST_TEAM * run_cols { Merge::Subgroup } else { Merge::Alone }
             };
             if !inverted && let Some(octets) = part.octets(maxima, [&shard]) {
                 let Octets { extent, run, per_column, grid, tensors: [(x, from)] } = octets;

@@ -3,7 +3,7 @@
 use samebits_core::loss_math::{FIXED_BITS, LOSS_SHRINK, power_of_two};
 use samebits_core::op::{CrossEntropy, Labels, Logits, LossStage, Reduction, RowTotals};
 use samebits_core::{DType, Input, Result};
-use samebits_shaders::Kernel;
+use samebits_shaders::{Kernel, Merge};
 
 use super::elementwise::flat;
 use super::recorder::{Launch, Recorder};
@@ -37,12 +37,20 @@ impl Recorder<'_> {
     pub fn cross_entropy(&mut self, op: CrossEntropy<'_>) -> Result<()> {
         let (labels, out) = (&op.labels, op.out.as_input());
         let (rows, target) = (labels.target.len, per_row(labels.target, 1, 2)?);
+        if out.len == 0 {
+            return Ok(());
+        }
         match op.stage {
             LossStage::Range(Logits { values, cols, .. }) => {
                 let views = &[per_row(out, 2, 2)?, View::of(values)?.matrix(cols)];
                 let extent = [1, 1, rows, cols];
                 self.visit(
-                    &Launch { kernel: Kernel::LossRange(self.merge), extent, views, args: &[] },
+                    &Launch {
+                        kernel: Kernel::LossRange(Merge::Subgroup),
+                        extent,
+                        views,
+                        args: &[],
+                    },
                     [1, RUN],
                 )
             }
@@ -56,7 +64,7 @@ impl Recorder<'_> {
                 let views = &[per_row(out, 3, 2)?, target, per_row(range, 2, 2)?, logits];
                 let (extent, args) = ([1, 1, rows, cols], &args(labels, first_class, 0));
                 self.visit(
-                    &Launch { kernel: Kernel::LossSums(self.merge), extent, views, args },
+                    &Launch { kernel: Kernel::LossSums(Merge::Subgroup), extent, views, args },
                     [1, RUN],
                 )
             }
@@ -75,7 +83,7 @@ impl Recorder<'_> {
                 (&[count.clone(), per_row(labels.target, 1, 2)?], &args(labels, 0, 0));
             let extent = [1, 1, labels.target.len, 1];
             self.visit(
-                &Launch { kernel: Kernel::LossCount(self.merge), extent, views, args },
+                &Launch { kernel: Kernel::LossCount(Merge::Subgroup), extent, views, args },
                 [RUN, 1],
             )?;
         }

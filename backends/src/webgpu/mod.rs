@@ -4,17 +4,21 @@ mod adapters;
 mod admission;
 mod baselines;
 mod blocks;
+mod budget;
 mod context;
+mod dispatch;
 mod elementwise;
+mod forms;
 mod gemm;
+mod inbox;
 mod loss;
 mod map;
+mod pipelines;
 mod plan;
 mod pool;
 mod probes;
 mod recorder;
 mod statistics;
-mod step;
 mod stream;
 mod sum_rows;
 #[cfg(test)]
@@ -22,16 +26,16 @@ mod tests;
 mod transfer;
 mod view;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard};
 
+use samebits_core::host::lock;
 use samebits_core::op::{self, Checked};
 use samebits_core::{Backend, Buffer, DeviceId, DeviceInfo, Error, Pending, Result};
 pub use samebits_shaders::{CopyShape, Form, PlainTiling, TileShape};
 
 pub use self::adapters::{Adapter, adapters};
-use self::admission::{Family, Verdicts};
-use self::context::Context;
-use self::pool::Lease;
+use self::admission::Admission;
+use self::context::{Context, STORAGE};
 use self::recorder::Recorder;
 pub use self::stream::Counts;
 use self::stream::Stream;
@@ -46,7 +50,8 @@ pub struct Options {
     pub without_subgroups: bool,
     /// The GEMM tile shape; by default, the one that suits the adapter.
     pub tiles: Option<TileShape>,
-    /// A binding limit below WebGPU's default, at least 64 KiB, so that small tensors are split too.
+    /// A binding limit below WebGPU's default, at least 64 KiB, and buffers not much larger, so that
+    /// small tensors are split too.
     pub binding_bytes: Option<usize>,
 }
 
@@ -68,47 +73,44 @@ impl Options {
 /// The `wgpu` backend.
 pub struct WebGpu {
     id: DeviceId,
-    info: DeviceInfo,
     context: Arc<Context>,
-    /// Where kernels record a bad label or scale.
-    status: Lease,
-    verdicts: Verdicts,
+    tiles: TileShape,
+    stream: Mutex<Stream>,
+    admission: Admission,
 }
 
 impl WebGpu {
     /// Opens a device on `adapter`.
     pub async fn open(adapter: &Adapter, options: Options) -> Result<Self> {
-        let context = Context::open(adapter, options).await?;
-        Self::on(Arc::new(context), adapter.info().clone(), Verdicts::new(options.integer_only))
+        Self::with(Context::open(adapter, options).await?, options)
     }
 
-    fn on(context: Arc<Context>, info: DeviceInfo, verdicts: Verdicts) -> Result<Self> {
-        let status = Stream::of(&context)?.storage(transfer::STATUS_BYTES)?;
-        Stream::of(&context)?.clear(&status)?;
-        Ok(Self { id: DeviceId::unique(), info, context, status, verdicts })
+    fn with(context: Context, options: Options) -> Result<Self> {
+        let suited =
+            if context.info.software_adapter { TileShape::Direct } else { TileShape::Staged };
+        let admission = Admission::by_trial(&context, options.integer_only);
+        Self::on(Arc::new(context), options.tiles.unwrap_or(suited), admission)
+    }
+
+    fn on(context: Arc<Context>, tiles: TileShape, admission: Admission) -> Result<Self> {
+        let stream = Mutex::new(Stream::new(Arc::clone(&context))?);
+        Ok(Self { id: DeviceId::unique(), context, tiles, stream, admission })
     }
 
     /// What it has been asked for so far.
     pub fn counts(&self) -> Result<Counts> {
-        Ok(Stream::of(&self.context)?.counts())
+        Ok(self.stream()?.counts())
+    }
+
+    /// The right to add work. An op holds it throughout, so those of two threads never interleave.
+    fn stream(&self) -> Result<MutexGuard<'_, Stream>> {
+        let stream = lock(&self.stream);
+        stream.ensure_sound().map(|()| stream)
     }
 
     /// Adds an op's launches to the stream.
-    fn run(&self, form: Form, record: impl FnOnce(&mut Recorder<'_>) -> Result<()>) -> Result<()> {
-        record(&mut Recorder::new(&self.context, &self.status, form)?)
-    }
-
-    /// The same for an op that may merge by subgroup.
-    fn reduce(
-        &self,
-        form: Form,
-        record: impl FnOnce(&mut Recorder<'_>) -> Result<()>,
-    ) -> Result<()> {
-        let merge = self.merge()?;
-        self.run(form, |recorder| {
-            recorder.merge = merge;
-            record(recorder)
-        })
+    fn record(&self, op: impl FnOnce(&mut Recorder<'_>) -> Result<()>) -> Result<()> {
+        op(&mut Recorder { gpu: self, context: &self.context, stream: self.stream()? })
     }
 }
 
@@ -118,11 +120,15 @@ impl Backend for WebGpu {
     }
 
     fn info(&self) -> &DeviceInfo {
-        &self.info
+        &self.context.info
     }
 
     fn kernel_forms(&self) -> Pending<'_, Vec<(String, String)>> {
-        Box::pin(self.admit_all())
+        Box::pin(self.forms())
+    }
+
+    fn vet(&self) -> Pending<'_, ()> {
+        Box::pin(self.try_main_kernels())
     }
 
     fn aligned_launches(&self) -> Option<u64> {
@@ -130,66 +136,64 @@ impl Backend for WebGpu {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        Ok(Buffer::new(self.id, bytes, Stream::of(&self.context)?.storage(bytes)?))
+        Ok(Buffer::new(self.id, bytes, self.stream()?.lease(bytes, STORAGE)?))
     }
 
     fn upload(&self, op: Checked<op::Upload<'_>>) -> Result<()> {
-        transfer::upload(&self.context, op.into_inner())
+        let op::Upload { bytes, out } = op.into_inner();
+        let start = out.as_input().byte_range().start;
+        self.record(|recorder| recorder.write(bytes, out.buffer.storage()?, start))
     }
 
     fn read<'a>(&'a self, op: Checked<op::Read<'a>>) -> Pending<'a, ()> {
-        Box::pin(transfer::read(&self.context, &self.status, op.into_inner()))
+        Box::pin(self.read_back(op.into_inner()))
     }
 
     fn copy(&self, op: Checked<op::StridedCopy<'_>>) -> Result<()> {
-        self.run(Form::Integer, |recorder| recorder.copy(op.into_inner()))
+        self.record(|recorder| recorder.copy(op.into_inner()))
     }
 
     fn cast(&self, op: Checked<op::Cast<'_>>) -> Result<()> {
-        self.run(Form::Integer, |recorder| recorder.cast(op.into_inner()))
+        self.record(|recorder| recorder.cast(op.into_inner()))
     }
 
     fn amax(&self, op: Checked<op::Amax<'_>>) -> Result<()> {
-        self.reduce(Form::Integer, |recorder| recorder.amax(op.into_inner()))
+        self.record(|recorder| recorder.amax(op.into_inner()))
     }
 
     fn scales(&self, op: Checked<op::Scales<'_>>) -> Result<()> {
-        self.run(self.form(Family::Quantize)?, |recorder| recorder.scales(op.into_inner()))
+        self.record(|recorder| recorder.scales(op.into_inner()))
     }
 
     fn quantize(&self, op: Checked<op::Quantize<'_>>) -> Result<()> {
-        self.reduce(self.form(Family::Quantize)?, |recorder| recorder.quantize(op.into_inner()))
+        self.record(|recorder| recorder.quantize(op.into_inner()))
     }
 
     fn dequantize(&self, op: Checked<op::Dequantize<'_>>) -> Result<()> {
-        self.run(self.form(Family::Dequantize)?, |recorder| recorder.dequantize(op.into_inner()))
+        self.record(|recorder| recorder.dequantize(op.into_inner()))
     }
 
     fn gemm(&self, op: Checked<op::Gemm<'_>>) -> Result<()> {
-        let op = op.into_inner();
-        self.run(self.form(Family::Gemm(gemm::variant(&op)))?, |recorder| recorder.gemm(&op))
+        self.record(|recorder| recorder.gemm(&op.into_inner()))
     }
 
     fn cross_entropy(&self, op: Checked<op::CrossEntropy<'_>>) -> Result<()> {
-        let form = self.form(Family::CrossEntropy)?;
-        self.reduce(form, |recorder| recorder.cross_entropy(op.into_inner()))
+        self.record(|recorder| recorder.cross_entropy(op.into_inner()))
     }
 
     fn map(&self, op: Checked<op::Map<'_>>) -> Result<()> {
-        let op = op.into_inner();
-        self.run(self.form(Family::Layer(op.terms.function))?, |recorder| recorder.store_terms(op))
+        self.record(|recorder| recorder.store_terms(op.into_inner()))
     }
 
     fn fold(&self, op: Checked<op::Fold<'_>>) -> Result<()> {
-        let op = op.into_inner();
-        self.run(self.form(Family::Layer(op.terms.function))?, |recorder| recorder.fold_terms(op))
+        self.record(|recorder| recorder.fold_terms(op.into_inner()))
     }
 
     fn sum_rows(&self, op: Checked<op::SumRows<'_>>) -> Result<()> {
-        self.run(Form::Integer, |recorder| recorder.sum_rows(&op.into_inner()))
+        self.record(|recorder| recorder.sum_rows(&op.into_inner()))
     }
 
     fn statistics(&self, op: Checked<op::Statistics<'_>>) -> Result<()> {
-        self.reduce(Form::Integer, |recorder| recorder.statistics(&op.into_inner()))
+        self.record(|recorder| recorder.statistics(&op.into_inner()))
     }
 }

@@ -1,4 +1,4 @@
-//! Cuts an op's box of positions into launches that fit a binding and a dispatch.
+//! Cuts an op's box of positions into launches that fit a binding, a dispatch and a watchdog.
 
 use std::ops::Range;
 
@@ -83,18 +83,25 @@ impl Grid {
     }
 }
 
+/// What one launch may cover.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Limits {
+    pub binding_bytes: usize,
+    pub positions: u64,
+}
+
 /// Halves the box until every piece fits. Cuts fall between runs, unless a piece is within one run.
 pub(super) fn plan(
     extent: [usize; 4],
     grid: Grid,
     layouts: &[Layout],
-    binding_bytes: usize,
+    limits: Limits,
 ) -> Vec<Region> {
     let mut pending = vec![Region { origin: [0; 4], extent }];
     pending.retain(|region| !region.extent.contains(&0));
     let mut launches = Vec::new();
     while let Some(region) = pending.pop() {
-        let Some(axis) = axis_to_cut(&region, grid, layouts, binding_bytes) else {
+        let Some(axis) = axis_to_cut(&region, grid, layouts, limits) else {
             launches.push(region);
             continue;
         };
@@ -113,12 +120,15 @@ fn axis_to_cut(
     region: &Region,
     grid: Grid,
     layouts: &[Layout],
-    binding_bytes: usize,
+    Limits { binding_bytes, positions }: Limits,
 ) -> Option<usize> {
     if let Some(layout) = layouts.iter().find(|layout| layout.window(region).len() > binding_bytes)
     {
         let spans = layout.spans(region);
         return (0..4).filter(|&axis| spans[axis] > 0).max_by_key(|&axis| spans[axis]);
+    }
+    if region.positions() > positions {
+        return (0..4).find(|&axis| region.extent[axis] > grid.run[axis]);
     }
     let outer = usize::from(region.extent[1] > region.extent[0]);
     let groups = grid.groups(region.extent).1;
@@ -134,6 +144,7 @@ mod tests {
     use super::*;
 
     const BINDING: usize = 128 << 20;
+    const LIMITS: Limits = Limits { binding_bytes: BINDING, positions: 20_000_000 };
 
     fn matrix(element_bytes: usize, repeats: [usize; 2], strides: [usize; 2]) -> Layout {
         let (repeats, strides) = ([1, 1, repeats[0], repeats[1]], [0, 0, strides[0], strides[1]]);
@@ -151,12 +162,13 @@ mod tests {
                 matrix(2, [1, 1], [1, rows]),
                 matrix(4, [128, 3], [cols.div_ceil(3), 1]),
             ];
-            let launches = plan([1, 1, rows, cols], grid, &layouts, BINDING);
+            let launches = plan([1, 1, rows, cols], grid, &layouts, LIMITS);
             let area = |region: &Region| region.extent[2] * region.extent[3];
             assert_eq!(launches.iter().map(area).sum::<usize>(), rows * cols);
             for region in &launches {
                 assert!(layouts.iter().all(|layout| layout.window(region).len() <= BINDING));
                 assert!(grid.groups(region.extent).1.iter().all(|&count| count <= MAX_GROUPS));
+                assert!(region.positions() <= LIMITS.positions);
                 assert!(region.origin[2] + region.extent[2] <= rows);
                 assert!(region.origin[3] + region.extent[3] <= cols);
                 let within_one_run = region.origin[2] % 32 + region.extent[2] <= 32;
@@ -168,6 +180,6 @@ mod tests {
     #[test]
     fn an_empty_box_needs_no_launch() {
         let grid = Grid { run: [1; 4], slack: 0 };
-        assert_eq!(plan([1, 1, 0, 32], grid, &[matrix(4, [1, 1], [32, 1])], BINDING), []);
+        assert_eq!(plan([1, 1, 0, 32], grid, &[matrix(4, [1, 1], [32, 1])], LIMITS), []);
     }
 }

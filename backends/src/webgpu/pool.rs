@@ -1,10 +1,10 @@
 //! Buffers that are kept for reuse.
 //!
-//! A buffer comes back as soon as nothing on the host names it, though queued steps may still use
-//! it. That is safe because its next user's steps, uploads included, run after those.
+//! A buffer comes back as soon as nothing on the host names it, though queued dispatches may still use
+//! it. That is safe because its next user's work, uploads included, runs after those.
 
 use std::collections::{BTreeMap, HashMap};
-use std::ops::Deref;
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use samebits_core::host::lock;
@@ -80,37 +80,59 @@ impl Pool {
         lock(&self.0).bytes
     }
 
-    pub fn lease(&self, buffer: wgpu::Buffer) -> Lease {
-        Lease(Arc::new(Loan { buffer, pool: self.clone() }))
+    /// All pieces but the last have one size.
+    pub fn lease(&self, pieces: Vec<wgpu::Buffer>) -> Lease {
+        Lease(Arc::new(Loan { pieces, pool: self.clone() }))
     }
 }
 
 struct Loan {
-    buffer: wgpu::Buffer,
+    pieces: Vec<wgpu::Buffer>,
     pool: Pool,
 }
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        self.pool.keep(self.buffer.clone());
+        self.pieces.drain(..).for_each(|piece| self.pool.keep(piece));
     }
 }
 
-/// A buffer that returns to the pool when its last clone is dropped.
+/// Some bytes of one buffer. It does not keep that from the pool.
+#[derive(Clone)]
+pub(super) struct Window {
+    pub buffer: wgpu::Buffer,
+    pub bytes: Range<usize>,
+}
+
+/// The memory of a tensor: one buffer, or several where none may be so large. They return to the pool
+/// when the last clone is dropped.
 #[derive(Clone)]
 pub(super) struct Lease(Arc<Loan>);
 
 impl Lease {
-    /// A handle for a queued step, which does not keep the buffer from the pool.
-    pub fn handle(&self) -> wgpu::Buffer {
-        self.0.buffer.clone()
+    pub fn bytes(&self) -> usize {
+        self.0.pieces.iter().map(|piece| piece.size() as usize).sum()
     }
-}
 
-impl Deref for Lease {
-    type Target = wgpu::Buffer;
+    /// Where it keeps these bytes, in order.
+    pub fn windows(&self, bytes: Range<usize>) -> impl Iterator<Item = Window> + '_ {
+        let size = self.first().size() as usize;
+        let indices =
+            if bytes.is_empty() { 0..0 } else { bytes.start / size..bytes.end.div_ceil(size) };
+        indices.map(move |index| Window {
+            buffer: self.0.pieces[index].clone(),
+            bytes: bytes.start.saturating_sub(index * size)..size.min(bytes.end - index * size),
+        })
+    }
 
-    fn deref(&self) -> &wgpu::Buffer {
-        &self.0.buffer
+    /// The most bytes from `start` on that lie in one buffer.
+    pub fn piece_from(&self, start: usize) -> usize {
+        let size = self.first().size() as usize;
+        size - start % size
+    }
+
+    /// The first buffer, which is all of a small lease.
+    pub fn first(&self) -> &wgpu::Buffer {
+        &self.0.pieces[0]
     }
 }

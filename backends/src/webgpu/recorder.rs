@@ -1,21 +1,24 @@
 //! Turns the kernels of one op into launches.
 
+use std::ops::Range;
+use std::sync::MutexGuard;
+
 use bytemuck::Zeroable;
 use samebits_core::{DType, Result};
-use samebits_shaders::{self as shaders, Form, Kernel, Merge, Params};
+use samebits_shaders::{self as shaders, Kernel, Params};
 
-use super::context::Context;
-use super::plan::{Grid, Region, plan};
+use super::context::{Context, STORAGE};
+use super::dispatch::{Dispatch, Groups};
+use super::elementwise::flat;
+use super::plan::{Grid, Limits, Region, plan};
 use super::pool::Lease;
-use super::step::{Dispatch, Groups};
 use super::stream::Stream;
 use super::view::View;
-
-/// What a position of a launch counts as, in multiply-adds.
-pub(super) const WORK_PER_POSITION: u64 = 8;
+use super::{WebGpu, budget};
 
 /// One kernel over a box of positions.
 pub(super) struct Launch<'a> {
+    /// It runs in the fastest form that has passed its trial, and by subgroup only if that has.
     pub kernel: Kernel,
     pub extent: [usize; 4],
     pub views: &'a [View],
@@ -23,41 +26,55 @@ pub(super) struct Launch<'a> {
 }
 
 pub(super) struct Recorder<'a> {
+    pub gpu: &'a WebGpu,
     pub context: &'a Context,
-    /// The form of the kernels that have two.
-    pub form: Form,
-    /// How its reductions merge.
-    pub merge: Merge,
-    pub stream: Stream<'a>,
-    status: &'a Lease,
+    pub stream: MutexGuard<'a, Stream>,
 }
 
-impl<'a> Recorder<'a> {
-    pub fn new(context: &'a Context, status: &'a Lease, form: Form) -> Result<Self> {
-        Ok(Self { context, form, merge: Merge::Alone, stream: Stream::of(context)?, status })
-    }
-
+impl Recorder<'_> {
     /// Room with unspecified contents.
     pub fn scratch(&mut self, dtype: DType, len: usize) -> Result<View> {
-        Ok(View::new(&self.stream.storage(len * dtype.size())?, dtype, 0))
+        Ok(View::new(&self.stream.lease(len * dtype.size(), STORAGE)?, dtype, 0))
     }
 
     pub fn zeros(&mut self, dtype: DType, len: usize) -> Result<View> {
         let view = self.scratch(dtype, len)?;
-        self.stream.clear(&view.buffer)?;
-        Ok(view)
+        self.fill(&view, &self.zero()).map(|()| view)
+    }
+
+    /// Sets every word of the view's buffer.
+    pub fn fill(&mut self, view: &View, word: &View) -> Result<()> {
+        let views = [View::new(&view.buffer, DType::F32, 0), word.clone()];
+        self.map(Kernel::Copy, flat(view.buffer.bytes() / 4), &views, &[])
+    }
+
+    /// Copies the bytes of whole words, in launches that each keep to one piece of both sides.
+    pub fn move_words(
+        &mut self,
+        (source, mut bytes): (&Lease, Range<usize>),
+        (to, mut start): (&Lease, usize),
+    ) -> Result<()> {
+        while !bytes.is_empty() {
+            let len = bytes.len().min(source.piece_from(bytes.start)).min(to.piece_from(start));
+            let views = [
+                View::new(to, DType::F32, start / 4),
+                View::new(source, DType::F32, bytes.start / 4),
+            ];
+            self.map(Kernel::Copy, flat(len / 4), &views, &[])?;
+            (bytes.start, start) = (bytes.start + len, start + len);
+        }
+        Ok(())
     }
 
     /// These 32-bit words.
     pub fn words(&mut self, words: &[u32]) -> Result<View> {
         let view = self.scratch(DType::F32, words.len())?;
-        self.stream.write(bytemuck::cast_slice(words), &view.buffer, 0)?;
-        Ok(view)
+        self.write(bytemuck::cast_slice(words), &view.buffer, 0).map(|()| view)
     }
 
     /// Zero bits at every position.
     pub fn zero(&self) -> View {
-        View::new(&self.context.constants, DType::F32, 0).scalar()
+        View::new(&self.stream.constants, DType::F32, 0).scalar()
     }
 
     /// 1.0 at every position.
@@ -65,8 +82,12 @@ impl<'a> Recorder<'a> {
         self.zero().skip(1)
     }
 
+    pub fn integer_one(&self) -> View {
+        self.zero().skip(2)
+    }
+
     pub fn status(&self) -> View {
-        View::new(self.status, DType::I32, 0).whole()
+        View::new(&self.stream.status, DType::I32, 0).whole()
     }
 
     /// Runs a kernel that gives each element of its first view.
@@ -93,9 +114,18 @@ impl<'a> Recorder<'a> {
     }
 
     fn planned(&mut self, launch: &Launch<'_>, grid: Grid) -> Result<()> {
+        if launch.extent.contains(&0) {
+            return Ok(());
+        }
         let layouts: Vec<_> = launch.views.iter().map(|view| view.layout).collect();
-        for region in plan(launch.extent, grid, &layouts, self.context.binding_bytes) {
-            self.dispatch(launch, &region, grid, Groups::Known(grid.groups(region.extent).1))?;
+        let work = budget::of_position(self.gpu.choose(launch.kernel)?);
+        let limits = Limits {
+            binding_bytes: self.context.binding_bytes,
+            positions: budget::SUBMISSION / work,
+        };
+        for region in plan(launch.extent, grid, &layouts, limits) {
+            let groups = Groups::Known(grid.groups(region.extent).1);
+            self.dispatch(launch, &region, grid, groups, region.positions() * work)?;
         }
         Ok(())
     }
@@ -107,7 +137,9 @@ impl<'a> Recorder<'a> {
         region: &Region,
         grid: Grid,
         groups: Groups,
+        work: u64,
     ) -> Result<()> {
+        let variant = self.gpu.choose(launch.kernel)?;
         // A value that 32 bits cannot hold belongs to an axis of length 1, where it does not matter.
         let narrow = |values: [usize; 4]| values.map(|value| value as u32);
         let mut params = Params::zeroed();
@@ -117,20 +149,37 @@ impl<'a> Recorder<'a> {
         params.log2_lanes = grid.groups(region.extent).0;
         params.args[..launch.args.len()].copy_from_slice(launch.args);
 
-        let mut windows = Vec::new();
-        for (View { buffer, dtype, layout }, slot) in launch.views.iter().zip(&mut params.views) {
-            let window = layout.window(region);
-            let base = layout.first(region) - window.start / layout.element_bytes;
+        let (mut windows, mut joined) = (Vec::new(), Vec::new());
+        for (slot, View { buffer, dtype, layout }) in launch.views.iter().enumerate() {
+            let bytes = layout.window(region);
+            let base = layout.first(region) - bytes.start / layout.element_bytes;
             let steps = [layout.strides, layout.repeats, layout.phase(region)].map(narrow);
-            *slot = shaders::View::new(*dtype, base as u32, steps);
-            windows.push((buffer.handle(), window));
+            params.views[slot] = shaders::View::new(*dtype, base as u32, steps);
+            if bytes.len() <= buffer.piece_from(bytes.start) {
+                windows.extend(buffer.windows(bytes));
+                continue;
+            }
+            // A binding is one buffer, so what lies in two pieces is joined in a copy.
+            let copy = self.stream.lease(self.context.binding_bytes, STORAGE)?;
+            self.move_words((buffer, bytes.clone()), (&copy, 0))?;
+            windows.extend(copy.windows(0..bytes.len()));
+            joined.push((slot, copy, bytes));
         }
-        let form = if launch.kernel.has_form(self.form) { self.form } else { Form::Integer };
-        if launch.kernel.moves_octets() {
-            self.stream.count_aligned_launch();
+        let pipeline = self.context.pipeline(variant)?;
+        self.stream.dispatch(
+            variant.kernel,
+            Dispatch { pipeline, windows, groups },
+            params,
+            work,
+        )?;
+        for (slot, copy, bytes) in joined {
+            if !variant.kernel.bindings()[slot].is_read_only() {
+                self.move_words(
+                    (&copy, 0..bytes.len()),
+                    (&launch.views[slot].buffer, bytes.start),
+                )?;
+            }
         }
-        let pipeline = self.context.pipeline(launch.kernel, form)?;
-        self.stream.dispatch(Dispatch { pipeline, windows, groups }, &params)?;
-        self.stream.spend(region.positions() * WORK_PER_POSITION)
+        Ok(())
     }
 }

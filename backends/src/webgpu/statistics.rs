@@ -6,7 +6,7 @@ use samebits_core::{DType, Result};
 use samebits_shaders::Kernel;
 
 use super::elementwise::flat;
-use super::recorder::{Launch, Recorder, WORK_PER_POSITION};
+use super::recorder::{Launch, Recorder};
 use super::view::View;
 
 impl Recorder<'_> {
@@ -53,7 +53,6 @@ impl Recorder<'_> {
                 },
                 [1, 1],
             )?;
-            self.stream.spend((runs * run) as u64 * WORK_PER_POSITION)?;
         }
         Ok(())
     }

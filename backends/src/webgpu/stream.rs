@@ -1,34 +1,35 @@
-//! The one order in which a device's steps run. They gather here, over many ops, and are submitted
+//! The one order in which a device's work runs. Dispatches gather here, over many ops, and are submitted
 //! together when a result is read or a budget is spent.
+//!
+//! Fills and small uploads are dispatches too. So each step hands on the baton of `launch/entry.wgsl`, and
+//! a submission is one pass, which takes a handful of the 4,096 command buffers that Metal allows.
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::MutexGuard;
+use std::sync::Arc;
 
-use samebits_core::host::lock;
+use bytemuck::Zeroable;
 use samebits_core::{Error, Result};
-use samebits_shaders::Params;
+use samebits_shaders::constants::STATUS_WORDS;
+use samebits_shaders::{Kernel, Params};
 use wgpu::BufferUsages;
 
+use super::admission::Variant;
+use super::budget;
 use super::context::{Context, STORAGE, Wait, buffer_size};
-use super::plan::BINDING_ALIGNMENT;
-use super::pool::{self, Lease};
-use super::step::{self, Dispatch, Step};
+use super::dispatch::{Dispatch, Groups};
+use super::inbox::{self, Inbox};
+use super::pipelines::BATON_FORMAT;
+use super::pool::{self, Lease, Pool, Window};
 
-/// Multiply-adds, or their like. A watchdog sees a submission as one job.
-pub(super) const WORK_PER_SUBMISSION: u64 = 1 << 32;
-const STEPS_PER_SUBMISSION: usize = 4096;
-/// Room for the `Params` and the small uploads of one submission.
-pub(super) const INBOX_BYTES: usize = 8 << 20;
-/// A larger upload is not worth a second copy.
-const LARGEST_GATHERED_UPLOAD: usize = 2 << 20;
+pub(super) const STATUS_BYTES: usize = STATUS_WORDS as usize * 4;
 
 /// The host waits at either of these, so that a loop that never reads cannot fill the device: a
 /// dropped buffer lives until the work that uses it has run.
 const SUBMISSIONS_IN_FLIGHT: usize = 8;
 const NEW_BYTES_BETWEEN_WAITS: u64 = 1 << 30;
 
-/// What a device has been asked for since it was opened.
+/// What a device has been asked for since it was opened. Trials count only as pipelines.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counts {
@@ -44,161 +45,228 @@ pub struct Counts {
     pub kept_bytes: u64,
 }
 
+/// What waits to be submitted.
 #[derive(Default)]
-pub(super) struct Backlog {
-    steps: Vec<Step>,
-    /// What the steps expect in the context's inbox.
-    inbox: Vec<u8>,
+struct Backlog {
+    /// Each with the offset of its `Params` in the inbox.
+    dispatches: Vec<(Dispatch, usize)>,
     work: u64,
+    has_large_upload: bool,
+}
+
+pub(super) struct Stream {
+    context: Arc<Context>,
+    pub pool: Pool,
+    pub inbox: Inbox,
+    /// The words 0, 1.0 and 1, which stand in for optional inputs.
+    pub constants: Lease,
+    /// Where kernels record a bad label or scale, and where the baton is read.
+    pub status: Lease,
+    baton: wgpu::TextureView,
+    /// What the baton will hold once all dispatches so far have run.
+    ticket: u32,
+    backlog: Backlog,
     in_flight: VecDeque<wgpu::SubmissionIndex>,
     new_bytes_since_wait: u64,
     counts: Counts,
+    failure: Option<Error>,
 }
 
-/// The right to add steps. An op holds it throughout, so those of two threads never interleave.
-pub(super) struct Stream<'a> {
-    context: &'a Context,
-    backlog: MutexGuard<'a, Backlog>,
-}
+impl Stream {
+    pub fn new(context: Arc<Context>) -> Result<Self> {
+        let (pool, words) = (Pool::default(), [0, 1.0f32.to_bits(), 1]);
+        let lease = |bytes, usage| {
+            context.create_buffer(bytes, usage).map(|buffer| pool.lease(vec![buffer]))
+        };
+        let inbox = Inbox::new(lease(inbox::BYTES, STORAGE | BufferUsages::UNIFORM)?);
+        let (constants, status) =
+            (lease(size_of_val(&words), STORAGE)?, lease(STATUS_BYTES, STORAGE)?);
+        let baton = context.call(|| {
+            context.queue.write_buffer(constants.first(), 0, bytemuck::bytes_of(&words));
+            let texture = context.device.create_texture(&wgpu::TextureDescriptor {
+                label: None,
+                size: wgpu::Extent3d::default(),
+                mip_level_count: 1,
+                sample_count: 1,
+                dimension: wgpu::TextureDimension::D2,
+                format: BATON_FORMAT,
+                usage: wgpu::TextureUsages::STORAGE_BINDING,
+                view_formats: &[],
+                texture_binding_view_dimension: None,
+            });
+            texture.create_view(&Default::default())
+        })?;
+        Ok(Self {
+            context,
+            pool,
+            inbox,
+            constants,
+            status,
+            baton,
+            ticket: 0,
+            backlog: Backlog::default(),
+            in_flight: VecDeque::new(),
+            new_bytes_since_wait: 0,
+            counts: Counts::default(),
+            failure: None,
+        })
+    }
 
-impl<'a> Stream<'a> {
-    pub fn of(context: &'a Context) -> Result<Self> {
-        context.call(|| ())?;
-        Ok(Self { context, backlog: lock(&context.backlog) })
+    pub fn ensure_sound(&self) -> Result<()> {
+        self.context.call(|| ())?;
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// Ops that have already returned are lost or in doubt, so every later call fails too.
+    pub fn give_up(&mut self, error: Error) -> Error {
+        self.failure.get_or_insert(error).clone()
     }
 
     pub fn counts(&self) -> Counts {
-        let (pipelines, kept_bytes) = (self.context.pipelines(), self.context.pool.kept_bytes());
-        Counts { pipelines, kept_bytes, ..self.backlog.counts }
+        Counts {
+            pipelines: self.context.pipelines.count(),
+            kept_bytes: self.pool.kept_bytes(),
+            ..self.counts
+        }
     }
 
     /// A buffer with unspecified contents.
     pub fn buffer(&mut self, bytes: usize, usage: BufferUsages) -> Result<wgpu::Buffer> {
-        self.context.ensure_within_limit(bytes)?;
-        if let Some(buffer) = self.context.pool.take(buffer_size(bytes), usage) {
+        if let Some(buffer) = self.pool.take(buffer_size(bytes), usage) {
             return Ok(buffer);
         }
-        if self.backlog.new_bytes_since_wait >= NEW_BYTES_BETWEEN_WAITS {
+        if self.new_bytes_since_wait >= NEW_BYTES_BETWEEN_WAITS {
             self.drain()?;
         }
-        let buffer = match self.context.create_buffer(bytes, usage) {
-            Err(Error::OutOfMemory(_)) => {
-                self.context.pool.release_all();
-                self.drain()?;
-                self.context.create_buffer(bytes, usage)
-            }
-            created => created,
-        }?;
-        self.backlog.new_bytes_since_wait += pool::counted(buffer.size());
-        self.backlog.counts.new_buffers += 1;
+        let buffer = self.with_room(|context| context.create_buffer(bytes, usage))?;
+        self.new_bytes_since_wait += pool::counted(buffer.size());
+        self.counts.new_buffers += 1;
         Ok(buffer)
     }
 
-    /// One that kernels can bind.
-    pub fn storage(&mut self, bytes: usize) -> Result<Lease> {
-        Ok(self.context.pool.lease(self.buffer(bytes, STORAGE)?))
+    /// As many as so many bytes take.
+    pub fn lease(&mut self, bytes: usize, usage: BufferUsages) -> Result<Lease> {
+        self.with_room(|context| context.ensure_room(bytes))?;
+        let size = self.context.piece_bytes;
+        let pieces = (0..bytes.max(1))
+            .step_by(size)
+            .map(|start| self.buffer(size.min(bytes - start), usage));
+        let pieces = pieces.collect::<Result<_>>()?;
+        Ok(self.pool.lease(pieces))
     }
 
-    pub fn clear(&mut self, buffer: &wgpu::Buffer) -> Result<()> {
-        self.push(Step::Clear(buffer.clone()))
-    }
-
-    pub fn copy(
-        &mut self,
-        source: &wgpu::Buffer,
-        bytes: Range<usize>,
-        to: &wgpu::Buffer,
-        offset: usize,
-    ) -> Result<()> {
-        if bytes.is_empty() {
-            return Ok(());
+    /// Tries again after freeing all that can be freed.
+    fn with_room<T>(&mut self, allocate: impl Fn(&Context) -> Result<T>) -> Result<T> {
+        match allocate(&self.context) {
+            Err(Error::OutOfMemory(_)) => {
+                self.pool.release_all();
+                self.drain()?;
+                allocate(&self.context)
+            }
+            allocated => allocated,
         }
-        self.push(Step::Copy { source: source.clone(), bytes, to: to.clone(), offset })
     }
 
-    /// Copies from the host, and fills the last word up with zeros.
-    pub fn write(&mut self, bytes: &[u8], to: &wgpu::Buffer, offset: usize) -> Result<()> {
-        if bytes.len() <= LARGEST_GATHERED_UPLOAD {
-            let posted = self.post(bytes, 4)?;
-            return self.copy(&self.context.inbox, posted, to, offset);
-        }
-        // wgpu writes before the next submission's steps, which may use the buffer's old contents.
+    /// Copies whole words from the host. They travel with the inbox, which the baton vouches for.
+    pub fn write(&mut self, words: &[u8], to: &Window) -> Result<()> {
+        // wgpu writes before the next submission's dispatches, which may use the buffer's old contents.
         self.submit()?;
-        let (words, rest) = bytes.split_at(bytes.len() & !3);
-        let queue = &self.context.queue;
-        let index = self.context.call(|| {
-            queue.write_buffer(to, offset as u64, words);
-            queue.submit([])
-        })?;
-        self.track(index)?;
-        self.write(rest, to, offset + words.len())
+        self.backlog.has_large_upload = true;
+        self.context
+            .call(|| self.context.queue.write_buffer(&to.buffer, to.bytes.start as u64, words))
     }
 
-    pub fn dispatch(&mut self, dispatch: Dispatch, params: &Params) -> Result<()> {
-        let posted = self.post(bytemuck::bytes_of(params), BINDING_ALIGNMENT)?;
-        self.push(Step::Dispatch(dispatch, posted.start))
+    /// Where the next dispatches find `bytes` in the inbox. Zeros fill up the last word.
+    pub fn post(&mut self, bytes: &[u8]) -> Result<Range<usize>> {
+        self.make_room(bytes.len())?;
+        Ok(self.inbox.append(bytes))
     }
 
-    pub fn count_aligned_launch(&mut self) {
-        self.backlog.counts.aligned_launches += 1;
+    fn make_room(&mut self, bytes: usize) -> Result<()> {
+        if self.inbox.has_room(bytes) { Ok(()) } else { self.submit() }
     }
 
-    /// Accounts for steps that have just been added.
-    pub fn spend(&mut self, work: u64) -> Result<()> {
-        self.backlog.work += work;
-        if self.backlog.work >= WORK_PER_SUBMISSION { self.submit() } else { Ok(()) }
-    }
-
-    /// Where the next step finds `bytes` in the inbox.
-    fn post(&mut self, bytes: &[u8], alignment: usize) -> Result<Range<usize>> {
-        if self.backlog.inbox.len().next_multiple_of(alignment) + bytes.len() > INBOX_BYTES {
+    /// Accounts for work that is about to be added, after submitting what it does not fit beside.
+    pub fn reserve(&mut self, work: u64) -> Result<()> {
+        if self.backlog.work + work > budget::SUBMISSION {
             self.submit()?;
         }
-        let inbox = &mut self.backlog.inbox;
-        let start = inbox.len().next_multiple_of(alignment);
-        inbox.resize(start, 0);
-        inbox.extend_from_slice(bytes);
-        inbox.resize(inbox.len().next_multiple_of(4), 0);
-        Ok(start..inbox.len())
+        self.backlog.work += work;
+        Ok(())
     }
 
-    fn push(&mut self, step: Step) -> Result<()> {
-        self.backlog.steps.push(step);
-        if self.backlog.steps.len() >= STEPS_PER_SUBMISSION { self.submit() } else { Ok(()) }
+    pub fn dispatch(
+        &mut self,
+        kernel: Kernel,
+        dispatch: Dispatch,
+        params: Params,
+        work: u64,
+    ) -> Result<()> {
+        self.make_room(size_of::<Params>())?;
+        self.reserve(work)?;
+        self.counts.aligned_launches += u64::from(kernel.moves_octets());
+        self.push(kernel, dispatch, params);
+        Ok(())
     }
 
-    /// Hands the gathered steps to the device, without waiting for them.
+    fn push(&mut self, kernel: Kernel, dispatch: Dispatch, mut params: Params) {
+        (params.ticket, params.last_group) = (self.ticket, dispatch.groups.last());
+        self.ticket = self.ticket.wrapping_add((!kernel.is_baseline()).into());
+        let posted = self.inbox.append(bytemuck::bytes_of(&params));
+        self.backlog.dispatches.push((dispatch, posted.start));
+    }
+
+    /// Hands what has gathered to the device, without waiting for it.
     pub fn submit(&mut self) -> Result<()> {
-        let (Context { device, queue, inbox, .. }, backlog) = (self.context, &mut *self.backlog);
-        if backlog.steps.is_empty() {
-            return Ok(());
-        }
-        let submitted = self.context.call(|| {
-            if !backlog.inbox.is_empty() {
-                queue.write_buffer(inbox, 0, &backlog.inbox);
-            }
-            queue.submit([step::encode(device, &backlog.steps, inbox)])
-        });
-        backlog.steps.clear();
-        backlog.inbox.clear();
-        backlog.work = 0;
-        // Ops that have already returned are lost with it, so no later read may succeed.
-        self.track(submitted.map_err(|error| self.context.give_up(&error.to_string()))?)
+        let is_idle = self.inbox.is_sent() && !self.backlog.has_large_upload;
+        if is_idle { Ok(()) } else { self.submit_with(|_| ()).map(drop) }
     }
 
-    fn track(&mut self, index: Option<wgpu::SubmissionIndex>) -> Result<()> {
-        self.backlog.counts.submissions += 1;
-        let in_flight = &mut self.backlog.in_flight;
-        in_flight.extend(index);
-        let is_full = in_flight.len() > SUBMISSIONS_IN_FLIGHT;
-        let oldest = if is_full { in_flight.pop_front() } else { None };
-        self.context.poll(oldest.map_or(Wait::No, Wait::For))
+    /// The same, with the seal and then `after` at its end. Returns the baton that the seal should see.
+    pub fn submit_with(&mut self, after: impl FnOnce(&mut wgpu::CommandEncoder)) -> Result<u32> {
+        let pipeline = self.context.pipeline(Variant::plain(Kernel::Seal))?;
+        let windows = self.status.windows(0..STATUS_BYTES).collect();
+        self.push(
+            Kernel::Seal,
+            Dispatch { pipeline, windows, groups: Groups::Known([1; 3]) },
+            Params::zeroed(),
+        );
+
+        let Context { device, queue, .. } = &*self.context;
+        let dispatches = std::mem::take(&mut self.backlog).dispatches;
+        let submitted = self.context.call(|| {
+            self.inbox.send(queue);
+            let mut encoder = device.create_command_encoder(&Default::default());
+            let mut pass = encoder.begin_compute_pass(&Default::default());
+            for (dispatch, offset) in &dispatches {
+                dispatch.encode(
+                    device,
+                    &mut pass,
+                    (self.inbox.buffer.first(), *offset),
+                    &self.baton,
+                );
+            }
+            drop(pass);
+            after(&mut encoder);
+            queue.submit([encoder.finish()])
+        });
+        drop(dispatches);
+        self.counts.submissions += 1;
+        let index = submitted.map_err(|error| match error {
+            Error::DeviceLost(_) => error,
+            other => self.give_up(self.context.lost(&other.to_string())),
+        })?;
+
+        self.in_flight.extend(index);
+        let is_full = self.in_flight.len() > SUBMISSIONS_IN_FLIGHT;
+        let oldest = if is_full { self.in_flight.pop_front() } else { None };
+        self.context.poll(oldest.map_or(Wait::No, Wait::For)).map(|()| self.ticket)
     }
 
     /// Submits, and waits until all of it has run.
     pub fn drain(&mut self) -> Result<()> {
         self.submit()?;
-        self.backlog.new_bytes_since_wait = 0;
+        self.new_bytes_since_wait = 0;
         self.context.poll(Wait::ForAll)
     }
 }

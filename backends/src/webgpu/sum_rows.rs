@@ -6,6 +6,7 @@ use samebits_core::op::SumRows;
 use samebits_core::{DType, Result};
 use samebits_shaders::Kernel;
 
+use super::budget;
 use super::recorder::Recorder;
 use super::view::View;
 
@@ -29,6 +30,8 @@ impl Recorder<'_> {
             return self.map(Kernel::Copy, [1, 1, op.rows(), cols], &[out, self.zero()], &[]);
         }
 
+        let affordable = budget::SUBMISSION / 2 / budget::INTEGER_STEP / cols as u64;
+        let list_room = (room / size_of::<u32>()).min(affordable as usize);
         let mut earlier = self.zero();
         for &window in &windows {
             let sources = window * window_rows..((window + 1) * window_rows).min(op.x.len / cols);
@@ -41,7 +44,7 @@ impl Recorder<'_> {
             };
             let mut first = 0;
             while first < op.rows() {
-                let (rows, lists) = lists(op, first, &sources, room / size_of::<u32>());
+                let (rows, lists) = lists(op, first, &sources, list_room);
                 let from_first = |view: &View| view.skip(first * view.layout.strides[2]);
                 let views = [
                     from_first(&sums),
@@ -49,8 +52,8 @@ impl Recorder<'_> {
                     x.clone(),
                     self.words(&lists)?.whole(),
                 ];
+                self.stream.reserve(lists.len() as u64 * cols as u64 * budget::INTEGER_STEP)?;
                 self.map(Kernel::SumRows, [1, 1, rows, cols], &views, &[cols as u32])?;
-                self.stream.spend(lists.len() as u64 * cols as u64)?;
                 first += rows;
             }
             earlier = sums;

@@ -81,7 +81,7 @@ impl View {
 
     /// Everything in the buffer, for a kernel that does its own indexing.
     pub fn whole(&self) -> Self {
-        self.scalar().reaching(self.buffer.size() as usize / self.dtype.size() - 1)
+        self.scalar().reaching(self.buffer.bytes() / self.dtype.size() - 1)
     }
 
     /// A matrix with an octet at each position, if it starts with a whole one.

@@ -1,8 +1,9 @@
-// Entry point of kernels that define `element(at)`, the bits of `out` at a position.
+// Runs kernels that define `element(at)`, the bits of `out` at a position.
 // WGSL has no byte stores, so an invocation gathers the elements that one row has in one word.
 
-@compute @workgroup_size(WORKGROUP_SIZE)
-fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) local: u32) {
+const INVOCATIONS = WORKGROUP_SIZE;
+
+fn run(group: vec3u, local: u32) {
     let at = run_index(group, local);
     let encoding = out_view().encoding;
     let log2_per_word = 2u - encoding.log2_bytes;

@@ -33,6 +33,9 @@ struct Params {
     zero: u32,
     // A workgroup is 2^log2_lanes invocations wide, and as tall as that leaves.
     log2_lanes: u32,
+    // What the baton holds if every earlier dispatch has run, and the workgroup that hands it on.
+    ticket: u32,
+    last_group: vec3u,
     @align(16) views: array<View, MAX_BINDINGS>,
     @align(16) args: Args,
 }

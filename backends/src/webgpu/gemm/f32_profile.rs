@@ -4,17 +4,18 @@ use std::ops::Range;
 
 use samebits_core::op::{Gemm, GemmOperand};
 use samebits_core::{DType, Result};
-use samebits_shaders::{Form, GemmVariant, Kernel};
+use samebits_shaders::{GemmVariant, Kernel};
 use wgpu::BufferUsages;
 
 use super::{Cuts, GROUP_SIDE, SHORT_SPAN, Slice, is_paired, ranges};
+use crate::webgpu::budget::Summing;
 use crate::webgpu::context::STORAGE;
+use crate::webgpu::dispatch::Groups;
 use crate::webgpu::plan::{Grid, Region};
 use crate::webgpu::recorder::{Launch, Recorder};
-use crate::webgpu::step::Groups;
 use crate::webgpu::view::View;
 
-pub(in crate::webgpu) fn variant(op: &Gemm<'_>) -> GemmVariant {
+fn variant(op: &Gemm<'_>) -> GemmVariant {
     let is_power_of_two =
         |side: &GemmOperand<'_>| side.scale.is_none_or(|scale| scale.dtype == DType::U8);
     GemmVariant {
@@ -29,6 +30,10 @@ fn per_line(op: &Gemm<'_>) -> usize {
 }
 
 impl Recorder<'_> {
+    pub(super) fn native_kernel(&self, op: &Gemm<'_>) -> Kernel {
+        Kernel::GemmNative(variant(op), self.gpu.tiles)
+    }
+
     fn pack(&mut self, op: &Gemm<'_>, slice: &Slice<'_>, k: Range<usize>) -> Result<()> {
         let (Slice { side, items, rows }, span) = (slice, op.span());
         self.spread_scales(slice, k.start / span..k.end.div_ceil(span), op.has_blocks())?;
@@ -53,10 +58,14 @@ impl Recorder<'_> {
     ) -> Result<()> {
         let [Slice { side: a, items, rows }, Slice { side: b, rows: cols, .. }] = tile;
         // Bounds only grow within a part, so a total that has left the native range stays out of it.
-        [&a.bounds, &b.bounds].into_iter().try_for_each(|view| self.stream.clear(&view.buffer))?;
-        let repair = self.stream.buffer(12, STORAGE | BufferUsages::INDIRECT)?;
-        let repair = &View::new(&self.context.pool.lease(repair), DType::I32, 0);
-        self.stream.clear(&repair.buffer)?;
+        [&a.bounds, &b.bounds].into_iter().try_for_each(|view| self.fill(view, &self.zero()))?;
+        let repair =
+            &View::new(&self.stream.lease(12, STORAGE | BufferUsages::INDIRECT)?, DType::I32, 0);
+        let integer_only = cuts.summing == Summing::Integer;
+        if !integer_only {
+            // One workgroup runs even if there is nothing to repair, to hand on the baton.
+            self.fill(repair, &self.integer_one())?;
+        }
         let views = [
             &a.packed,
             &b.packed,
@@ -80,7 +89,7 @@ impl Recorder<'_> {
         for k in ranges(part.clone(), cuts.depth) {
             tile.iter().try_for_each(|slice| self.pack(op, slice, k.clone()))?;
             let [x, y, z] = integer_groups;
-            let (integer_only, fresh) = (self.form == Form::Integer, k.start == part.start);
+            let fresh = k.start == part.start;
             let args = &[
                 x,
                 y,
@@ -98,16 +107,21 @@ impl Recorder<'_> {
                 depth_limit,
             ]
             .map(|arg| arg as u32);
-            let mut groups = Groups::Known(integer_groups);
-            if !integer_only {
-                let kernel = Kernel::GemmNative(variant, self.context.tiles);
-                let native = Launch { kernel, extent, views: &views, args };
-                self.dispatch(&native, &region, grid, Groups::Known(native_groups))?;
-                groups = Groups::Indirect(repair.buffer.handle());
-            }
             let integer = Launch { kernel: Kernel::GemmInteger, extent, views: &views[..7], args };
-            self.dispatch(&integer, &region, grid, groups)?;
-            self.stream.spend(region.positions() * k.len() as u64)?;
+            let work = cuts.summing.work(region.positions() * k.len() as u64);
+            if integer_only {
+                self.dispatch(&integer, &region, grid, Groups::Known(integer_groups), work)?;
+            } else {
+                let native = Launch { kernel: self.native_kernel(op), extent, views: &views, args };
+                self.dispatch(&native, &region, grid, Groups::Known(native_groups), work)?;
+                self.dispatch(
+                    &integer,
+                    &region,
+                    grid,
+                    Groups::Indirect(repair.buffer.first().clone()),
+                    0,
+                )?;
+            }
         }
         Ok(())
     }

@@ -9,7 +9,8 @@ use samebits_core::op::{Gemm, GemmOperand};
 use samebits_core::{DType, Result, Tiling};
 use samebits_shaders::Kernel;
 
-pub(super) use self::f32_profile::variant;
+use super::admission::Variant;
+use super::budget::Summing;
 use super::plan::MAX_GROUPS;
 use super::recorder::Recorder;
 use super::view::View;
@@ -21,8 +22,6 @@ const SHORT_SPAN: usize = 32;
 const LONG_SPAN: usize = 128;
 /// Some drivers silently end an invocation after 65,535 loop iterations.
 const LONGEST_STEP: usize = 2048;
-/// Multiply-adds in a dispatch, which even the integer form finishes before a watchdog bites.
-const WORK_PER_DISPATCH: usize = 1 << 30;
 /// Floats in a scratch buffer, unless the binding is smaller.
 const SCRATCH_FLOATS: usize = 8 << 20;
 
@@ -42,6 +41,8 @@ fn pitch(rows: usize) -> usize {
 /// The size of a tile of D, and of a step along K.
 #[derive(Clone, Copy)]
 struct Cuts {
+    /// The kernel that they are made for.
+    summing: Summing,
     items: usize,
     rows: usize,
     cols: usize,
@@ -49,19 +50,19 @@ struct Cuts {
 }
 
 impl Cuts {
-    fn new(op: &Gemm<'_>, room: usize) -> Self {
-        let (mut rows, mut cols) = (op.m, op.n);
+    fn new(op: &Gemm<'_>, summing: Summing, room: usize) -> Self {
+        let (mut rows, mut cols, products) = (op.m, op.n, summing.products_in_a_dispatch());
         let per_item =
             |rows: usize, cols: usize| (rows * pitch(cols)).max(LONG_SPAN * pitch(rows.max(cols)));
-        while per_item(rows, cols) > room {
+        while per_item(rows, cols) > room || rows * cols > products / LONG_SPAN {
             let longer = if rows > cols { &mut rows } else { &mut cols };
             *longer = longer.div_ceil(2).next_multiple_of(GROUP_SIDE);
         }
-        let items = (room / per_item(rows, cols)).min(op.batch).min(MAX_GROUPS);
-        let depth =
-            (room / (items * pitch(rows.max(cols)))).min(WORK_PER_DISPATCH / (items * rows * cols));
+        let items = (room / per_item(rows, cols)).min(products / LONG_SPAN / (rows * cols));
+        let items = items.min(op.batch).min(MAX_GROUPS);
+        let depth = (room / (items * pitch(rows.max(cols)))).min(products / (items * rows * cols));
         let depth = depth.clamp(LONG_SPAN, LONGEST_STEP) / LONG_SPAN * LONG_SPAN;
-        Self { items, rows, cols, depth: depth.min(op.part()) }
+        Self { summing, items, rows, cols, depth: depth.min(op.part()) }
     }
 }
 
@@ -92,13 +93,18 @@ impl Recorder<'_> {
         if op.out.len == 0 {
             return Ok(());
         }
-        let cuts = Cuts::new(op, SCRATCH_FLOATS.min(self.context.binding_bytes / 4));
+        let summing = match op.tensor_core() {
+            Some(_) => Summing::TensorCore,
+            None if self.gpu.admits(Variant::native(self.native_kernel(op)))? => Summing::Native,
+            None => Summing::Integer,
+        };
+        let cuts = Cuts::new(op, summing, SCRATCH_FLOATS.min(self.context.binding_bytes / 4));
         let a = self.side(op, &op.a, op.a.tiling(op.m, op.k)?, cuts, cuts.rows)?;
         let b = self.side(op, &op.b, op.b.tiling(op.n, op.k)?, cuts, cuts.cols)?;
         let len = cuts.items * cuts.rows * b.pitch;
         let totals = self.scratch(DType::F32, len)?;
         if op.k == 0 {
-            self.stream.clear(&totals.buffer)?;
+            self.fill(&totals, &self.zero())?;
         }
         let sums_len = if op.k > op.part() { len } else { 0 };
         let mut sums = [self.scratch(DType::F32, sums_len)?, self.scratch(DType::F32, sums_len)?];

@@ -7,9 +7,9 @@ use samebits_core::{DType, Result, TensorCore};
 use samebits_shaders::Kernel;
 
 use super::{Cuts, SHORT_SPAN, Slice, is_paired, ranges};
+use crate::webgpu::dispatch::Groups;
 use crate::webgpu::plan::{Grid, Region};
 use crate::webgpu::recorder::{Launch, Recorder};
-use crate::webgpu::step::Groups;
 use crate::webgpu::view::View;
 
 impl Recorder<'_> {
@@ -56,8 +56,8 @@ impl Recorder<'_> {
             let flags = [is_first || continues, continues, folds_scales].map(u32::from);
             let launch =
                 Launch { kernel, extent, views, args: &[&chip[..], &sizes, &flags].concat() };
-            self.dispatch(&launch, &region, grid, Groups::Known(grid.groups(extent).1))?;
-            self.stream.spend(region.positions() * k.len() as u64)?;
+            let work = cuts.summing.work(region.positions() * k.len() as u64);
+            self.dispatch(&launch, &region, grid, Groups::Known(grid.groups(extent).1), work)?;
         }
         Ok(())
     }

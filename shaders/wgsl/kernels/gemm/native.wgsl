@@ -136,8 +136,7 @@ fn store(item: u32, row: u32, col: u32, block: mat4x4f) -> bool {
     ));
 }
 
-@compute @workgroup_size(INVOCATIONS)
-fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) local: u32) {
+fn run(group: vec3u, local: u32) {
     let item = group.z;
     let tile = group.yx * TILE_QUADS;
     let row = tile.x + local / LANES * ROW_QUADS;

@@ -1,4 +1,4 @@
-//! What only the inside of the backend can show: the float module, admission, the stream, the pool,
+//! What only the inside of the backend can show: the float module, trials, the stream, the pool,
 //! and device failures.
 
 use pollster::block_on;
@@ -6,19 +6,27 @@ use samebits_core::op::{Op, Quantize, Read, Scaling, Upload};
 use samebits_core::{
     Block, CANONICAL_NAN, DType, Encoding, Format, Overflow, Random, Reference, ScaleRule, Tiling,
 };
+use samebits_shaders::Kernel;
 use samebits_shaders::constants::*;
-use samebits_shaders::{Kernel, Merge};
 
+use super::admission::Variant;
 use super::elementwise::flat;
+use super::pool::Lease;
 use super::view::View;
 use super::*;
 
-fn open(rewrite: fn(String) -> String) -> WebGpu {
+mod trials;
+
+fn open() -> WebGpu {
+    open_with(Options::default(), |_| ())
+}
+
+fn open_with(options: Options, prepare: impl FnOnce(&mut pipelines::Pipelines)) -> WebGpu {
     let found = block_on(adapters());
     let adapter = found.first().expect("no wgpu adapter; scripts/test.sh installs software ones");
-    let mut context = block_on(Context::open(adapter, Options::default())).unwrap();
-    context.rewrite = rewrite;
-    WebGpu::on(Arc::new(context), adapter.info().clone(), Verdicts::new(false)).unwrap()
+    let mut context = block_on(Context::open(adapter, options)).unwrap();
+    prepare(&mut context.pipelines);
+    WebGpu::with(context, options).unwrap()
 }
 
 fn upload(gpu: &WebGpu, values: &[f32]) -> Result<Buffer> {
@@ -65,15 +73,16 @@ fn both_forms_of_the_float_module_equal_the_hosts_ieee_arithmetic() {
         };
         operands.iter_mut().zip(triple).for_each(|(operand, value)| operand.push(value));
     }
-    let gpu = open(std::convert::identity);
-    let buffers = operands.each_ref().map(|values| upload(&gpu, values).unwrap());
-    let out = gpu.allocate(4 * LEN).unwrap();
-    let views = [&out, &buffers[0], &buffers[1], &buffers[2]]
-        .map(|b| View::of(b.input(DType::F32)).unwrap());
-
-    for operation in [OPERATION_ADD, OPERATION_MUL, OPERATION_FMA, OPERATION_DIV, OPERATION_SQRT] {
-        for &form in Form::ALL {
-            gpu.run(form, |recorder| {
+    for &form in Form::ALL {
+        let gpu = open().twin(Variant { kernel: Kernel::Arithmetic, form }).unwrap();
+        let buffers = operands.each_ref().map(|values| upload(&gpu, values).unwrap());
+        let out = gpu.allocate(4 * LEN).unwrap();
+        let views = [&out, &buffers[0], &buffers[1], &buffers[2]]
+            .map(|b| View::of(b.input(DType::F32)).unwrap());
+        for operation in
+            [OPERATION_ADD, OPERATION_MUL, OPERATION_FMA, OPERATION_DIV, OPERATION_SQRT]
+        {
+            gpu.record(|recorder| {
                 recorder.map(Kernel::Arithmetic, flat(LEN), &views, &[operation])
             })
             .unwrap();
@@ -116,7 +125,7 @@ fn quantized(
 
 #[test]
 fn the_short_cut_of_quantization_equals_the_reference_at_ties_and_edges() {
-    let (gpu, mut random) = (open(std::convert::identity), Random::new(3));
+    let (gpu, mut random) = (open(), Random::new(3));
     let tiling = Tiling::new(Block::Row, 4096, 64).unwrap();
     for &format in Format::ALL {
         let encoding = Encoding::of_format(format);
@@ -146,7 +155,7 @@ fn the_short_cut_of_quantization_equals_the_reference_at_ties_and_edges() {
 
 #[test]
 fn blocks_that_one_invocation_quantizes_equal_the_reference_also_at_ragged_edges() {
-    let (gpu, mut random) = (open(std::convert::identity), Random::new(4));
+    let (gpu, mut random) = (open(), Random::new(4));
     let blocks = [(1, 8), (1, 24), (1, 32), (1, 128), (1, 1), (3, 1), (32, 1)];
     for ((rows, cols), &rule) in
         blocks.iter().flat_map(|&it| ScaleRule::ALL.iter().map(move |rule| (it, rule)))
@@ -163,61 +172,9 @@ fn blocks_that_one_invocation_quantizes_equal_the_reference_also_at_ragged_edges
     }
 }
 
-/// Checks that exactly the families whose name has `broken` in it are refused, and are right anyway.
-fn assert_refuses(broken: &[&str], rewrite: fn(String) -> String) {
-    let gpu = open(rewrite);
-    for family in Family::all().filter(|&family| family != Family::Subgroups) {
-        let is_broken = broken.iter().any(|part| family.to_string().contains(part));
-        // A sum multiplies nothing.
-        let is_broken = is_broken && family != Family::Layer(samebits_core::Function::Sum);
-        let expected = if is_broken { Form::Integer } else { Form::Native };
-        assert_eq!(gpu.form(family).unwrap(), expected, "{family}");
-        let reference = block_on(probes::run(&Reference::default(), family)).unwrap();
-        assert!(block_on(probes::run(&gpu, family)).unwrap() == reference, "{family}");
-    }
-    let forms = block_on(gpu.kernel_forms()).unwrap();
-    assert!(forms.iter().any(|(_, form)| form.contains("differed from the reference")));
-}
-
-#[test]
-fn a_driver_that_rounds_products_wrongly_gets_the_integer_form() {
-    assert_refuses(&["quantize", "gemm", "cross_entropy", "layers"], |source| {
-        source.replace(
-            "shield(a * b)",
-            "bitcast<vec4f>(bitcast<vec4u>(shield(a * b)) & vec4u(0xFFFFFFFEu))",
-        )
-    });
-}
-
-#[test]
-fn a_driver_that_simplifies_error_terms_gets_the_integer_form_for_gemm() {
-    assert_refuses(&["gemm"], |source| {
-        source.replace("return plus(sum, bitcast<vec4f>(odd))", "return sum")
-    });
-}
-
-#[test]
-fn subgroups_that_merge_wrongly_or_do_not_compile_are_not_used() {
-    let sound = open(std::convert::identity);
-    let has_subgroups = sound.context.has_subgroups;
-    assert!(has_subgroups || !sound.info.software_adapter);
-    assert_eq!(sound.merge().unwrap() == Merge::Subgroup, has_subgroups);
-    let rewrites: [fn(String) -> String; 3] = [
-        |source| source.replace("subgroupAdd(values)", "values"),
-        |source| source.replace("subgroupMax(value)", "value"),
-        |source| source.replace("subgroupMax(value)", "+"),
-    ];
-    let expected = block_on(probes::run(&Reference::default(), Family::Subgroups)).unwrap();
-    for gpu in rewrites.map(open) {
-        assert_eq!(gpu.merge().unwrap(), Merge::Alone);
-        assert!(block_on(probes::run(&gpu, Family::Subgroups)).unwrap() == expected);
-        assert_eq!(gpu.form(Family::CrossEntropy).unwrap(), Form::Native);
-    }
-}
-
 #[test]
 fn a_lost_device_is_an_error_for_every_later_call() {
-    let gpu = open(std::convert::identity);
+    let gpu = open();
     let buffer = upload(&gpu, &[1.0; 4]).unwrap();
     gpu.context.device.destroy();
     assert!(matches!(read(&gpu, &buffer), Err(Error::DeviceLost(_))));
@@ -225,9 +182,9 @@ fn a_lost_device_is_an_error_for_every_later_call() {
 }
 
 #[test]
-fn a_buffer_past_the_adapters_limit_is_refused_and_the_device_goes_on() {
-    let gpu = open(std::convert::identity);
-    let limit = gpu.info.max_tensor_bytes.unwrap();
+fn a_tensor_past_the_limit_is_refused_and_the_device_goes_on() {
+    let gpu = open();
+    let limit = gpu.info().max_tensor_bytes.unwrap();
     let error = gpu.allocate(limit as usize + 1).unwrap_err();
     assert!(
         matches!(&error, Error::TooLarge(text) if text.contains(&limit.to_string())),
@@ -240,13 +197,13 @@ fn copied(gpu: &WebGpu, source: &Buffer) -> Buffer {
     let out = gpu.allocate(source.bytes()).unwrap();
     let views = [&out, source].map(|buffer| View::of(buffer.input(DType::F32)).unwrap());
     let extent = flat(source.bytes() / 4);
-    gpu.run(Form::Integer, |recorder| recorder.map(Kernel::Copy, extent, &views, &[])).unwrap();
+    gpu.record(|recorder| recorder.map(Kernel::Copy, extent, &views, &[])).unwrap();
     out
 }
 
 #[test]
 fn an_upload_into_a_reused_buffer_waits_for_the_steps_that_read_it() {
-    let gpu = open(std::convert::identity);
+    let gpu = open();
     // Small uploads wait in the stream, and large ones go round it.
     for len in [5, 1 << 20] {
         let first = copied(&gpu, &upload(&gpu, &vec![1.0; len]).unwrap());
@@ -260,7 +217,7 @@ fn an_upload_into_a_reused_buffer_waits_for_the_steps_that_read_it() {
 
 #[test]
 fn threads_that_share_the_pool_and_the_stream_get_their_own_results() {
-    let gpu = &open(std::convert::identity);
+    let gpu = &open();
     std::thread::scope(|scope| {
         for thread in 0..4 {
             scope.spawn(move || {
@@ -276,43 +233,100 @@ fn threads_that_share_the_pool_and_the_stream_get_their_own_results() {
 
 #[test]
 fn the_pool_keeps_no_more_than_its_bound() {
-    let gpu = open(std::convert::identity);
+    let gpu = open();
     let fifth = pool::KEPT_BYTES as usize / 5;
     (0..12).for_each(|index| drop(gpu.allocate(fifth - 4 * index).unwrap()));
     let kept = gpu.counts().unwrap().kept_bytes;
     assert!(kept > 4 * fifth as u64 && kept <= pool::KEPT_BYTES, "{kept}");
 }
 
+/// The submissions that a product of zeros has caused when it returns.
+fn submissions_of_a_product(options: Options, [m, n, k]: [usize; 3]) -> u64 {
+    let gpu = open_with(options, |_| ());
+    let (values, mut out) = (gpu.allocate(m.max(n) * k).unwrap(), gpu.allocate(4 * m * n).unwrap());
+    let operand = |rows: usize| op::GemmOperand {
+        values: samebits_core::Input { len: rows * k, ..values.input(Format::E4m3.into()) },
+        transposed: false,
+        batched: false,
+        block: Block::Tensor,
+        scale: None,
+        scale_batched: false,
+    };
+    let op = op::Gemm {
+        batch: 1,
+        m,
+        n,
+        k,
+        a: operand(m),
+        b: operand(n),
+        bias: None,
+        accumulate: Default::default(),
+        fast: false,
+        c: None,
+        split_k: 1,
+        out: out.output(DType::F32),
+    };
+    gpu.gemm(op.checked(gpu.id).unwrap()).unwrap();
+    gpu.counts().unwrap().submissions
+}
+
 #[test]
-fn work_is_submitted_without_a_read_once_its_budget_is_spent() {
-    let gpu = open(std::convert::identity);
+fn a_product_that_is_one_job_in_the_native_form_is_several_in_the_integer_form() {
+    let shape = [512, 512, 1024];
+    assert_eq!(submissions_of_a_product(Options::default(), shape), 0);
+    assert_eq!(
+        submissions_of_a_product(Options { integer_only: true, ..Options::default() }, shape),
+        1
+    );
+}
+
+#[test]
+fn work_that_would_overrun_the_budget_goes_into_the_next_submission() {
+    let gpu = open();
     let submissions_after = |work| {
-        gpu.run(Form::Integer, |recorder| recorder.stream.spend(work)).unwrap();
+        gpu.record(|recorder| recorder.stream.reserve(work)).unwrap();
         gpu.counts().unwrap().submissions
     };
     let _queued = upload(&gpu, &[1.0]).unwrap();
-    assert_eq!(submissions_after(stream::WORK_PER_SUBMISSION - 1), 0);
+    assert_eq!(submissions_after(budget::SUBMISSION - budget::INTEGER_STEP), 0);
     assert_eq!(submissions_after(1), 1);
 }
 
 #[test]
+fn a_tensor_in_pieces_is_written_copied_and_read_across_its_seams() {
+    let gpu = open_with(Options { binding_bytes: Some(64 << 10), ..Options::default() }, |_| ());
+    let values = Vec::from_iter((0..100_003).map(|n| n as f32));
+    let mut buffer = upload(&gpu, &values).unwrap();
+    assert_eq!(buffer.storage::<Lease>().unwrap().windows(0..buffer.bytes()).count(), 5);
+    // A small upload takes another path.
+    let (seam, mut expected) = (gpu.context.piece_bytes / 4, values);
+    expected[seam - 3..seam + 4].fill(-1.0);
+    let out = samebits_core::Output { offset: seam - 3, len: 7, ..buffer.output(DType::F32) };
+    gpu.upload(Upload { bytes: bytemuck::cast_slice(&[-1f32; 7]), out }.checked(gpu.id).unwrap())
+        .unwrap();
+    assert!(
+        read(&gpu, &copied(&gpu, &buffer)).unwrap() == bytemuck::cast_slice::<_, u32>(&expected)
+    );
+}
+
+#[test]
 fn more_steps_and_uploads_than_a_submission_holds_all_run() {
-    let gpu = open(std::convert::identity);
-    let large: Vec<_> = (0..12).map(|n| upload(&gpu, &vec![n as f32; 250_001]).unwrap()).collect();
+    let gpu = open();
+    let large: Vec<_> = (0..70).map(|n| upload(&gpu, &vec![n as f32; 16_001]).unwrap()).collect();
     let last = (0..5000).fold(upload(&gpu, &[7.0]).unwrap(), |buffer, _| copied(&gpu, &buffer));
     assert_eq!(gpu.counts().unwrap().submissions, 2);
     assert_eq!(read(&gpu, &last).unwrap(), [7.0f32.to_bits()]);
     for (n, buffer) in large.iter().enumerate() {
-        assert!(read(&gpu, buffer).unwrap() == vec![(n as f32).to_bits(); 250_001]);
+        assert!(read(&gpu, buffer).unwrap() == vec![(n as f32).to_bits(); 16_001]);
     }
 }
 
 #[test]
 fn a_submission_that_fails_is_an_error_for_every_later_read() {
-    let gpu = open(std::convert::identity);
+    let gpu = open();
     let buffer = upload(&gpu, &[1.0]).unwrap();
     let doomed = upload(&gpu, &[2.0]).unwrap();
-    doomed.storage::<Lease>().unwrap().destroy();
+    doomed.storage::<Lease>().unwrap().first().destroy();
     for _ in 0..2 {
         assert!(matches!(read(&gpu, &buffer), Err(Error::DeviceLost(_))));
     }
@@ -322,7 +336,7 @@ fn a_submission_that_fails_is_an_error_for_every_later_read() {
 fn the_benchmarks_baselines_do_all_of_their_work() {
     // Small integers, whose sums are exact in any order.
     const SIDE: usize = 140;
-    let (gpu, mut random) = (open(std::convert::identity), Random::new(2));
+    let (gpu, mut random) = (open(), Random::new(2));
     let [a, b] = [(); 2].map(|()| Vec::from_iter((0..SIDE * SIDE).map(|_| random.below(9) as f32)));
     let on_device = [&a, &b].map(|values| upload(&gpu, values).unwrap());
     let inputs = on_device.each_ref().map(|buffer| buffer.input(DType::F32));

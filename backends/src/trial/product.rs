@@ -1,0 +1,90 @@
+//! The probe of GEMM.
+
+use samebits_core::op::{self, GemmOperand, Op};
+use samebits_core::{Accumulate, Block, Buffer, DType, Format, Result, Tiling};
+
+use super::bench::{Bench, awkward, encode};
+
+/// The options of a product.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct Product {
+    /// M, N and K.
+    pub shape: [usize; 3],
+    pub types: [DType; 2],
+    /// The blocks of each FP8 operand, and the type of their scales.
+    pub scales: (Block, DType),
+    pub has_bias: bool,
+    pub accumulate: Accumulate,
+    pub split_k: usize,
+    pub out: DType,
+}
+
+impl Product {
+    /// More than one tile and one span, and ragged on every side.
+    pub const FP8: Self = Self {
+        shape: [67, 70, 203],
+        types: [DType::Fp8(Format::E4m3), DType::Fp8(Format::E5m2)],
+        scales: (Block::Row, DType::F32),
+        has_bias: false,
+        accumulate: Accumulate::F32,
+        split_k: 1,
+        out: DType::F32,
+    };
+}
+
+impl Bench<'_> {
+    pub fn gemm(&mut self, product: Product) -> Result<Vec<Buffer>> {
+        let Product { shape: [m, n, k], types, scales: (block, scale_type), .. } = product;
+        let mut side = |dtype: DType, rows: usize, has_tiny_row: bool| {
+            let values = self.elements(dtype, rows * k, |random, index| match dtype {
+                // An infinity or a NaN hides all else, so only the last row has any.
+                _ if index + 4 >= rows * k => awkward(random, dtype),
+                // Finite in both OCP formats.
+                DType::Fp8(_) => random.below(0x7C) as u32 | random.pick(&[0, 0x80]),
+                _ => encode(dtype, random.in_binades(-6, 6)),
+            })?;
+            // A row of tiny scales takes the sums among the subnormals.
+            let blocks = Tiling::new(block, rows, k)?.blocks();
+            let tiny = if has_tiny_row { blocks / rows } else { 0 };
+            let scale = self.elements(scale_type, blocks, |random, index| match scale_type {
+                DType::U8 if index < tiny => 1,
+                DType::U8 => 122 + random.below(8) as u32,
+                _ if index < tiny => 3e-38f32.to_bits(),
+                _ => random.in_binades(-2, 2).to_bits(),
+            })?;
+            Result::<_>::Ok((values, scale))
+        };
+        let sides = [side(types[0], m, true)?, side(types[1], n, false)?];
+        let [a, b] = [0, 1].map(|side| {
+            let ((values, scale), is_scaled) = (&sides[side], types[side].size() == 1);
+            GemmOperand {
+                values: values.input(types[side]),
+                transposed: false,
+                batched: false,
+                block: if is_scaled { block } else { Block::Tensor },
+                scale: is_scaled.then(|| scale.input(scale_type)),
+                scale_batched: false,
+            }
+        });
+        // A bias would drown the tiny row, so every other column has none.
+        let bias = self.elements(DType::F32, n, |random, col| {
+            col as u32 % 2 * random.in_binades(-20, 20).to_bits()
+        })?;
+        let mut result = self.poison(product.out, m * n)?;
+        let op = op::Gemm {
+            batch: 1,
+            m,
+            n,
+            k,
+            a,
+            b,
+            bias: product.has_bias.then(|| bias.input(DType::F32)),
+            accumulate: product.accumulate,
+            fast: false,
+            c: None,
+            split_k: product.split_k,
+            out: result.output(product.out),
+        };
+        self.backend.gemm(op.checked(self.backend.id())?).map(|()| vec![result])
+    }
+}

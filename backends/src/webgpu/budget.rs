@@ -1,0 +1,58 @@
+//! How much work a device gets at a time. A watchdog sees a submission as one job, and Windows resets a
+//! GPU whose job takes 2 s.
+//!
+//! Work is counted in multiply-adds of the native GEMM kernel. The limits assume a GPU that does 2^35 of
+//! them a second, which is a sixth of the peak of a laptop's integrated GPU from 2017.
+
+use samebits_core::statistics_math::{LANES, RUN};
+use samebits_shaders::{Form, Kernel, OCTET};
+
+use super::admission::Variant;
+
+/// A quarter of a second.
+pub(super) const SUBMISSION: u64 = 1 << 33;
+/// A multiply and an add in the integer form.
+pub(super) const INTEGER_STEP: u64 = 37;
+/// What they count as in the native form. Awkward values can send all of it to the integer code, and then
+/// a submission still takes only 1.2 s.
+const NATIVE_STEP: u64 = 8;
+const TENSOR_CORE_STEP: u64 = 14;
+
+/// The work of one position of an elementwise kernel or a reduction.
+pub(super) fn of_position(Variant { kernel, form }: Variant) -> u64 {
+    let step = if form == Form::Native { NATIVE_STEP } else { INTEGER_STEP };
+    match kernel {
+        Kernel::Statistics => (RUN / LANES) as u64 * 4 * step,
+        // As much as the longest formulas, which have an exponential and a division.
+        Kernel::Layer(_) | Kernel::LossSums(_) | Kernel::LossRows | Kernel::LossGradient => {
+            16 * step
+        }
+        _ if kernel.moves_octets() => OCTET as u64 * step,
+        _ => step,
+    }
+}
+
+/// The kernels that sum a GEMM.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Summing {
+    Native,
+    Integer,
+    TensorCore,
+}
+
+impl Summing {
+    pub fn work(self, products: u64) -> u64 {
+        products
+            * match self {
+                Self::Native => NATIVE_STEP,
+                Self::Integer => INTEGER_STEP,
+                Self::TensorCore => TENSOR_CORE_STEP,
+            }
+    }
+
+    /// As many as take the same time in each kernel, 30 ms, so that a desktop stays responsive.
+    pub fn products_in_a_dispatch(self) -> usize {
+        let slowness = if self == Self::Native { 1 } else { self.work(1) };
+        (SUBMISSION / NATIVE_STEP / slowness) as usize
+    }
+}

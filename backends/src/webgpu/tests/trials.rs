@@ -1,0 +1,147 @@
+//! Drivers that compile our shaders wrongly, played by rewriting the sources.
+
+use samebits_core::Function;
+use samebits_shaders::{GemmVariant, Merge};
+
+use super::*;
+use crate::trial::Probe;
+
+type Rewrite = fn(String) -> String;
+
+fn rewriting(rewrite: Rewrite) -> WebGpu {
+    open_with(Options::default(), |pipelines| {
+        (pipelines.rewrite, pipelines.cache.folder) = (rewrite, None)
+    })
+}
+
+fn assert_right(gpu: &WebGpu, kernel: Kernel) {
+    assert_eq!(block_on(Probe::compare_all(&probes::of(kernel), gpu)), Ok(Ok(())), "{kernel:?}");
+}
+
+fn damaged(source: String) -> String {
+    source.replace("bits |= element(", "bits ^= 1u | element(")
+}
+
+#[test]
+fn every_variant_is_launched_by_its_probes_and_passes() {
+    let gpu = open();
+    assert!(gpu.context.has_subgroups || !gpu.info().software_adapter);
+    let is_tried =
+        |variant: &Variant| variant.kernel != Kernel::Seal && !variant.kernel.is_baseline();
+    let variants = Variant::all()
+        .filter(is_tried)
+        .filter(|&variant| variant.is_plain() || gpu.offers(variant));
+    let refused = |variant| {
+        block_on(gpu.verdict(variant)).unwrap().err().map(|reason| format!("{variant}: {reason}"))
+    };
+    assert_eq!(Vec::from_iter(variants.filter_map(refused)), [""; 0]);
+}
+
+#[test]
+fn a_kernel_that_its_probes_do_not_launch_is_refused() {
+    assert_eq!(
+        block_on(open().verdict(Variant::plain(Kernel::Seal))),
+        Ok(Err("no probe launches it".into()))
+    );
+}
+
+/// Checks that the native form of each is refused, and that its op is right anyway.
+fn assert_refuses(kernels: impl IntoIterator<Item = Kernel>, gpu: &WebGpu) {
+    for kernel in kernels {
+        assert!(!gpu.admits(Variant::native(kernel)).unwrap(), "{kernel:?}");
+        assert_right(gpu, kernel);
+    }
+}
+
+#[test]
+fn a_driver_that_rounds_products_wrongly_gets_the_integer_form() {
+    let gpu = rewriting(|source| {
+        source.replace(
+            "shield(a * b)",
+            "bitcast<vec4f>(bitcast<vec4u>(shield(a * b)) & vec4u(0xFFFFFFFEu))",
+        )
+    });
+    let unpaired = GemmVariant { paired: false, power_of_two_scales: true };
+    let kernels = [
+        Kernel::Quantize,
+        Kernel::Dequantize,
+        Kernel::GemmNative(unpaired, gpu.tiles),
+        Kernel::LossSums(Merge::Alone),
+        Kernel::LossGradient,
+        Kernel::Layer(Function::Swish),
+        Kernel::Layer(Function::Dot),
+    ];
+    assert_refuses(kernels, &gpu);
+    // A sum multiplies nothing.
+    assert!(gpu.admits(Variant::native(Kernel::Layer(Function::Sum))).unwrap());
+}
+
+#[test]
+fn a_driver_that_simplifies_error_terms_gets_the_integer_form_for_fused_steps() {
+    let gpu =
+        rewriting(|source| source.replace("return plus(sum, bitcast<vec4f>(odd))", "return sum"));
+    let scaled = GemmVariant { paired: true, power_of_two_scales: false };
+    assert_refuses([Kernel::GemmNative(scaled, gpu.tiles), Kernel::GemmScaleAndBias], &gpu);
+}
+
+#[test]
+fn subgroups_that_merge_wrongly_or_do_not_compile_are_not_used() {
+    let (sums, range) = (Kernel::LossCount(Merge::Subgroup), Kernel::LossRange(Merge::Subgroup));
+    let drivers: [(Kernel, Rewrite); 3] = [
+        (sums, |source| source.replace("subgroupAdd(values)", "values")),
+        (range, |source| source.replace("subgroupMax(value)", "value")),
+        (range, |source| source.replace("subgroupMax(value)", "+")),
+    ];
+    for (kernel, rewrite) in drivers {
+        let gpu = rewriting(rewrite);
+        assert_eq!(gpu.choose(kernel).unwrap(), Variant::plain(kernel));
+        assert_right(&gpu, kernel);
+    }
+}
+
+#[test]
+fn a_wrong_integer_kernel_is_an_error_that_names_it_and_other_ops_go_on() {
+    let gpu =
+        rewriting(|source| if source.contains("fn unpack_f64") { damaged(source) } else { source });
+    let waiting = upload(&gpu, &[1.0]).unwrap();
+    let error = gpu.choose(Kernel::Cast).unwrap_err().to_string();
+    assert!(error.contains("the kernel Cast (integer form) failed its trial"), "{error}");
+    assert!(matches!(block_on(gpu.vet()), Err(Error::Device(_))));
+    assert_eq!(read(&gpu, &waiting).unwrap(), [1.0f32.to_bits()]);
+}
+
+#[test]
+fn a_kernel_that_the_driver_drops_gives_way_to_the_integer_form() {
+    let gpu = rewriting(|source| match source.contains("fn shield") {
+        true => source.replace("    run(group, local);", "    if params.zero == 0u { return; }"),
+        false => source,
+    });
+    assert_refuses([Kernel::Dequantize], &gpu);
+}
+
+#[test]
+fn passes_are_kept_on_disk_for_one_driver_and_source_and_a_suspect_is_tried_again() {
+    let folder = tempfile::tempdir().unwrap();
+    let start = |driver: &str, rewrite| {
+        open_with(Options::default(), |pipelines| {
+            pipelines.identity += driver;
+            (pipelines.rewrite, pipelines.cache.folder) = (rewrite, Some(folder.path().into()));
+        })
+    };
+    // A trial compiles, and a verdict from the disk does not.
+    let is_tried = |gpu: WebGpu| {
+        gpu.choose(Kernel::Copy).unwrap();
+        gpu.counts().unwrap().pipelines > 0
+    };
+    assert!(is_tried(start("", std::convert::identity)));
+    assert!(!is_tried(start("", std::convert::identity)));
+    assert!(is_tried(start("newer", std::convert::identity)));
+    assert!(is_tried(start("", |source| source + "\n")));
+
+    let bad_sums =
+        |source: String| if source.contains("lists_get") { damaged(source) } else { source };
+    block_on(start("", bad_sums).vet()).unwrap();
+    start("", bad_sums).choose(Kernel::SumRows).unwrap_err();
+    assert!(block_on(start("", bad_sums).vet()).unwrap_err().to_string().contains("SumRows"));
+    block_on(start("", std::convert::identity).vet()).unwrap();
+}
