@@ -20,18 +20,6 @@ def _leave_no_settings():
 @pytest.fixture(scope="session")
 def real_model():
     """A folder of the Hugging Face cache, with its symbolic links."""
-    from huggingface_hub import snapshot_download
+    from hub import download
 
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    try:
-        return snapshot_download(
-            name,
-            allow_patterns=[
-                "config.json",
-                "generation_config.json",
-                "model.safetensors",
-                "tokenizer*.json",
-            ],
-        )
-    except Exception as error:
-        pytest.skip(f"{name} cannot be downloaded, so no real model is checked: {error}")
+    return download("HuggingFaceTB/SmolLM2-135M-Instruct")
