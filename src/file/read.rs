@@ -1,10 +1,12 @@
 //! Reads safetensors files one tensor at a time, and says what is wrong with those that are not.
 
 use std::collections::BTreeMap;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::SystemTime;
 
 use safetensors::tensor::{Metadata as Header, TensorInfo};
 use samebits_core::{Error, Result, ensure, host};
@@ -15,11 +17,20 @@ use super::{HostTensor, Metadata, dtype_of};
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
-/// An open safetensors file whose header has been checked against its length.
+/// What changes when a file is written or replaced.
+type Stamp = (u64, Option<SystemTime>);
+
+fn stamp_of(status: &fs::Metadata) -> Stamp {
+    (status.len(), status.modified().ok())
+}
+
+/// A safetensors file whose header has been checked against its length. It is open only while it is read,
+/// since a model may have more shards than a process may have open files.
 #[derive(Debug)]
 pub struct TensorFile {
     path: PathBuf,
-    file: File,
+    file: Mutex<Weak<File>>,
+    stamp: Stamp,
     data_start: u64,
     /// What it holds.
     pub entries: BTreeMap<String, TensorInfo>,
@@ -35,7 +46,7 @@ impl TensorFile {
 
     fn open_unnamed(path: &Path) -> Result<Self> {
         // Asked first, because opening a pipe would wait for its writer.
-        let status = std::fs::metadata(path)?;
+        let status = fs::metadata(path)?;
         ensure!(!status.is_dir(), Io, "this is a folder; expected a safetensors file");
         ensure!(status.is_file(), Io, "this is not a regular file");
         let (mut file, length) = (File::open(path)?, status.len());
@@ -59,7 +70,8 @@ impl TensorFile {
         );
         Ok(Self {
             path: path.into(),
-            file,
+            file: Mutex::default(),
+            stamp: stamp_of(&status),
             data_start,
             entries: header
                 .tensors()
@@ -68,6 +80,26 @@ impl TensorFile {
                 .collect(),
             metadata: header.metadata().clone().into_iter().flatten().collect(),
         })
+    }
+
+    /// Reads share this handle for as long as it is kept.
+    pub(crate) fn handle(&self) -> Result<Arc<File>> {
+        let mut shared = host::lock(&self.file);
+        if let Some(file) = shared.upgrade() {
+            return Ok(file);
+        }
+        let open = || {
+            let file = File::open(&self.path)?;
+            ensure!(
+                stamp_of(&file.metadata()?) == self.stamp,
+                Io,
+                "this changed while it was read"
+            );
+            Ok(Arc::new(file))
+        };
+        open()
+            .inspect(|file| *shared = Arc::downgrade(file))
+            .map_err(|error| error.in_file(&self.path))
     }
 
     /// The bytes of an entry, whatever its type.
@@ -80,7 +112,7 @@ impl TensorFile {
         let read = || {
             let mut bytes = host::zeroed(range.len())?;
             read_at(
-                &self.file,
+                &*self.handle()?,
                 self.data_start + (entry.data_offsets.0 + range.start) as u64,
                 &mut bytes,
             )?;
