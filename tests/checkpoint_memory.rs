@@ -7,9 +7,7 @@ use std::path::Path;
 use std::sync::atomic::Ordering;
 
 use common::heap::{Counting, LIVE_BYTES, PEAK_BYTES};
-use samebits::checkpoint::{
-    Destination, Layout, Plan, SchemeName, Selection, Source, Target, measure,
-};
+use samebits::checkpoint::{Destination, Plan, Request, SchemeName, Selection, Source, measure};
 use serde_json::json;
 
 #[global_allocator]
@@ -55,11 +53,12 @@ fn the_heap_stays_below_the_largest_tensor() {
         (&converted, &quantized, None),
     ] {
         let source = Source::open(from, None).unwrap();
-        let target = scheme.map(|name| Target { scheme: name.scheme(None), layout: Layout::Fp8 });
-        let plan = target
+        let request =
+            scheme.map(|name| Request { selection: everything.clone(), ..Request::new(name) });
+        let plan = request
             .map_or_else(
                 || Plan::dequantize(&source, None),
-                |target| Plan::quantize(&source, target, &everything),
+                |request| Plan::quantize(&source, &request),
             )
             .unwrap();
         plan.write(Destination::claim(to, &source, true).unwrap(), &device, &|_| true).unwrap();

@@ -377,7 +377,8 @@ fn diff_gives_count_position_bits_and_ulps() {
         (ran.status, ran.out)
     };
     assert_eq!(run("diff a a"), (0, "identical: 2 tensors\n".into()));
-    let elements = "d: 2 of 4 elements differ, first at [1, 0]: 0x40400000 against 0x40400002 (2 ulps); at most 2 ulps";
+    let elements = "d: 2 of 4 elements differ, first at [1, 0]: 0x40400000 against 0x40400002 (2 ulps); at most 2 ulps; \
+        absolute error at most 4.768e-7, relative error 1.508e-7";
     assert_eq!(run("diff a b"), (1, format!("{elements}\ndifferent: 1 of 2 tensors\n")));
     assert_eq!(
         run("diff a c"),

@@ -1,5 +1,6 @@
 //! An output that appears whole or not at all. It is built in a hidden folder beside its place.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind};
@@ -7,7 +8,13 @@ use std::path::{Path, PathBuf};
 
 use samebits_core::{Error, Result, ensure};
 
-use super::{Source, config};
+use super::companions::{Companions, is_setting, walk};
+use super::config::{self, Config};
+use super::{Source, shards};
+use crate::file::{FileKind, TensorFile};
+
+/// What file managers leave in any folder that they show.
+const LITTER: [&str; 2] = [".DS_Store", "Thumbs.db"];
 
 /// A place that has been checked and claimed. Dropping it removes what is unfinished.
 #[derive(Debug)]
@@ -17,6 +24,10 @@ pub struct Destination {
     path: PathBuf,
     staging: PathBuf,
     may_replace: bool,
+    /// The source's files that go there as they are.
+    pub(super) companions: Companions,
+    /// Every file that a folder will have. A lone file has none.
+    written: BTreeSet<PathBuf>,
     _lock: File,
 }
 
@@ -33,32 +44,71 @@ fn resolved(path: &Path) -> io::Result<PathBuf> {
     })
 }
 
-fn ensure_replaceable(path: &Path, is_folder: bool, force: bool) -> Result<()> {
+/// The mode bits that `path` has, or all where there is no such file or no such bits.
+fn mode_of(path: &Path) -> u32 {
+    #[cfg(unix)]
+    if let Ok(status) = path.metadata() {
+        return std::os::unix::fs::MetadataExt::mode(&status) & 0o777;
+    }
+    let _ = path;
+    0o777
+}
+
+/// Makes a folder's entries outlast a power cut. Windows and some file systems cannot, and need not.
+fn flush_folder(path: &Path) {
+    let _ = File::open(path).and_then(|folder| folder.sync_all());
+}
+
+/// A folder may be replaced only if it holds a model and nothing else.
+fn ensure_only_a_model(path: &Path, written: &BTreeSet<PathBuf>) -> Result<()> {
+    let is_in_use = std::env::current_dir()
+        .and_then(fs::canonicalize)
+        .is_ok_and(|working| working.starts_with(path));
+    ensure!(!is_in_use, Io, "this holds the working folder, so --force does not replace it");
+    let config = Config::read(path).unwrap_or_default();
+    let mut own: BTreeSet<_> = written.clone();
+    let shards = shards::find(path, config.text(config::WEIGHTS)).ok();
+    // Without a config, a safetensors file may be anything.
+    if let Some(shards) = shards.as_ref().filter(|_| !config.model.is_empty()) {
+        own.extend(shards.names.iter().chain(&shards.index).map(PathBuf::from));
+    }
+    let folders: BTreeSet<_> = own.iter().flat_map(|file| file.ancestors().skip(1)).collect();
+    let is_own = |entry: &PathBuf| {
+        let is_usual = is_setting(entry) || shards::is_usual_name(&entry.to_string_lossy());
+        shards.is_some() && (own.contains(entry) || is_usual) && !path.join(entry).is_dir()
+    };
+    let entries = walk(path, |inner| folders.contains(inner))?;
+    let others: Vec<_> = (entries.iter())
+        .filter(|entry| !is_own(entry) && !LITTER.iter().any(|name| entry.ends_with(name)))
+        .map(|entry| entry.display().to_string())
+        .collect();
+    ensure!(
+        others.is_empty(),
+        Io,
+        "this exists and is not one model alone, so even --force does not replace it: it holds {}{}; choose another folder",
+        others[..others.len().min(4)].join(", "),
+        if others.len() > 4 { format!(" and {} more", others.len() - 4) } else { String::new() }
+    );
+    // A training state may have a shard's name.
+    let files = entries.iter().map(|entry| path.join(entry));
+    files
+        .filter(|file| TensorFile::open(file).is_ok())
+        .try_for_each(|file| FileKind::Weights.ensure_may_replace(&file))
+}
+
+fn ensure_replaceable(path: &Path, written: &BTreeSet<PathBuf>, force: bool) -> Result<()> {
     let Ok(status) = path.symlink_metadata() else { return Ok(()) };
-    let kind = |is_folder| if is_folder { "folder" } else { "file" };
+    let is_folder = !written.is_empty();
     ensure!(
         if is_folder { status.is_dir() } else { status.is_file() },
         Io,
         "this is not a {0}, and a {0} is to be written",
-        kind(is_folder)
+        if is_folder { "folder" } else { "file" }
     );
-    if !is_folder {
-        crate::file::FileKind::Weights.ensure_may_replace(path)?;
+    if is_folder {
+        ensure_only_a_model(path, written)?;
     } else {
-        let entries =
-            fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
-        let has_weights = entries
-            .iter()
-            .any(|entry| entry.extension().is_some_and(|ending| ending == "safetensors"));
-        let owns_its_folders =
-            path.join(config::FILE).is_file() || !entries.iter().any(|entry| entry.is_dir());
-        let is_in_use = std::env::current_dir().is_ok_and(|working| working.starts_with(path));
-        ensure!(!is_in_use, Io, "this holds the working folder, so --force does not replace it");
-        ensure!(
-            entries.is_empty() || (has_weights && owns_its_folders),
-            Io,
-            "this exists and is not one model, so even --force does not replace it"
-        );
+        FileKind::Weights.ensure_may_replace(path)?;
     }
     ensure!(force, Io, "this exists already; --force replaces it");
     Ok(())
@@ -87,7 +137,10 @@ impl Destination {
             Io,
             "this names a folder, and a file is to be written"
         );
-        ensure_replaceable(&path, source.is_folder, may_replace)?;
+        let companions = source.companions()?;
+        let rewritten = source.rewritten_files().filter(|_| source.is_folder).map(PathBuf::from);
+        let written = rewritten.chain(companions.copied.iter().cloned()).collect();
+        ensure_replaceable(&path, &written, may_replace)?;
 
         let name =
             [".".as_ref(), path.file_name().unwrap_or_default(), ".samebits-partial".as_ref()]
@@ -102,7 +155,15 @@ impl Destination {
             Io,
             "another samebits is writing this"
         );
-        let this = Self { shown: shown.into(), path, staging, may_replace, _lock: lock };
+        let this = Self {
+            shown: shown.into(),
+            path,
+            staging,
+            may_replace,
+            companions,
+            written,
+            _lock: lock,
+        };
         // A run that was killed may have left either.
         this.restore_old()?;
         remove(&this.unfinished())?;
@@ -114,17 +175,44 @@ impl Destination {
         if old.exists() && !self.path.exists() { fs::rename(old, &self.path) } else { remove(&old) }
     }
 
-    /// Where the output is written.
-    pub(super) fn unfinished(&self) -> PathBuf {
+    fn unfinished(&self) -> PathBuf {
         self.staging.join("new")
     }
 
+    /// The file `name` of the output, or with no name the lone file. Neither it nor its folders are open to
+    /// anyone to whom the source's or the replaced ones are closed.
+    pub(super) fn create(&self, source: &Source, name: &Path) -> Result<File> {
+        let within = |root: &Path, inner: &Path| {
+            root.components().chain(inner.components()).collect::<PathBuf>()
+        };
+        let mode = |inner: &Path| {
+            mode_of(&within(&source.path, inner)) & mode_of(&within(&self.path, inner))
+        };
+        let (mut folder, mut file) = (fs::DirBuilder::new(), File::options());
+        for inner in Vec::from_iter(name.ancestors().skip(1)).into_iter().rev() {
+            #[cfg(unix)]
+            std::os::unix::fs::DirBuilderExt::mode(&mut folder, mode(inner) | 0o700);
+            folder.recursive(true).create(within(&self.unfinished(), inner))?;
+        }
+        #[cfg(unix)]
+        std::os::unix::fs::OpenOptionsExt::mode(&mut file, mode(name) & 0o666);
+        #[cfg(not(unix))]
+        let _ = mode;
+        Ok(file.write(true).create_new(true).open(within(&self.unfinished(), name))?)
+    }
+
+    /// Each file must have been flushed.
     pub(super) fn finish(self) -> Result<()> {
-        ensure_replaceable(&self.path, self.unfinished().is_dir(), self.may_replace)?;
+        let folders: BTreeSet<_> =
+            self.written.iter().flat_map(|file| file.ancestors().skip(1)).collect();
+        folders.into_iter().for_each(|inner| flush_folder(&self.unfinished().join(inner)));
+        ensure_replaceable(&self.path, &self.written, self.may_replace)?;
         if self.path.is_dir() {
             fs::rename(&self.path, self.staging.join("old"))?;
         }
-        Ok(fs::rename(self.unfinished(), &self.path)?)
+        fs::rename(self.unfinished(), &self.path)?;
+        self.path.parent().into_iter().for_each(flush_folder);
+        Ok(())
     }
 }
 

@@ -13,7 +13,9 @@ pub(super) fn block_of(
     let grid @ [down, across] = match *shape {
         [] | [1] | [1, 1] => return Ok(Block::Tensor),
         [count] | [count, 1] if count == rows => return Ok(Block::Row),
-        [down, across] => [down, across],
+        [count] if count == cols => return Ok(Block::Tile(rows.max(1), 1)),
+        // ModelOpt keeps the sides of the blocks, as ones.
+        [down, across] | [down, 1, across, 1] => [down, across],
         _ => {
             return Err(Error::Malformed(format!(
                 "its scales are {shape:?}, which is no grid over [{rows}, {cols}]"

@@ -1,116 +1,192 @@
-//! What known loaders reject or misread.
+//! What each loader rejects or misreads.
 
 use std::collections::BTreeSet;
 
-use samebits_core::Block;
+use samebits_core::{Block, DType};
 
-use super::{Kind, Layout, Source, Target, Weight};
+use super::quirks::Quirk;
+use super::{Kind, Layout, Loader, Source, Split, Target, Weight};
+
+/// `Err` says what would go wrong.
+type Check = Result<(), String>;
+
+fn none_is(weights: &[&Weight], is_affected: impl Fn(&Weight) -> bool, what: &str) -> Check {
+    let mut affected = weights.iter().filter(|weight| is_affected(weight));
+    affected.next().map_or(Ok(()), |first| {
+        Err(format!(
+            "{what}, such as {} {:?} ({} in all)",
+            first.name,
+            first.shape(),
+            1 + affected.count()
+        ))
+    })
+}
+
+/// Of the weights that have one key, all must be quantized or none.
+fn none_is_divided<'a, K: Ord>(
+    split: &Split<'a>,
+    key: impl Fn(&'a Weight) -> Option<K>,
+    what: &str,
+) -> Check {
+    let left: BTreeSet<_> = split.left.iter().filter_map(|weight| key(weight)).collect();
+    let divided: Vec<_> = split
+        .quantized
+        .iter()
+        .copied()
+        .filter(|weight| key(weight).is_some_and(|key| left.contains(&key)))
+        .collect();
+    none_is(&divided, |_| true, what)
+}
 
 impl Target {
-    /// What a known loader would reject or misread, each with the choice that works.
-    pub(super) fn hazards(
-        &self,
-        source: &Source,
-        [quantized, left]: [&[&Weight]; 2],
-    ) -> Vec<String> {
-        let mut hazards = Vec::new();
-        let mut add = |is_affected: &dyn Fn(&Weight) -> bool, what: &str, remedy: &str| {
-            if let affected @ [first, ..] =
-                &quantized.iter().filter(|weight| is_affected(weight)).collect::<Vec<_>>()[..]
-            {
-                hazards.push(format!(
-                    "{what}, such as {} {:?} ({} in all); use {remedy}",
-                    first.name,
-                    first.shape(),
-                    affected.len()
-                ));
+    /// Whether its loader would get the values that are written.
+    pub(super) fn check(&self, source: &Source, split: &Split<'_>) -> Check {
+        if !source.has_loader() && self.loader == Loader::Transformers {
+            return Ok(());
+        }
+        let loader = self.loader.title();
+        none_is(
+            &split.quantized,
+            |weight| weight.kind == Kind::Router || weight.module().is_none(),
+            &format!(
+                "{loader} drops the scales of most routers, and of all that is no module's weight"
+            ),
+        )?;
+        none_is_divided(
+            split,
+            Weight::experts,
+            &format!(
+                "{loader} joins a layer's experts, and misreads them if only some are quantized"
+            ),
+        )?;
+        match (self.loader, self.layout) {
+            (Loader::Transformers, Layout::Fp8) => self.check_fp8_layout(source, split),
+            (Loader::Transformers, Layout::CompressedTensors) => {
+                self.check_compressed_tensors(source, split)
             }
-        };
-        let has_experts = quantized.iter().any(|weight| weight.is_of_an_expert());
+            _ => self.check_server(split),
+        }
+    }
+
+    fn check_fp8_layout(&self, source: &Source, split: &Split<'_>) -> Check {
+        none_is(
+            &split.left,
+            |weight| {
+                weight.name.split('.').skip(1).any(|part| part == "scale")
+                    && !source.has(Quirk::OwnScales)
+            },
+            "in the fp8 layout, transformers loses a parameter named scale",
+        )?;
+        let block @ Block::Tile(rows, cols) = self.scheme.block else { return Ok(()) };
         let is_ragged = |len: usize, side: usize| len > side && !len.is_multiple_of(side);
-        match (self.layout, self.scheme.block) {
-            (Layout::Fp8, block @ Block::Tile(rows, cols)) => add(
-                &|weight| is_ragged(weight.shape()[0], rows) || is_ragged(weight.shape()[1], cols),
-                &format!(
-                    "in the fp8 layout, transformers rejects or silently misreads a weight that blocks of {block} do not divide"
-                ),
-                if rows == 1 || has_experts {
-                    "--scheme row --layout compressed-tensors"
-                } else {
-                    "--layout compressed-tensors"
-                },
+        none_is(
+            &split.quantized,
+            |weight| is_ragged(weight.shape()[0], rows) || is_ragged(weight.shape()[1], cols),
+            &format!(
+                "in the fp8 layout, transformers rejects or misreads a weight that blocks of {block} do not divide"
             ),
-            (Layout::CompressedTensors, Block::Tile(1, cols)) => add(
-                &|weight| !weight.shape()[1].is_multiple_of(cols),
-                &format!("compressed-tensors rejects a weight whose width {cols} does not divide"),
-                "--scheme row, or --exclude",
-            ),
-            (Layout::Fp8, Block::Row) => add(
-                &|_| true,
-                "the fp8 layout cannot declare row scales, so only a loader that dequantizes reads a weight",
-                "--layout compressed-tensors",
-            ),
-            _ => {}
-        }
-        let is_a = |weight: &Weight, kind| source.kind_of(weight) == kind;
-        add(
-            &|weight| source.is_folder && (is_a(weight, Kind::Router) || weight.module().is_none()),
-            "transformers drops the scales of most routers, and of all that is no module's weight",
-            "--exclude",
-        );
-        // It joins the experts of a layer, and their gate and up projections, into one tensor.
-        let left_groups: BTreeSet<_> =
-            left.iter().filter_map(|weight| weight.expert_group()).collect();
-        add(
-            &|weight| weight.expert_group().is_some_and(|group| left_groups.contains(&group)),
-            "transformers misreads a layer in which only some experts are quantized",
-            "patterns that take all of a layer's experts or none",
-        );
-        if self.layout == Layout::Fp8 {
-            add(
-                &|weight| is_a(weight, Kind::Transposed) || is_a(weight, Kind::Embedding),
-                "only a loader that dequantizes, as transformers does on a CPU, reads a weight that is no Linear's",
-                "--exclude if that is not enough",
-            );
-        } else {
-            add(
-                &|weight| weight.is_of_an_expert() && matches!(self.scheme.block, Block::Tile(..)),
-                "in the compressed-tensors layout, transformers fails on an expert with a grid of scales",
-                "--layout fp8, or --scheme row",
-            );
-            add(
-                &|_| {
-                    source
-                        .config
-                        .text("model_type")
-                        .is_some_and(|model| model.starts_with("llama4"))
-                },
-                "compressed-tensors expects Llama 4's experts one by one, so transformers loads no weight",
-                "--layout fp8",
-            );
-            let has_head =
-                source.weights.iter().any(|weight| is_a(weight, Kind::Head) && weight.is_matrix());
-            add(
-                &|weight| is_a(weight, Kind::Transposed),
-                "compressed-tensors ignores the scales of a Conv1D weight",
-                "--layout fp8",
-            );
-            add(
-                &|weight| is_a(weight, Kind::Embedding) && !has_head,
-                "compressed-tensors fails where a head is tied to a quantized embedding",
-                "--layout fp8",
-            );
-        }
-        if let Some(weight) = left.iter().find(|weight| is_a(weight, Kind::Linear))
-            && self.layout == Layout::CompressedTensors
-            && !source.is_causal()
-        {
-            hazards.push(format!(
-                "compressed-tensors finds what was left by the end of its name, such as {}, and misreads it if \
-                 transformers renames that end, as in ViT; check the loaded weights, or use --layout fp8",
-                weight.name
+        )
+    }
+
+    fn check_width(&self, split: &Split<'_>, who: &str) -> Check {
+        let Block::Tile(1, cols) = self.scheme.block else { return Ok(()) };
+        none_is(
+            &split.quantized,
+            |weight| !weight.shape()[1].is_multiple_of(cols),
+            &format!("{who} rejects a weight whose width {cols} does not divide"),
+        )
+    }
+
+    fn check_compressed_tensors(&self, source: &Source, split: &Split<'_>) -> Check {
+        if let Some(model) = source.type_with(Quirk::NoCompressedTensors) {
+            return Err(format!(
+                "transformers fails on or misreads a model of type {model} in the compressed-tensors layout"
             ));
         }
-        hazards
+        self.check_width(split, "compressed-tensors")?;
+        let quantized = &split.quantized;
+        none_is(
+            quantized,
+            |weight| weight.experts().is_some() && matches!(self.scheme.block, Block::Tile(..)),
+            "in the compressed-tensors layout, transformers fails on an expert with a grid of scales",
+        )?;
+        none_is(
+            quantized,
+            |weight| matches!(weight.kind, Kind::Transposed | Kind::Unknown),
+            "compressed-tensors ignores the scales of a Conv1D weight, and of any other that is no Linear's",
+        )?;
+        let has_head = source.weights.iter().any(|weight| weight.kind == Kind::Head);
+        let is_tied = !has_head || source.config.ties_its_head();
+        none_is(
+            quantized,
+            |weight| is_tied && matches!(weight.kind, Kind::Embedding | Kind::Head),
+            "compressed-tensors fails where a head is tied to an embedding and either is quantized",
+        )?;
+        source.type_with(Quirk::Renamed).map_or(Ok(()), |model| {
+            none_is(
+                &split.left,
+                |weight| matches!(weight.kind, Kind::Linear | Kind::Unknown),
+                &format!("transformers renames the layers of a model of type {model}, so compressed-tensors takes those that are left for codes"),
+            )
+        })
+    }
+
+    fn check_server(&self, split: &Split<'_>) -> Check {
+        let (loader, quantized, block) = (self.loader.title(), &split.quantized, self.scheme.block);
+        if (self.layout, block) == (Layout::Fp8, Block::Row) {
+            return Err(format!("{loader} has no row scales in the fp8 layout"));
+        }
+        if matches!(block, Block::Tile(1, _)) && self.scale_dtype() != DType::U8 {
+            return Err(format!("{loader} takes mxfp8 only with E8M0 scales"));
+        }
+        none_is(
+            quantized,
+            |weight| weight.kind != Kind::Linear,
+            &format!("{loader} reads scales only for what is known to be a linear layer"),
+        )?;
+        none_is_divided(
+            split,
+            |weight| {
+                Some((weight.parent_and_leaf().0, weight.fused_set()?))
+                    .filter(|_| weight.is_matrix())
+            },
+            &format!(
+                "{loader} fuses q, k and v, and likewise gate and up, and rejects them if only some are quantized"
+            ),
+        )?;
+        self.check_width(split, loader)?;
+        if let Block::Tile(rows @ 2.., _) = block {
+            // The last part may end within a block.
+            let is_ragged = |weight: &Weight| match (weight.parent_and_leaf().1, weight.fused_set())
+            {
+                (leaf, Some([before @ .., _])) => {
+                    before.contains(&leaf) && !weight.shape()[0].is_multiple_of(rows)
+                }
+                ("gate_up_proj", _) => !weight.shape()[0].is_multiple_of(2 * rows),
+                (leaf, _) => {
+                    (leaf.contains("qkv") || leaf == "query_key_value")
+                        && !weight.shape()[0].is_multiple_of(rows)
+                }
+            };
+            none_is(
+                quantized,
+                is_ragged,
+                &format!(
+                    "{loader} rejects a part of a fused layer whose outputs {rows} does not divide"
+                ),
+            )?;
+        }
+        let has_no_kernel = matches!(
+            (self.loader, self.layout, block),
+            (Loader::Sglang, Layout::CompressedTensors, Block::Tile(1, _))
+                | (Loader::Vllm, Layout::CompressedTensors, Block::Tensor)
+        );
+        none_is(
+            quantized,
+            |weight| has_no_kernel && weight.experts().is_some(),
+            &format!(
+                "in the compressed-tensors layout, {loader} has no kernel of this scheme for experts"
+            ),
+        )
     }
 }

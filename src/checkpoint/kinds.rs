@@ -2,6 +2,7 @@
 
 use samebits_core::named_enum;
 
+use super::quirks::Quirk;
 use super::{Source, Weight};
 
 named_enum! {
@@ -10,6 +11,7 @@ named_enum! {
     #[allow(missing_docs)]
     pub enum Kind as "kind" {
         Linear = "linear weights",
+        Unknown = "matrices that are not known to be a linear layer's",
         Embedding = "embeddings",
         Head = "output heads",
         Router = "routers",
@@ -34,8 +36,58 @@ const HEADS: [&str; 9] = [
     "embed_out",
 ];
 const ROUTERS: [&str; 3] = ["gate", "shared_expert_gate", "wg"];
-/// These models store a layer's weight as [inputs, outputs], in a module that is no `Linear`.
-const TRANSPOSING_MODELS: [&str; 4] = ["gpt2", "openai-gpt", "imagegpt", "decision_transformer"];
+/// GPT-2's names. There and in its heirs they are `Conv1D`, which stores [inputs, outputs].
+const CONV1D: [&str; 4] = ["c_attn", "q_attn", "c_proj", "c_fc"];
+/// A module is a linear layer if its name has one of these pieces,
+const LINEAR_PIECES: [&str; 4] = ["proj", "linear", "dense", "qkv"];
+/// or one of these words, perhaps with a number,
+const LINEAR_WORDS: [&str; 15] = [
+    "fc",
+    "lin",
+    "ff",
+    "ffn",
+    "ffw",
+    "mlp",
+    "pwconv",
+    "pointwise",
+    "wq",
+    "wk",
+    "wv",
+    "wkv",
+    "wo",
+    "wi",
+    "wr",
+];
+/// or is one of these.
+const LINEAR_NAMES: &str = "q k v o query key value query_key_value query_global key_global value_global \
+    to_q to_k to_v to_kv to_out out output attn_out attention_out receptance reduction net up down \
+    w1 w2 w3 w12 w_0 w_1 w_in w_out w_up w_down w_pack wgate weights_in weights_out c_attn q_attn";
+/// vLLM and SGLang join each of these sets of a layer into one matrix.
+const FUSED: [&[&str]; 11] = [
+    &["q_proj", "k_proj", "v_proj"],
+    &["query", "key", "value"],
+    &["wq", "wk", "wv"],
+    &["q", "k", "v"],
+    &["gate_proj", "up_proj"],
+    &["w1", "w3"],
+    &["q_a_proj", "kv_a_proj_with_mqa"],
+    &["wq_a", "wkv"],
+    &["in_proj_qkv", "in_proj_z"],
+    &["in_proj_b", "in_proj_a"],
+    &["wq_du", "wk_dv", "wv_dv", "wr_du"],
+];
+
+fn is_number(part: &str) -> bool {
+    part.parse::<usize>().is_ok()
+}
+
+fn names_a_linear_layer(module: &str) -> bool {
+    let mut words =
+        module.split('_').map(|word| word.trim_end_matches(|c: char| c.is_ascii_digit()));
+    LINEAR_PIECES.iter().any(|piece| module.contains(piece))
+        || words.any(|word| LINEAR_WORDS.contains(&word))
+        || LINEAR_NAMES.split(' ').any(|name| name == module)
+}
 
 impl Weight {
     /// The module that it is the `weight` of.
@@ -43,16 +95,31 @@ impl Weight {
         self.name.strip_suffix(".weight").or((self.name == "weight").then_some(""))
     }
 
-    /// For `LAYER.experts.N.PART.weight`: its layer, and whether it is the projection down.
-    pub(super) fn expert_group(&self) -> Option<(&str, bool)> {
-        let (layer, rest) = self.module()?.split_once(".experts.")?;
-        let (_, part) =
-            rest.split_once('.').filter(|(number, _)| number.parse::<usize>().is_ok())?;
-        Some((layer, ["down_proj", "w2"].contains(&part)))
+    /// That module's parent, and its own name.
+    pub(super) fn parent_and_leaf(&self) -> (&str, &str) {
+        let module = self.module().unwrap_or(&self.name);
+        module.rsplit_once('.').unwrap_or(("", module))
     }
 
-    pub(super) fn is_of_an_expert(&self) -> bool {
-        self.expert_group().is_some()
+    /// For `LAYER.experts.N.PART.weight` or a stack of experts: the module that holds them all.
+    pub(super) fn experts(&self) -> Option<&str> {
+        let (parent, _) = self.parent_and_leaf();
+        if self.kind == Kind::Stacked {
+            return Some(parent);
+        }
+        let (experts, number) = parent.rsplit_once('.').filter(|_| self.module().is_some())?;
+        (experts.rsplit('.').next() == Some("experts") && is_number(number)).then_some(experts)
+    }
+
+    /// The modules beside it that servers join it with, in their order.
+    pub(super) fn fused_set(&self) -> Option<&'static [&'static str]> {
+        FUSED.into_iter().find(|set| set.contains(&self.parent_and_leaf().1))
+    }
+
+    /// Whether it serves images or sound, in a model that also has a language model.
+    pub(super) fn is_of_a_tower(&self) -> bool {
+        let towers = ["vision", "visual", "audio", "projector", "connector", "merger", "mlp1"];
+        self.name.split(['.', '_']).any(|word| towers.contains(&word))
     }
 
     pub(super) fn is_matrix(&self) -> bool {
@@ -61,13 +128,36 @@ impl Weight {
 }
 
 impl Source {
-    /// What this tensor is for.
-    pub fn kind_of(&self, weight: &Weight) -> Kind {
+    pub(super) fn assign_kinds(&mut self) {
+        // These widen their input, so the shape tells which way round they are stored.
+        let is_wide = |weight: &Weight| matches!((weight.parent_and_leaf().1, weight.shape()), ("c_attn" | "c_fc", [rows, cols]) if rows < cols);
+        let has_conv1d =
+            self.has(Quirk::Conv1d) || (self.has_loader() && self.weights.iter().any(is_wide));
+        let kinds: Vec<_> =
+            self.weights.iter().map(|weight| self.kind_of(weight, has_conv1d)).collect();
+        self.weights.iter_mut().zip(kinds).for_each(|(weight, kind)| weight.kind = kind);
+    }
+
+    /// Whether its loader will build a `Linear` for it, and so apply its scales.
+    fn is_known_to_be_linear(&self, weight: &Weight, parts: &[&str]) -> bool {
+        let ((parent, leaf), module) =
+            (weight.parent_and_leaf(), weight.module().unwrap_or_default());
+        // A `Sequential` numbers its layers.
+        let named = parts.iter().rev().skip(1).find(|part| !is_number(part));
+        // PyTorch's own attention reads the weight of its `out_proj`, and never calls it.
+        let is_only_read =
+            leaf == "out_proj" && self.weight(&format!("{parent}.in_proj_weight")).is_some();
+        let is_the_other_way_round = self.weight(&format!("{module}.bias")).is_some_and(|bias| {
+            bias.shape() != &weight.shape()[..1] && bias.shape() == &weight.shape()[1..]
+        });
+        named.is_some_and(|name| names_a_linear_layer(name))
+            && !(is_only_read || is_the_other_way_round || self.has(Quirk::OwnLinear))
+    }
+
+    fn kind_of(&self, weight: &Weight, has_conv1d: bool) -> Kind {
         let name = weight.name.to_lowercase();
         let parts: Vec<_> = name.split('.').collect();
         let module = parts.iter().rev().nth(1).copied().unwrap_or_default();
-        let is_transposing =
-            self.config.text("model_type").is_some_and(|model| TRANSPOSING_MODELS.contains(&model));
         match () {
             () if module.contains("norm") || module == "ln" || module.starts_with("ln_") => {
                 Kind::Norm
@@ -86,10 +176,9 @@ impl Source {
                 Kind::Embedding
             }
             () if name.contains("router") || ROUTERS.contains(&module) => Kind::Router,
-            () if is_transposing && ["c_attn", "q_attn", "c_proj", "c_fc"].contains(&module) => {
-                Kind::Transposed
-            }
-            () => Kind::Linear,
+            () if has_conv1d && CONV1D.contains(&module) => Kind::Transposed,
+            () if !self.has_loader() || self.is_known_to_be_linear(weight, &parts) => Kind::Linear,
+            () => Kind::Unknown,
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Model checkpoints to FP8 and back, a band of rows at a time.
 
 mod companions;
+mod compare;
 mod config;
 mod destination;
 mod grid;
@@ -9,18 +10,24 @@ mod ignored;
 mod kinds;
 mod layout;
 mod quality;
+mod quirks;
 mod recode;
+mod request;
+mod scales;
 mod selection;
 mod shards;
 mod source;
 mod work;
 mod write;
 
+pub use self::compare::{Distance, Outcome, compare};
 pub use self::destination::Destination;
 pub use self::kinds::Kind;
-pub use self::layout::{Layout, SchemeName, Target};
+pub use self::layout::{Layout, Loader, SchemeName, Target};
 pub use self::quality::{Loss, Quality, measure};
-pub use self::selection::Selection;
+pub use self::request::Request;
+pub use self::selection::{Selection, Split};
+pub use self::shards::is_model_folder;
 pub use self::source::{Source, Weight};
 pub use self::work::Watcher;
 pub use self::write::{Plan, Written};

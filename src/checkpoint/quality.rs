@@ -1,10 +1,11 @@
 //! What each scheme would cost each tensor.
 
-use samebits_core::{DType, Result};
+use samebits_core::{DType, Result, Tiling};
 
+use super::layout::stored_scale_dtype;
 use super::recode::BandQuantizer;
 use super::work::{Watcher, report};
-use super::{Source, Weight};
+use super::{Kind, Source, Weight};
 use crate::{Device, Scheme, convert, dequantize, math};
 
 /// E4M3's largest magnitude.
@@ -12,15 +13,49 @@ const LARGEST_CODE: u8 = 0x7E;
 /// A block's largest value misses its own code by the rounding of its scale, which is not clipping.
 const ROUNDING: f32 = 1.0 + 4.0 * f32::EPSILON;
 
-/// One scheme's effect on one tensor.
+/// One scheme's effect on some tensors.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Loss {
+    elements: usize,
+    signal: f64,
+    noise: f64,
+    lost: usize,
+    clipped: usize,
+    /// The size of their codes and scales.
+    pub bytes: usize,
+}
+
+impl Loss {
     /// Signal over noise in decibels, for the finite elements. It is infinite where nothing is lost.
-    pub snr: f64,
+    pub fn snr(&self) -> f64 {
+        match self.noise {
+            0.0 => f64::INFINITY,
+            f64::INFINITY => f64::NEG_INFINITY,
+            noise => 10.0 * math::ln(self.signal / noise) / std::f64::consts::LN_10,
+        }
+    }
+
     /// The share of all elements that become zero.
-    pub underflow: f64,
+    pub fn underflow(&self) -> f64 {
+        self.lost as f64 / self.elements as f64
+    }
+
     /// The share that lie beyond the largest code.
-    pub clip: f64,
+    pub fn clip(&self) -> f64 {
+        self.clipped as f64 / self.elements as f64
+    }
+
+    /// Its effect on both sets of tensors.
+    pub fn and(self, other: Self) -> Self {
+        Self {
+            elements: self.elements + other.elements,
+            signal: self.signal + other.signal,
+            noise: self.noise + other.noise,
+            lost: self.lost + other.lost,
+            clipped: self.clipped + other.clipped,
+            bytes: self.bytes + other.bytes,
+        }
+    }
 }
 
 /// A tensor under each scheme.
@@ -55,51 +90,46 @@ fn measure_one<'a>(
     device: &Device,
     watcher: Watcher<'_>,
 ) -> Result<Quality<'a>> {
+    let _open = source.keep_open(weight)?;
     let quantizers = schemes
         .iter()
         .map(|&scheme| BandQuantizer::new(source, weight, scheme, device))
         .collect::<Result<Vec<_>>>()?;
-    let (mut signal, mut totals) = (0.0, vec![(0.0, 0, 0); schemes.len()]);
-    let mut quality = Quality { weight, nans: 0, infinities: 0, losses: Vec::new() };
+    let losses = vec![Loss::default(); schemes.len()];
+    let mut quality = Quality { weight, nans: 0, infinities: 0, losses };
     for rows in weight.bands() {
         let band = source.values(weight, rows.clone(), DType::F32, device)?;
         let x = convert(&band, DType::F32)?.to_vec::<f32>()?;
         quality.nans += x.iter().filter(|x| x.is_nan()).count();
         quality.infinities += x.iter().filter(|x| x.is_infinite()).count();
-        signal += sum_of_squares(&x, |_| 0.0);
-        for (quantizer, (noise, lost, clipped)) in quantizers.iter().zip(&mut totals) {
+        let signal = sum_of_squares(&x, |_| 0.0);
+        for (quantizer, loss) in quantizers.iter().zip(&mut quality.losses) {
             let quantized = quantizer.quantize(&band)?;
             let (y, codes) = (
                 dequantize(&quantized, DType::F32)?.to_vec::<f32>()?,
                 quantized.codes().to_bytes()?,
             );
-            *noise += sum_of_squares(&x, |index| y[index]);
-            *lost += x.iter().zip(&y).filter(|&(&x, &y)| (x != 0.0) & (y == 0.0)).count();
+            let noise = sum_of_squares(&x, |index| y[index]);
+            let lost = x.iter().zip(&y).filter(|&(&x, &y)| (x != 0.0) & (y == 0.0)).count();
             let is_clipped = |((x, y), code): &((&f32, &f32), u8)| {
                 (code & 0x7F == LARGEST_CODE) & (x.is_infinite() | (x.abs() > y.abs() * ROUNDING))
             };
-            *clipped += x.iter().zip(&y).zip(codes).filter(is_clipped).count();
+            let clipped = x.iter().zip(&y).zip(codes).filter(is_clipped).count();
+            *loss =
+                loss.and(Loss { elements: x.len(), signal, noise, lost, clipped, bytes: x.len() });
         }
         report(watcher, weight.bytes_in(&rows))?;
     }
-    let count = weight.shape().iter().product::<usize>() as f64;
-    let decibels = |noise: f64| match noise {
-        0.0 => f64::INFINITY,
-        f64::INFINITY => f64::NEG_INFINITY,
-        noise => 10.0 * math::ln(signal / noise) / std::f64::consts::LN_10,
-    };
-    quality.losses = totals
-        .into_iter()
-        .map(|(noise, lost, clipped)| Loss {
-            snr: decibels(noise),
-            underflow: lost as f64 / count,
-            clip: clipped as f64 / count,
-        })
-        .collect();
+    let [rows, cols] = weight.matrix();
+    for (scheme, loss) in schemes.iter().zip(&mut quality.losses) {
+        let [down, across] = Tiling::new(scheme.block, rows, cols)?.grid();
+        loss.bytes += down * across * stored_scale_dtype(scheme).size();
+    }
     Ok(quality)
 }
 
-/// Every tensor of floats: those with a NaN or an infinity first, and then by their worst scheme.
+/// Every tensor of floats: those with a NaN or an infinity first, then the linear weights, and each
+/// of those by its worst scheme.
 pub fn measure<'a>(
     source: &'a Source,
     schemes: &[Scheme],
@@ -110,10 +140,11 @@ pub fn measure<'a>(
         source.weights.iter().filter(|weight| weight.has_values() && weight.bytes() > 0).collect();
     let mut all = source
         .for_each(&weights, |weight| measure_one(source, weight, schemes, device, watcher))?;
-    let worst = |quality: &Quality<'_>| {
-        quality.losses.iter().map(|loss| loss.snr).fold(f64::INFINITY, f64::min)
+    let worst =
+        |quality: &Quality<'_>| quality.losses.iter().map(Loss::snr).fold(f64::INFINITY, f64::min);
+    let rank = |quality: &Quality<'_>| {
+        (quality.nans + quality.infinities == 0, quality.weight.kind != Kind::Linear)
     };
-    let is_finite = |quality: &Quality<'_>| quality.nans + quality.infinities == 0;
-    all.sort_by(|a, b| is_finite(a).cmp(&is_finite(b)).then(worst(a).total_cmp(&worst(b))));
+    all.sort_by(|a, b| rank(a).cmp(&rank(b)).then_with(|| worst(a).total_cmp(&worst(b))));
     Ok(all)
 }

@@ -3,7 +3,7 @@
 use fancy_regex::Regex;
 use samebits_core::{Error, Result, ensure};
 
-use super::{Kind, Source};
+use super::{Kind, Loader, Source, Weight};
 
 /// Changes to the default, which is the linear weights.
 #[derive(Debug, Clone, Default)]
@@ -12,6 +12,25 @@ pub struct Selection {
     pub include: Vec<String>,
     /// Patterns of tensors to leave, whatever else matches.
     pub exclude: Vec<String>,
+}
+
+/// The tensors of a source, by what becomes of them.
+#[derive(Debug)]
+pub struct Split<'a> {
+    /// Those that get codes.
+    pub quantized: Vec<&'a Weight>,
+    /// The others.
+    pub left: Vec<&'a Weight>,
+}
+
+impl<'a> Split<'a> {
+    pub(super) fn new(source: &'a Source, chosen: &[bool]) -> Self {
+        let those = |wanted| {
+            let all = source.weights.iter().zip(chosen);
+            all.filter(|(_, is_chosen)| **is_chosen == wanted).map(|(weight, _)| weight).collect()
+        };
+        Self { quantized: those(true), left: those(false) }
+    }
 }
 
 /// For each tensor, whether the pattern matches whole parts of its name. If it does so for none, it may
@@ -43,9 +62,13 @@ fn matches(source: &Source, flag: &str, pattern: &str) -> Result<Vec<bool>> {
 
 impl Selection {
     /// For each of the source's weights, whether it is quantized.
-    pub(super) fn choose(&self, source: &Source) -> Result<Vec<bool>> {
-        let mut chosen: Vec<_> =
-            source.weights.iter().map(|weight| source.kind_of(weight) == Kind::Linear).collect();
+    pub(super) fn choose(&self, source: &Source, loader: Loader) -> Result<Vec<bool>> {
+        // Servers build many towers from plain PyTorch modules, which take no scales.
+        let is_usual = |weight: &Weight| {
+            weight.kind == Kind::Linear
+                && (loader == Loader::Transformers || !weight.is_of_a_tower())
+        };
+        let mut chosen: Vec<_> = source.weights.iter().map(is_usual).collect();
         for pattern in &self.include {
             let found = matches(source, "--include", pattern)?.into_iter().zip(&source.weights);
             let matrices: Vec<_> =

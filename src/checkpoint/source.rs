@@ -1,36 +1,25 @@
 //! A checkpoint to read: its tensors, with each FP8 one joined to its scales.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use safetensors::tensor::TensorInfo;
 use samebits_core::op::{FLOATS, product};
-use samebits_core::{Block, DType, Error, Result, Tiling, ensure};
+use samebits_core::{Block, DType, Error, Result, Tiling};
 
-use super::config::{self, Config, QUANTIZATION, VERSION, read_json};
-use super::{grid, shards};
+use super::config::{self, Config};
+use super::scales::Joiner;
+use super::{Kind, shards};
 use crate::file::{TensorFile, dtype_of};
 use crate::{Device, Quantized, Tensor, convert, dequantize};
 
-const SCALE_SUFFIXES: [&str; 2] = ["_scale_inv", "_scale"];
-/// Scales of activations, which go with the scheme that they were measured for.
-const ACTIVATION_PARTS: [&str; 9] = [
-    "input_scale",
-    "input_scale_ub",
-    "input_zero_point",
-    "output_scale",
-    "activation_scale",
-    "q_scale",
-    "k_scale",
-    "v_scale",
-    "kv_scale",
-];
-
 #[derive(Debug, Clone)]
-struct Stored {
-    file: usize,
-    info: TensorInfo,
+pub(super) struct Stored {
+    pub file: usize,
+    pub info: TensorInfo,
 }
 
 /// A tensor of the model.
@@ -38,11 +27,17 @@ struct Stored {
 pub struct Weight {
     /// Its name.
     pub name: String,
-    stored: Stored,
-    scale: Option<(Stored, Block)>,
+    /// What it is for.
+    pub kind: Kind,
+    pub(super) stored: Stored,
+    pub(super) scale: Option<(Stored, Block)>,
 }
 
 impl Weight {
+    pub(super) fn new(name: &str, stored: &Stored) -> Self {
+        Self { name: name.into(), kind: Kind::Other, stored: stored.clone(), scale: None }
+    }
+
     /// Its dimensions.
     pub fn shape(&self) -> &[usize] {
         &self.stored.info.shape
@@ -80,8 +75,13 @@ impl Weight {
         self.shape().split_last().map_or([1, 1], |(&cols, leading)| [product(leading), cols])
     }
 
+    /// The dimensions before those of each matrix in it.
+    pub(super) fn stack(&self) -> &[usize] {
+        &self.shape()[..self.shape().len().saturating_sub(2)]
+    }
+
     /// The rows and columns of each matrix in it.
-    fn item(&self) -> [usize; 2] {
+    pub(super) fn item(&self) -> [usize; 2] {
         self.shape().last_chunk().copied().unwrap_or(self.matrix())
     }
 }
@@ -98,7 +98,7 @@ pub struct Source {
     /// By name.
     pub weights: Vec<Weight>,
     /// The scales of activations, which no output has.
-    pub dropped: Vec<String>,
+    pub dropped: Vec<Weight>,
 }
 
 impl Source {
@@ -109,29 +109,14 @@ impl Source {
 
     fn open_unnamed(path: &Path, block: Option<Block>) -> Result<Self> {
         let is_folder = std::fs::metadata(path)?.is_dir();
+        let mut config = if is_folder { Config::read(path)? } else { Config::default() };
         let (files, index) = if is_folder {
-            shards::find(path)?
+            let shards = shards::find(path, config.text(config::WEIGHTS))?;
+            (Vec::from_iter(shards.open(path)?), shards.index)
         } else {
-            ([(String::new(), TensorFile::open(path)?)].into(), None)
+            (vec![(String::new(), TensorFile::open(path)?)], None)
         };
-        let (files, config_path): (Vec<_>, _) =
-            (files.into_iter().collect(), path.join(config::FILE));
-        let has_config = is_folder && config_path.symlink_metadata().is_ok();
-        let mut config =
-            if has_config { Config::new(read_json(&config_path)?) } else { Config::default() };
-        if let Some(own) =
-            files[0].1.metadata.get(QUANTIZATION).filter(|_| config.quantization.is_null())
-        {
-            config.quantization = serde_json::from_str(own).unwrap_or_default();
-        }
-        let version = files[0].1.metadata.get(VERSION.0).map_or(VERSION.1, String::as_str);
-        ensure!(
-            version == VERSION.1,
-            Malformed,
-            "its {} is {version}, and this samebits reads {}",
-            VERSION.0,
-            VERSION.1
-        );
+        files.iter().try_for_each(|(_, file)| config.add_metadata(&file.metadata))?;
         config.ensure_fp8()?;
 
         let mut all = BTreeMap::new();
@@ -145,146 +130,38 @@ impl Source {
                 }
             }
         }
-        let mut source = Self {
-            path: path.into(),
-            is_folder,
-            files,
-            index,
-            config,
-            weights: Vec::new(),
-            dropped: Vec::new(),
-        };
-        source.join_scales(
-            &all,
-            &block.map_or_else(|| source.config.blocks(), |block| vec![block]),
-        )?;
+        let declared = &block.map_or_else(|| config.blocks(), |block| vec![block]);
+        let [weights, dropped] =
+            Joiner { all: &all, files: &files, config: &config, declared }.join()?;
+        let mut source =
+            Self { path: path.into(), is_folder, files, index, config, weights, dropped };
+        source.assign_kinds();
         Ok(source)
     }
 
-    fn join_scales(&mut self, all: &BTreeMap<String, Stored>, declared: &[Block]) -> Result<()> {
-        let mut parts = BTreeSet::new();
-        for (name, stored) in all {
-            let mut weight = Weight { name: name.clone(), stored: stored.clone(), scale: None };
-            weight.scale = self
-                .scale_of(&weight, all, declared, &mut parts)
-                .map_err(|error| Error::Malformed(format!("{name}: {error}")))?;
-            self.weights.push(weight);
-        }
-        let unscaled: Vec<_> = self
-            .weights
-            .iter()
-            .filter(|weight| weight.is_fp8() && weight.scale.is_none())
-            .collect();
-        if let Some(Weight { name, .. }) = unscaled.iter().find(|weight| weight.module().is_some())
-        {
-            ensure!(
-                self.weights.iter().all(|weight| weight.scale.is_none()),
-                Malformed,
-                "{name}: it is FP8, and others have scales, but there is no {name}_scale or {name}_scale_inv"
-            );
-        }
-        if let [first, ..] = unscaled[..] {
-            log::warn!(
-                "FP8 tensors without a scale are read as they are: {} ({} in all)",
-                first.name,
-                unscaled.len()
-            );
-        }
-        if self.weights.iter().any(Weight::is_fp8) {
-            self.dropped = all
-                .keys()
-                .filter(|name| ACTIVATION_PARTS.contains(&name.rsplit('.').next().unwrap_or(name)))
-                .cloned()
-                .collect();
-        }
-        parts.extend(self.dropped.iter().cloned());
-        self.weights.retain(|weight| !parts.contains(&weight.name));
-        Ok(())
+    /// Whether it has a config, from which a loader builds the modules that its tensors must fit.
+    pub fn has_loader(&self) -> bool {
+        !self.config.model.is_empty()
     }
 
-    /// Adds the names of the tensors that belong to this one to `parts`.
-    fn scale_of(
-        &self,
-        weight: &Weight,
-        all: &BTreeMap<String, Stored>,
-        declared: &[Block],
-        parts: &mut BTreeSet<String>,
-    ) -> Result<Option<(Stored, Block)>> {
-        let (name, stored_type) = (&weight.name, weight.stored.info.dtype);
-        let part = |suffix: &str| all.get_key_value(&format!("{name}{suffix}"));
-        let scales: Vec<_> = SCALE_SUFFIXES.into_iter().filter_map(part).collect();
-        if !weight.is_fp8() {
-            let is_packed =
-                [".weight_packed", ".qweight"].iter().any(|ending| name.ends_with(ending));
-            ensure!(
-                !is_packed && (scales.is_empty() || !name.ends_with("weight")),
-                Malformed,
-                "it is quantized as {stored_type}, which is not FP8"
-            );
-            return Ok(None);
-        }
-        ensure!(
-            part("_g_idx").is_none(),
-            Malformed,
-            "its columns are regrouped, which samebits does not read"
-        );
-        if let Some((zero_name, zero)) = part("_zero_point") {
-            let bytes = self.files[zero.file].1.bytes(&zero.info)?;
-            ensure!(
-                bytes.iter().all(|&byte| byte == 0),
-                Malformed,
-                "its zero point is not zero, which samebits does not read"
-            );
-            parts.insert(zero_name.clone());
-        }
-        let (scale_name, scale) = match scales[..] {
-            [only] => only,
-            [] => {
-                let module = &name[..name.rfind('.').map_or(0, |dot| dot + 1)];
-                let mut siblings = all
-                    .range(module.to_string()..)
-                    .map_while(|(other, _)| other.strip_prefix(module));
-                let is_expected = !self.config.quantization.is_null()
-                    || siblings.any(|leaf| {
-                        leaf.contains("scale") && !leaf.contains('.') && !name.ends_with(leaf)
-                    });
-                ensure!(
-                    !is_expected || !name.ends_with("weight"),
-                    Malformed,
-                    "it is FP8, but there is no {name}_scale or {name}_scale_inv"
-                );
-                return Ok(None);
-            }
-            _ => {
-                return Err(Error::Malformed(
-                    "it has both a _scale and a _scale_inv, which is ambiguous".into(),
-                ));
-            }
-        };
-        let dtype = dtype_of(scale.info.dtype)
-            .filter(|dtype| *dtype == DType::U8 || FLOATS.contains(dtype));
-        ensure!(
-            dtype.is_some(),
-            Malformed,
-            "its scales are {}; expected F32, BF16, F16 or E8M0",
-            scale.info.dtype
-        );
-        // A stack of matrices has one scale for all, or else its own for each.
-        let (stack, shape) =
-            (&weight.shape()[..weight.shape().len().saturating_sub(2)], &scale.info.shape[..]);
-        let shape = if product(shape) == 1 { Some(&[][..]) } else { shape.strip_prefix(stack) };
-        let shape = shape.ok_or_else(|| {
-            Error::Malformed(format!(
-                "its scales are {:?}, and it is {:?}",
-                scale.info.shape,
-                weight.shape()
-            ))
-        })?;
-        parts.insert(scale_name.clone());
-        Ok(Some((
-            scale.clone(),
-            grid::block_of(weight.item(), shape, dtype == Some(DType::U8), declared)?,
-        )))
+    /// The file that holds its largest matrix of f32, bf16 or f16, or else any of its files.
+    pub fn file_of_largest_matrix(&self) -> PathBuf {
+        let matrices = self.weights.iter().filter(|weight| weight.is_matrix() && !weight.is_fp8());
+        // Reversed, so that the first name wins a tie.
+        let largest = matrices.rev().max_by_key(|weight| product(weight.shape()));
+        self.path.join(&self.files[largest.map_or(0, Weight::file)].0)
+    }
+
+    pub(super) fn weight(&self, name: &str) -> Option<&Weight> {
+        let found = self.weights.binary_search_by_key(&name, |weight| &weight.name);
+        found.ok().map(|index| &self.weights[index])
+    }
+
+    /// While these are kept, the files of a tensor are not opened anew for each read.
+    pub(super) fn keep_open(&self, weight: &Weight) -> Result<Vec<Arc<File>>> {
+        let parts =
+            [&weight.stored].into_iter().chain(weight.scale.as_ref().map(|(scale, _)| scale));
+        parts.map(|stored| self.files[stored.file].1.handle()).collect()
     }
 
     /// Some of a tensor's bytes.
@@ -306,6 +183,16 @@ impl Source {
         device.tensor_from_bytes(&bytes, dtype, &[rows.len(), cols])
     }
 
+    /// Some rows as they are stored.
+    pub(super) fn stored_rows(
+        &self,
+        weight: &Weight,
+        rows: Range<usize>,
+        device: &Device,
+    ) -> Result<Tensor> {
+        self.rows(&weight.stored, rows, weight.matrix()[1], device)
+    }
+
     /// The values of some rows, of which there is at least one. FP8 becomes `dtype`, and others stay.
     pub(super) fn values(
         &self,
@@ -316,7 +203,7 @@ impl Source {
     ) -> Result<Tensor> {
         let [item_rows, cols] = weight.item();
         let Some((scale, block)) = &weight.scale else {
-            let values = self.rows(&weight.stored, rows, cols, device)?;
+            let values = self.stored_rows(weight, rows, device)?;
             return if weight.is_fp8() { convert(&values, dtype) } else { Ok(values) };
         };
         let (tiling, mut pieces, mut first) =
@@ -340,7 +227,7 @@ impl Source {
             )?;
             let scales =
                 if scales.dtype() == DType::U8 { scales } else { convert(&scales, DType::F32)? };
-            let codes = self.rows(&weight.stored, first..first + len, cols, device)?;
+            let codes = self.stored_rows(weight, first..first + len, device)?;
             pieces.push(dequantize(
                 &Quantized::new(codes, scales, Block::Tile(tiling.block_rows, tiling.block_cols))?,
                 dtype,

@@ -12,6 +12,10 @@ use super::{Source, Weight};
 const BAND: usize = 1 << 17;
 /// Bands are whole blocks of every scheme.
 const BAND_ROWS: usize = 128;
+/// Bytes that are read at once where they are not converted.
+const PIECE: usize = 256 << 10;
+/// Each job holds a few files open, and a process may have as few as 256.
+const MAX_WORKERS: usize = 48;
 /// What a job holds for each element of its band, at most.
 const BYTES_PER_ELEMENT: usize = 16;
 
@@ -34,6 +38,12 @@ impl Weight {
             .map(move |first| first..rows.min(first + band_rows(cols)))
     }
 
+    /// Ranges of its bytes.
+    pub(super) fn pieces(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        let bytes = self.bytes();
+        (0..bytes).step_by(PIECE).map(move |start| start..bytes.min(start + PIECE))
+    }
+
     pub(super) fn bytes_in(&self, rows: &Range<usize>) -> usize {
         self.bytes() / self.matrix()[0] * rows.len()
     }
@@ -51,7 +61,7 @@ impl Source {
             weight.bands().next().map_or(0, |rows| rows.len() * weight.matrix()[1])
         });
         let workers = (largest(Weight::bytes) / (BYTES_PER_ELEMENT * band).max(1))
-            .clamp(1, rayon::current_num_threads());
+            .clamp(1, rayon::current_num_threads().min(MAX_WORKERS));
         let next = AtomicUsize::new(0);
         let work = |_| {
             let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))

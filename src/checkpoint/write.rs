@@ -1,26 +1,30 @@
 //! Writes a checkpoint with the shards of its source.
 
-use std::fs::{self, File};
+use std::fs::File;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use samebits_core::{Block, DType, Error, Result, Tiling, e8m0_value, ensure};
 use serde_json::{Map, Value, json};
 
-use super::companions::Companions;
 use super::config::{self, QUANTIZATION, VERSION, json_text};
 use super::recode::BandQuantizer;
+use super::request::Settled;
+use super::scales::MARKER_KEYS;
 use super::work::{Watcher, report};
-use super::{Destination, Kind, Selection, Source, Target, Weight};
-use crate::Device;
+use super::{Destination, Request, Source, Split, Target, Weight};
 use crate::file::{Entry, header, stored_type, write_at};
-
-const COPIED_AT_ONCE: usize = 256 << 10;
+use crate::ops::statistics::is_finite;
+use crate::{Device, Tensor, convert};
 
 /// What a checkpoint is to become. Nothing is written until [`Plan::write`].
 #[derive(Debug)]
 pub struct Plan<'a> {
     source: &'a Source,
-    target: Option<Target>,
+    /// The form of its codes, if it gets any.
+    pub target: Option<Target>,
+    /// What speaks against the usual layout, if another was chosen.
+    pub reason: Option<String>,
     /// For each weight, whether it gets the target's codes.
     chosen: Vec<bool>,
     /// The type of FP8 tensors that do not.
@@ -32,50 +36,30 @@ pub struct Plan<'a> {
 pub struct Written {
     /// The size of all tensors.
     pub bytes: usize,
-    /// Converted tensors that have a NaN or an infinity.
+    /// Dequantized tensors that have a NaN or an infinity, as their codes or scales do.
     pub not_finite: Vec<String>,
     /// Files of the source that were not copied.
     pub skipped: Vec<PathBuf>,
 }
 
-fn create(path: &Path) -> Result<File> {
-    fs::create_dir_all(path.parent().unwrap_or(path))?;
-    Ok(File::create(path)?)
+fn infinities(values: &Tensor) -> Result<usize> {
+    Ok(convert(values, DType::F32)?.to_vec::<f32>()?.iter().filter(|x| x.is_infinite()).count())
 }
 
 impl<'a> Plan<'a> {
-    /// To FP8, from anything.
-    pub fn quantize(source: &'a Source, target: Target, selection: &Selection) -> Result<Self> {
-        let plan = Self {
-            source,
-            target: Some(target),
-            chosen: selection.choose(source)?,
-            dtype: source.config.dtype().unwrap_or(DType::Bf16),
-        };
-        let [quantized, _] = plan.quantized_and_left();
-        if quantized.is_empty() {
-            let is_transposing =
-                source.weights.iter().any(|weight| source.kind_of(weight) == Kind::Transposed);
-            let remedy = if is_transposing {
-                "for its Conv1D weights, use --layout fp8 --include 'c_*'"
-            } else {
-                "name matrices with --include"
-            };
-            return Err(Error::Malformed(format!(
-                "there is no linear weight to quantize; {remedy}"
-            ))
-            .in_file(&source.path));
+    /// To FP8, from anything. It refuses what the loader would reject or misread.
+    pub fn quantize(source: &'a Source, request: &Request) -> Result<Self> {
+        let Settled { target, chosen, reason } = request.settle(source)?;
+        let dtype = source.config.dtype().unwrap_or(DType::Bf16);
+        let plan = Self { source, target: Some(target), reason, chosen, dtype };
+        for weight in plan.split().quantized {
+            let name = target.scale_name(&weight.name);
+            if source.weight(&name).is_some() {
+                let why = format!("{name} is a tensor already, so it cannot hold scales");
+                return Err(Error::Malformed(why).in_file(&source.path));
+            }
         }
-        let mut scales = quantized.iter().map(|weight| target.scale_name(&weight.name));
-        match scales.find(|scale| {
-            source.weights.binary_search_by_key(&scale, |weight| &weight.name).is_ok()
-        }) {
-            Some(name) => Err(Error::Malformed(format!(
-                "{name} is a tensor already, so it cannot hold scales"
-            ))
-            .in_file(&source.path)),
-            None => Ok(plan),
-        }
+        Ok(plan)
     }
 
     /// From FP8 to `dtype`: by default the model's own, or else bf16.
@@ -87,7 +71,13 @@ impl<'a> Plan<'a> {
             source.path.display()
         );
         let dtype = dtype.or(source.config.dtype()).unwrap_or(DType::Bf16);
-        Ok(Self { source, target: None, chosen: vec![false; source.weights.len()], dtype })
+        Ok(Self {
+            source,
+            target: None,
+            reason: None,
+            chosen: vec![false; source.weights.len()],
+            dtype,
+        })
     }
 
     fn all(&self) -> impl Iterator<Item = (&'a Weight, Option<Target>)> {
@@ -99,24 +89,8 @@ impl<'a> Plan<'a> {
     }
 
     /// The weights that get codes, and the others.
-    pub fn quantized_and_left(&self) -> [Vec<&'a Weight>; 2] {
-        [true, false].map(|wanted| {
-            self.all()
-                .filter(|(_, target)| target.is_some() == wanted)
-                .map(|(weight, _)| weight)
-                .collect()
-        })
-    }
-
-    /// Whether it writes codes.
-    pub fn is_quantizing(&self) -> bool {
-        self.target.is_some()
-    }
-
-    /// What a known loader would reject or misread, each with the choice that works.
-    pub fn hazards(&self) -> Vec<String> {
-        let [quantized, left] = self.quantized_and_left();
-        self.target.map_or_else(Vec::new, |target| target.hazards(self.source, [&quantized, &left]))
+    pub fn split(&self) -> Split<'a> {
+        Split::new(self.source, &self.chosen)
     }
 
     /// The tensor as it will be stored, and its scales if it has any.
@@ -150,14 +124,17 @@ impl<'a> Plan<'a> {
         device: &Device,
         watcher: Watcher<'_>,
     ) -> Result<bool> {
-        let (source, mut ends, mut is_finite) = (self.source, starts.to_vec(), true);
+        let (source, mut ends, mut all_are_finite) = (self.source, starts.to_vec(), true);
+        let _open = source.keep_open(weight)?;
+        let refuse = |why: String| {
+            Err(Error::Malformed(format!("{} {why}", weight.name)).in_file(&source.path))
+        };
         let mut append = |entry: usize, bytes: &[u8]| {
             write_at(out, ends[entry], bytes).map(|()| ends[entry] += bytes.len() as u64)
         };
         if target.is_none() && !weight.is_fp8() {
-            for start in (0..weight.bytes()).step_by(COPIED_AT_ONCE) {
-                let bytes =
-                    source.bytes(weight, start..weight.bytes().min(start + COPIED_AT_ONCE))?;
+            for piece in weight.pieces() {
+                let bytes = source.bytes(weight, piece)?;
                 append(0, &bytes)?;
                 report(watcher, bytes.len())?;
             }
@@ -173,6 +150,22 @@ impl<'a> Plan<'a> {
                 if target.is_some() { DType::F32 } else { self.dtype },
                 device,
             )?;
+            if !is_finite(&band)? {
+                if target.is_some() {
+                    return refuse("holds a NaN or an infinity, which would spoil its scale; leave it with --exclude. `samebits inspect` lists all such".into());
+                }
+                if infinities(&band)?
+                    > infinities(&source.stored_rows(weight, rows.clone(), device)?)?
+                {
+                    let wider = if self.dtype == DType::F16 {
+                        "; dequantize with --dtype bf16 or f32"
+                    } else {
+                        ""
+                    };
+                    return refuse(format!("has values too large for {}{wider}", self.dtype));
+                }
+                all_are_finite = false;
+            }
             if let Some((quantizer, target)) = quantizer.as_ref().zip(target) {
                 let quantized = quantizer.quantize(&band)?;
                 append(0, &quantized.codes().to_bytes()?)?;
@@ -189,10 +182,9 @@ impl<'a> Plan<'a> {
             } else {
                 append(0, &band.to_bytes()?)?;
             }
-            is_finite &= crate::ops::statistics::is_finite(&band)?;
             report(watcher, weight.bytes_in(&rows))?;
         }
-        Ok(is_finite)
+        Ok(all_are_finite)
     }
 
     fn write_shard(
@@ -210,10 +202,12 @@ impl<'a> Plan<'a> {
             .map(|&(weight, target)| self.entries(weight, target))
             .collect::<Result<Vec<_>>>()?;
         let mut metadata = self.source.files[shard].1.metadata.clone();
-        metadata.retain(|key, _| ![QUANTIZATION, VERSION.0].contains(&&**key));
+        metadata.retain(|key, _| {
+            ![[QUANTIZATION, VERSION.0], MARKER_KEYS].as_flattened().contains(&&**key)
+        });
         metadata.entry("format".into()).or_insert("pt".into());
         // A lone file has no config to say what its blocks are.
-        if !quantization.is_null() && self.source.config.model.is_empty() {
+        if !quantization.is_null() && !self.source.has_loader() {
             metadata.extend([
                 (QUANTIZATION.into(), quantization.to_string()),
                 (VERSION.0.into(), VERSION.1.into()),
@@ -232,6 +226,7 @@ impl<'a> Plan<'a> {
         })?;
         // Last, so that no unfinished file opens.
         write_at(out, 0, &header)?;
+        out.sync_all()?;
         written.not_finite.extend(
             jobs.iter()
                 .zip(finite)
@@ -262,53 +257,46 @@ impl<'a> Plan<'a> {
         device: &Device,
         watcher: Watcher<'_>,
     ) -> Result<Written> {
-        let (source, root, [quantized, left]) =
-            (self.source, destination.unfinished(), self.quantized_and_left());
+        let source = self.source;
         let quantization = self
             .target
-            .map_or(Value::Null, |target| target.quantization_config(source, [&quantized, &left]));
+            .map_or(Value::Null, |target| target.quantization_config(source, &self.split()));
         let (mut written, mut places) = (Written::default(), Map::new());
         for (shard, (name, _)) in source.files.iter().enumerate() {
-            let out = create(&if source.is_folder { root.join(name) } else { root.clone() })?;
+            let out = destination.create(source, Path::new(name))?;
             let entries =
                 self.write_shard(shard, &quantization, &out, device, watcher, &mut written)?;
             places.extend(entries.into_iter().map(|entry| (entry.name, json!(name))));
         }
-        if !source.is_folder {
-            return Ok(written);
-        }
+        written.skipped = destination.companions.skipped.clone();
 
-        let own: Vec<_> = source
-            .files
-            .iter()
-            .map(|(name, _)| &name[..])
-            .chain(source.index.as_deref())
-            .chain([config::FILE])
-            .collect();
-        let companions = Companions::find(&source.path, &own)?;
-        for name in companions.copied {
-            let (from, mut out) = (source.path.join(&name), create(&root.join(name))?);
-            std::io::copy(
-                &mut File::open(&from).map_err(|error| Error::from(error).in_file(&from))?,
-                &mut out,
-            )?;
-        }
-        written.skipped = companions.skipped;
-        let index = [
-            ("metadata".into(), json!({ "total_size": written.bytes })),
-            ("weight_map".into(), places.into()),
-        ];
         let mut config = source.config.clone();
         match quantization {
             Value::Null => config.set_dtype(self.dtype),
             quantization => drop(config.model.insert(QUANTIZATION.into(), quantization)),
         }
-        let config = (!source.config.model.is_empty()).then_some((config::FILE, config.model));
-        for (name, object) in
-            source.index.as_deref().zip(Some(Map::from_iter(index))).into_iter().chain(config)
-        {
-            let out = create(&root.join(name))?;
-            write_at(&out, 0, json_text(object).as_bytes())?;
+        let index = [
+            ("metadata".into(), json!({ "total_size": written.bytes })),
+            ("weight_map".into(), places.into()),
+        ];
+        let objects = [
+            source.index.as_deref().zip(Some(Map::from_iter(index))),
+            source.has_loader().then_some((config::FILE, config.model)),
+            Some(config::PARAMS).zip(config.params),
+        ];
+        let mut copied = destination.companions.copied.clone();
+        for (name, object) in objects.into_iter().flatten() {
+            copied.remove(Path::new(name));
+            let mut out = destination.create(source, Path::new(name))?;
+            out.write_all(json_text(object).as_bytes())?;
+            out.sync_all()?;
+        }
+        for name in copied {
+            let (from, mut out) = (source.path.join(&name), destination.create(source, &name)?);
+            let mut file = File::open(&from).map_err(|error| Error::from(error).in_file(&from))?;
+            std::io::copy(&mut file, &mut out)?;
+            out.sync_all()?;
+            report(watcher, 0)?;
         }
         report(watcher, 0).map(|()| written)
     }

@@ -10,6 +10,7 @@ use serde_json::json;
 
 use super::{Backends, Status, terminal};
 use crate::Device;
+use crate::checkpoint::Source;
 use crate::demo::{DEFAULT_SHAPE, Step, TOKENS};
 
 /// Past this many weights the scalar reference is slow, so it runs only if it is named.
@@ -17,7 +18,7 @@ const LARGEST_FOR_REFERENCE: usize = 1 << 23;
 
 #[derive(Args)]
 pub(super) struct Options {
-    /// A safetensors file, whose largest matrix becomes the output layer
+    /// A safetensors file or a model folder, whose largest matrix becomes the output layer
     #[arg(long, value_name = "FILE")]
     weights: Option<PathBuf>,
     #[command(flatten)]
@@ -37,6 +38,9 @@ struct Run {
 
 pub(super) fn run(options: &Options) -> Result<Status> {
     let (step, weight) = match &options.weights {
+        Some(folder) if folder.is_dir() => {
+            Step::from_file(&Source::open(folder, None)?.file_of_largest_matrix())?
+        }
         Some(path) => Step::from_file(path)?,
         None => (Step::generated(DEFAULT_SHAPE), "a generated weight".into()),
     };

@@ -2,9 +2,11 @@
 
 use std::fmt;
 
+use safetensors::tensor::TensorInfo;
+use samebits_core::op::FLOATS;
 use samebits_core::{DType, Encoding};
 
-use crate::file::HostTensor;
+use crate::file::{HostTensor, dtype_of};
 
 /// A tensor to compare, of any type that a file can hold.
 #[derive(Debug, Clone)]
@@ -33,7 +35,33 @@ impl<'a> From<&'a HostTensor> for Elements<'a> {
     }
 }
 
-impl Elements<'_> {
+impl<'a> Elements<'a> {
+    /// Some or all bytes of a file's tensor.
+    pub fn stored(entry: &TensorInfo, bytes: &'a [u8]) -> Self {
+        let dtype = dtype_of(entry.dtype);
+        let type_name =
+            dtype.map_or_else(|| entry.dtype.to_string().to_lowercase(), |dtype| dtype.to_string());
+        match entry.dtype.bitsize() / 8 {
+            // Elements smaller than a byte are compared as the bytes that hold them.
+            0 => {
+                let type_name = format!("{type_name} {:?} in bytes", entry.shape);
+                let shape = vec![entry.data_offsets.1 - entry.data_offsets.0];
+                Self { dtype, type_name, size: 1, shape, bytes }
+            }
+            size => Self { dtype, type_name, size, shape: entry.shape.clone(), bytes },
+        }
+    }
+
+    /// Their values, if they are floats of 16 bits or more. FP8 codes say little without their scales.
+    pub fn values(&self) -> Option<impl Iterator<Item = f64>> {
+        let dtype = self.dtype.filter(|dtype| *dtype == DType::F64 || FLOATS.contains(dtype))?;
+        Some(self.bits().map(move |bits| match dtype {
+            DType::F64 => f64::from_bits(bits),
+            DType::F32 => f32::from_bits(bits as u32).into(),
+            _ => Encoding::of(dtype).decode(bits as u32),
+        }))
+    }
+
     fn bits(&self) -> impl Iterator<Item = u64> {
         let little_endian =
             |bytes: &[u8]| bytes.iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte));
@@ -82,38 +110,55 @@ pub enum Difference {
 impl Difference {
     /// `None` if they are the same. Bytes may stand for FP8 codes.
     pub fn between(left: Elements<'_>, right: Elements<'_>) -> Option<Self> {
-        let (typed, same_type) = match (left.dtype, right.dtype) {
-            (Some(DType::U8), Some(DType::Fp8(_))) => (&right, true),
-            (Some(DType::Fp8(_)), Some(DType::U8)) => (&left, true),
-            _ => (&left, left.type_name == right.type_name),
+        let is_alike = match (left.dtype, right.dtype) {
+            (Some(DType::U8), Some(DType::Fp8(_))) | (Some(DType::Fp8(_)), Some(DType::U8)) => true,
+            _ => left.type_name == right.type_name,
         };
-        if !same_type || left.shape != right.shape {
+        if !is_alike || left.shape != right.shape {
             return Some(Self::Kind(
                 [&left, &right].map(|side| format!("{} {:?}", side.type_name, side.shape)),
             ));
         }
-        if left.bytes == right.bytes {
-            return None;
+        let mut tally = Tally::default();
+        tally.add(&left, &right);
+        tally.difference(&left.shape)
+    }
+}
+
+/// Finds a [`Difference`] in tensors of one type that come piece by piece.
+#[derive(Debug, Default)]
+pub struct Tally {
+    count: usize,
+    total: usize,
+    /// Its index, its bit patterns and their distance.
+    first: Option<(usize, [String; 2], Option<u128>)>,
+    max_ulps: Option<u128>,
+}
+
+impl Tally {
+    /// Takes in the next piece of each.
+    pub fn add(&mut self, left: &Elements<'_>, right: &Elements<'_>) {
+        let typed = if left.dtype == Some(DType::U8) { right } else { left };
+        if left.bytes != right.bytes {
+            let pairs = left.bits().zip(right.bits()).enumerate();
+            for (index, (a, b)) in pairs.filter(|(_, (a, b))| a != b) {
+                let ulps = typed.rank(a).zip(typed.rank(b)).map(|(a, b)| a.abs_diff(b));
+                let hex = |bits| format!("0x{bits:0digits$X}", digits = 2 * left.size);
+                self.first.get_or_insert_with(|| (self.total + index, [a, b].map(hex), ulps));
+                (self.count, self.max_ulps) = (self.count + 1, self.max_ulps.max(ulps));
+            }
         }
-        let ulps = |a, b| Some(typed.rank(a)?.abs_diff(typed.rank(b)?));
-        let mut differing =
-            left.bits().zip(right.bits()).enumerate().filter(|(_, (a, b))| a != b).peekable();
-        let &(mut index, (a, b)) = differing.peek()?;
-        let (count, max_ulps) = differing
-            .fold((0, None), |(count, largest), (_, (a, b))| (count + 1, ulps(a, b).max(largest)));
-        let mut position = vec![0; left.shape.len()];
-        for (coordinate, len) in position.iter_mut().zip(&left.shape).rev() {
+        self.total += left.bytes.len() / left.size;
+    }
+
+    /// `None` if all pieces were the same.
+    pub fn difference(self, shape: &[usize]) -> Option<Difference> {
+        let Self { count, total, first, max_ulps } = self;
+        let ((mut index, bits, ulps), mut position) = (first?, vec![0; shape.len()]);
+        for (coordinate, len) in position.iter_mut().zip(shape).rev() {
             (*coordinate, index) = (index % len, index / len);
         }
-        let bits = [a, b].map(|bits| format!("0x{bits:0digits$X}", digits = 2 * left.size));
-        Some(Self::Elements {
-            count,
-            total: left.bytes.len() / left.size,
-            position,
-            bits,
-            ulps: ulps(a, b),
-            max_ulps,
-        })
+        Some(Difference::Elements { count, total, position, bits, ulps, max_ulps })
     }
 }
 

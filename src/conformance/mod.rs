@@ -11,7 +11,7 @@ use std::fmt;
 use samebits_core::{Error, Random, Result};
 
 pub use self::cases::{large_cases, random_case, suite};
-pub use self::difference::{Difference, Elements};
+pub use self::difference::{Difference, Elements, Tally};
 use crate::Device;
 use crate::case::Case;
 use crate::file::Tensors;

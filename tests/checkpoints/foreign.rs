@@ -60,6 +60,8 @@ fn both_scale_names_and_every_kind_of_grid() {
         (&[576, 576], grid(DType::F32, &[5, 5]), [128, 128]),
         (&[576, 576], grid(DType::F32, &[9, 9]), [64, 64]),
         (&[576, 576], grid(DType::F32, &[6, 6]), [96, 96]),
+        (&[576, 576], grid(DType::F32, &[5, 1, 5, 1]), [128, 128]),
+        (&[192, 576], grid(DType::F32, &[576]), [WHOLE, 1]),
         (&[192, 576], grid(DType::F32, &[2, 5]), [128, 128]),
         (&[30, 40], grid(DType::U8, &[30, 2]), [1, 32]),
         (&[3, 200, 300], grid(DType::F32, &[3, 2, 3]), [128, 128]),
@@ -85,6 +87,106 @@ fn both_scale_names_and_every_kind_of_grid() {
             );
             assert_read(&folder, "out", &fp8(shape), &scale, block);
         }
+    }
+}
+
+fn marker(text: &str) -> HostTensor {
+    HostTensor::new(text.as_bytes(), &[text.len()])
+}
+
+#[test]
+fn the_names_of_deepseek_comfyui_and_mistral() {
+    let (folder, codes, one) = (Folder::new(), fp8(&[256, 256]), grid(DType::F32, &[]));
+    let plain = marker(r#"{"format": "float8_e4m3fn", "full_precision_matrix_mult": true}"#);
+    for (name, scale, block, other) in [
+        ("fc.scale", grid(DType::U8, &[2, 2]), 128, ("fc.input_scale", &one)),
+        ("fc.scale_weight", one.clone(), 256, ("scaled_fp8", &fp8(&[2]))),
+        ("fc.scale_weight", one.clone(), 256, ("fc.scale_input", &one)),
+        ("fc.weight_scale", one.clone(), 256, ("fc.comfy_quant", &plain)),
+        ("fc.qscale_weight", grid(DType::Bf16, &[1]), 256, ("fc.qscale_act", &one)),
+    ] {
+        save(&folder, "in", &[("fc.weight", &codes), (name, &scale), other]);
+        assert_eq!(done(&folder, "dequantize in -o out --force --dtype f32").err, "");
+        assert_read(&folder, "out", &codes, &scale, [block; 2]);
+    }
+}
+
+#[test]
+fn the_stacked_experts_of_modelopt() {
+    let folder = Folder::new();
+    let ones = |shape: &[usize]| HostTensor {
+        dtype: Format::E4m3.into(),
+        ..HostTensor::new(&vec![0x38u8; shape.iter().product()], shape)
+    };
+    let dequantize = |codes: &HostTensor, scale: &HostTensor| {
+        let input = ("experts.up_input_scale", &HostTensor::new(&[1f32], &[]));
+        save(&folder, "in", &[("experts.up", codes), ("experts.up_weight_scale", scale), input]);
+        folder.run("dequantize in -o out --force --dtype f32")
+    };
+    for (scale, expected) in [
+        (HostTensor::new(&[2f32], &[]), [2f32; 6]),
+        (HostTensor::new(&[2f32, 3.0], &[1, 2]), [2.0, 3.0, 2.0, 3.0, 2.0, 3.0]),
+    ] {
+        assert_eq!(dequantize(&ones(&[1, 3, 2]), &scale).status, 0);
+        assert_eq!(folder.load("out", "experts.up").2, bytemuck::cast_slice::<f32, u8>(&expected));
+        assert_eq!(names_in(&folder, "out"), ["experts.up"]);
+    }
+    dequantize(&ones(&[1, 2, 2]), &HostTensor::new(&[2f32, 3.0], &[1, 2]))
+        .assert_refused(&["ambiguous"]);
+}
+
+#[test]
+fn an_unknown_marker_is_never_ignored() {
+    let (folder, codes, scale) = (Folder::new(), fp8(&[128, 256]), grid(DType::U8, &[128, 8]));
+    for text in
+        [r#"{"format":"mxfp8"}"#, r#"{"format":"float8_e4m3fn","convrot":true}"#, "{}", "rot13"]
+    {
+        save(
+            &folder,
+            "in",
+            &[
+                ("fc.weight", &codes),
+                ("fc.weight_scale", &scale),
+                ("fc.comfy_quant", &marker(text)),
+            ],
+        );
+        folder.run("dequantize in -o out").assert_refused(&["fc.comfy_quant"]);
+    }
+    for (key, value) in [
+        ("_quantization_metadata", r#"{"layers":{"fc":{"format":"mxfp8"}}}"#),
+        ("quant_format", "mxfp8"),
+        ("quantization_config", r#"{"quant_method":"fp8","is_swizzled":true}"#),
+        ("quantization_config", "mxfp8"),
+    ] {
+        let tensors =
+            [("fc.weight", Dtype::F8_E4M3, &codes), ("fc.weight_scale", Dtype::U8, &scale)];
+        let tensors = tensors
+            .map(|(name, dtype, tensor)| (name, dtype, &tensor.shape[..], &tensor.bytes[..]));
+        folder.save("in", &format!("{key}={value}"), &tensors);
+        folder.run("dequantize in -o out").assert_refused(&[key]);
+    }
+}
+
+#[test]
+fn only_the_activation_scales_that_a_config_declares_are_dropped() {
+    let (folder, one, vector) = (Folder::new(), grid(DType::F32, &[]), grid(DType::F32, &[4]));
+    let learned = [("attn.q_scale", &vector), ("fc.weight", &fp8(&[4, 4]))];
+    let scales = [("attn.k_scale", &one), ("fc.input_scale", &one), ("fc.weight_scale", &one)];
+    save(&folder, "in/model.safetensors", &[&learned[..], &scales].concat());
+    for (quantization, kept) in [
+        (
+            json!({ "activation_scheme": "static", "kv_cache_scheme": "static" }),
+            &["attn.q_scale", "fc.weight"][..],
+        ),
+        (json!({ "activation_scheme": "static" }), &["attn.k_scale", "attn.q_scale", "fc.weight"]),
+        (
+            json!({ "activation_scheme": "dynamic" }),
+            &["attn.k_scale", "attn.q_scale", "fc.input_scale", "fc.weight"],
+        ),
+    ] {
+        write(&folder, "in/config.json", json!({ "quantization_config": quantization }));
+        done(&folder, "dequantize in -o out --force");
+        assert_eq!(names_in(&folder, "out/model.safetensors"), kept);
     }
 }
 
@@ -127,13 +229,28 @@ fn what_is_more_than_codes_times_scales_is_refused() {
     for (tensors, message) in [
         (
             &[("fc.weight", &codes), ("fc.weight_scale", &one), ("fc.weight_scale_inv", &one)][..],
-            "both a _scale and a _scale_inv",
+            "both fc.weight_scale_inv and fc.weight_scale",
         ),
         (
             &[("fc.weight", &codes), ("fc.weight_scale", &one), ("fc.weight_zero_point", &one)],
             "zero point is not zero",
         ),
-        (&[("fc.weight", &codes), ("fc.scale_weight", &one)], "there is no fc.weight_scale"),
+        (&[("fc.weight", &codes), ("fc.w_scales", &one)], "what fc.w_scales does"),
+        (&[("fc.weight", &codes), ("scales.fc.weight", &one)], "what scales.fc.weight does"),
+        (&[("experts.up", &codes), ("experts.up_descale", &one)], "what experts.up_descale does"),
+        (
+            &[("fc.weight", &codes), ("fc.weight_scale", &one), ("fc.weight_scale_2", &one)],
+            "what fc.weight_scale_2 does",
+        ),
+        (
+            &[("fc.weight", &codes), ("fc.weight_scale", &one), ("fc.pre_quant_scale", &one)],
+            "what fc.pre_quant_scale does",
+        ),
+        (
+            &[("fc.weight", &codes), ("fc.weight_scale", &one), ("fc.order", &bytes)],
+            "what fc.order does",
+        ),
+        (&[("fc.weight", &bytes), ("fc.scale", &one), ("other.weight", &codes)], "not FP8"),
         (
             &[("fc.weight", &codes), ("fc.weight_scale", &grid(DType::F32, &[3, 3]))],
             "no usual block",

@@ -72,5 +72,41 @@ fn its_figures_equal_f64_arithmetic_and_the_worst_come_first() {
             .values()
             .all(|loss| loss["clip"] == 0.0)
     );
-    assert!(done(&folder, "quantize in -o out --scheme row").err.ends_with("scale: c.weight\n"));
+}
+
+#[test]
+fn linear_weights_come_first_and_each_scheme_has_their_total() {
+    let (folder, ones) = (model(), HostTensor::new(&[1f32; 64], &[2, 32]));
+    let report = done(&folder, "inspect model --json").json();
+    let is_linear = |tensor: &Value| tensor["quantized_by_default"] == true;
+    assert!(report["tensors"].as_array().unwrap()[..2].iter().all(is_linear));
+    for scheme in ["tensor", "row", "block128", "mxfp8"] {
+        done(&folder, &format!("quantize model -o out --force --scheme {scheme}"));
+        let written = read_json(&folder, &format!("out/{INDEX}"));
+        assert_eq!(report["totals"][scheme]["bytes"], written["metadata"]["total_size"]);
+    }
+
+    // An exact tensor adds its signal, and no noise.
+    let noisy = bell(DType::F32, &[2, 32]);
+    save(&folder, "in", &[("a.weight", &ones), ("b.weight", &noisy), ("norm.weight", &noisy)]);
+    let report = done(&folder, "inspect in --json").json();
+    let signal: f64 = common::doubles(&noisy).iter().map(|x| x * x).sum();
+    let own = report["tensors"][0]["schemes"]["mxfp8"]["snr_db"].as_f64().unwrap();
+    let total = report["totals"]["mxfp8"]["snr_db"].as_f64().unwrap();
+    assert!((total - own - 10.0 * (1.0 + 64.0 / signal).log10()).abs() < 1e-9);
+    let table = done(&folder, "inspect in").out;
+    assert!(
+        table
+            .lines()
+            .any(|line| line.starts_with("total") && line.contains(&format!("{total:.1}")))
+    );
+}
+
+#[test]
+fn a_mixture_of_18000_tensors_gets_a_row_each() {
+    let (folder, weight) = (Folder::new(), bell(DType::F32, &[1, 4]));
+    let names: Vec<_> = (0..18_000).map(|expert| format!("experts.{expert}.w1.weight")).collect();
+    save(&folder, "in", &Vec::from_iter(names.iter().map(|name| (&name[..], &weight))));
+    let table = done(&folder, "inspect in").out;
+    assert_eq!(table.lines().filter(|line| line.starts_with("experts.")).count(), names.len());
 }

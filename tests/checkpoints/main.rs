@@ -3,8 +3,11 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod companions;
+mod diff;
 mod foreign;
 mod inspect;
+mod loaders;
 mod quantize;
 mod refusals;
 #[cfg(unix)]

@@ -109,7 +109,7 @@ fn a_folder_gets_its_config_index_and_small_files() {
         "left output heads: lm_head.weight\n",
         "left routers: model.layers.0.mlp.gate.weight\n",
         "left norms: model.norm.weight\n",
-        "did not copy: onnx/model.onnx, pytorch_model.bin\n",
+        "did not copy: onnx, pytorch_model.bin\n",
     ] {
         assert!(ran.out.contains(line), "{}", ran.out);
     }
@@ -136,7 +136,7 @@ fn include_and_exclude_change_what_is_quantized_and_ignored() {
             .join(",")
             .replace("model.", "")
     };
-    assert_eq!(ignored("--include lm_head --include *.gate"), "embed_tokens");
+    assert_eq!(ignored("--include lm_head"), "embed_tokens,layers.0.mlp.gate");
     assert_eq!(
         ignored("--include * --exclude layers.0 --exclude embed"),
         "embed_tokens,layers.0.mlp.gate,layers.0.mlp.up_proj"
@@ -157,86 +157,69 @@ fn include_and_exclude_change_what_is_quantized_and_ignored() {
 }
 
 #[test]
-fn what_a_loader_would_misread_is_said_with_the_remedy() {
-    let folder = model();
-    let warning =
-        |flags: &str| done(&folder, &format!("quantize model -o out --force --scheme {flags}")).err;
-    let ragged = warning("block128 --layout fp8");
-    assert!(
-        ["misreads", "[700, 576] (1 in all)", "use --layout compressed-tensors"]
-            .iter()
-            .all(|part| ragged.contains(part)),
-        "{ragged}"
-    );
-    assert_eq!(warning("block128 --layout fp8 --exclude up_proj"), "");
-    assert!(warning("row --layout fp8").contains("cannot declare row scales"));
-
-    save(
-        &folder,
-        "gpt2/model.safetensors",
-        &[
-            ("h.0.attn.c_attn.weight", &bell(DType::F16, &[8, 24])),
-            ("wte.weight", &bell(DType::F16, &[9, 8])),
-        ],
-    );
-    write(&folder, "gpt2/config.json", json!({ "model_type": "gpt2" }));
-    folder.run("quantize gpt2 -o other --scheme row").assert_refused(&["Conv1D", "--layout fp8"]);
-    let warnings = done(&folder, "quantize gpt2 -o other --scheme mxfp8 --include *").err;
-    assert!(
-        ["ignores the scales of a Conv1D", "tied", "32 does not divide"]
-            .iter()
-            .all(|part| warnings.contains(part)),
-        "{warnings}"
-    );
-}
-
-#[test]
-fn what_a_loader_would_misread_in_a_mixture_of_experts_is_said() {
-    let (folder, matrix, stack) =
-        (Folder::new(), bell(DType::F32, &[8, 32]), bell(DType::F32, &[2, 8, 32]));
-    let names = [
-        "mlp.experts.0.up_proj.weight",
-        "mlp.experts.1.up_proj.weight",
-        "mlp.gate.weight",
-        "mlp.experts.bias",
-    ];
-    let mut tensors = names.map(|name| (name, &matrix)).to_vec();
-    tensors.push(("moe.experts.down_proj", &stack));
-    save(&folder, "moe/model.safetensors", &tensors);
-    write(&folder, "moe/2_Dense/model.safetensors", "another layer");
-    write(&folder, "moe/config.json", json!({ "model_type": "moe" }));
-    let run = |flags: &str| done(&folder, &format!("quantize moe -o out --force --scheme {flags}"));
-    let plain = run("row");
-    assert!(
-        plain.err.is_empty() && plain.out.contains("stacked in one tensor: moe.experts.down_proj")
-    );
-    assert!(folder.path("out/2_Dense/model.safetensors").exists());
-    for (flags, warning) in [
-        ("mxfp8", "fails on an expert"),
-        ("row --exclude experts.0", "only some experts"),
-        ("row --include gate", "drops the scales"),
-        ("row --include bias", "drops the scales"),
-    ] {
-        assert!(run(flags).err.contains(warning), "{flags}");
+fn a_weight_that_is_not_finite_is_refused() {
+    let folder = Folder::new();
+    for spoiler in [f32::INFINITY, f32::NAN] {
+        let (spoilt, fine) =
+            (HostTensor::new(&[0.001, spoiler], &[1, 2]), bell(DType::F32, &[2, 2]));
+        save(&folder, "in", &[("a.weight", &fine), ("b.weight", &spoilt)]);
+        for scheme in ["tensor", "mxfp8"] {
+            let ran = folder.run(&format!("quantize in -o out --scheme {scheme}"));
+            ran.assert_refused(&["b.weight holds a NaN or an infinity"]);
+            assert_eq!(folder.list(""), ["in"]);
+        }
     }
+    done(&folder, "quantize in -o out --scheme tensor --exclude b");
 }
 
 #[test]
-fn dequantizing_tells_of_overflow_and_of_a_lost_scale() {
+fn dequantizing_refuses_overflow_and_a_lost_scale() {
     let (folder, scale) = (Folder::new(), HostTensor::new(&[1000f32], &[]));
     let codes = HostTensor {
         dtype: DType::Fp8(samebits::Format::E4m3),
-        ..HostTensor::new(&[0x7Eu8; 4], &[2, 2])
+        ..HostTensor::new(&[0x7Eu8, 0x7F], &[1, 2])
     };
     let tensors = [("a.weight", &codes), ("a.weight_scale", &scale), ("b.weight", &codes)];
     save(&folder, "large", &tensors[..2]);
-    assert!(
-        done(&folder, "dequantize large -o f16 --dtype f16")
-            .err
-            .contains("too large for f16: a.weight")
-    );
+    folder
+        .run("dequantize large -o out --dtype f16")
+        .assert_refused(&["a.weight", "too large for f16"]);
+    assert_eq!(folder.list(""), ["large"]);
+    // A NaN that was stored is the tensor's own value.
+    assert!(done(&folder, "dequantize large -o wide").err.contains("NaN"));
     save(&folder, "lost", &tensors);
     folder.run("dequantize lost -o out").assert_refused(&["no b.weight_scale"]);
+}
+
+#[test]
+fn learned_scales_survive_both_ways() {
+    let (folder, vector, one) = (Folder::new(), bell(DType::F32, &[32]), bell(DType::F32, &[1]));
+    let matrix = bell(DType::F32, &[32, 32]);
+    let learned = [
+        ("attn.k_scale", &vector),
+        ("attn.q_proj.output_scale", &one),
+        ("attn.q_proj.scale", &vector),
+        ("attn.q_scale", &vector),
+        ("attn.v_scale", &one),
+    ];
+    save(
+        &folder,
+        "model/model.safetensors",
+        &[&learned[..], &[("attn.q_proj.weight", &matrix)]].concat(),
+    );
+    write(&folder, "model/config.json", json!({ "model_type": "new" }));
+    for (source, file) in [("model", "/model.safetensors"), ("model/model.safetensors", "")] {
+        for flags in ["", " --loader vllm", " --loader vllm --layout fp8"] {
+            let [there, back] = ["there", "back"].map(|name| format!("{name}{}", file.len()));
+            done(&folder, &format!("quantize {source} -o {there} --force --scheme tensor{flags}"));
+            done(&folder, &format!("dequantize {there} -o {back} --force"));
+            for (name, tensor) in learned {
+                assert_eq!(folder.load(&format!("{back}{file}"), name).2, tensor.bytes);
+            }
+        }
+    }
+    let ran = folder.run("quantize model -o other --scheme tensor --layout fp8");
+    ran.assert_refused(&["loses a parameter named scale", "attn.q_proj.scale"]);
 }
 
 #[test]

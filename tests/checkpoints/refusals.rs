@@ -67,8 +67,25 @@ fn each_kind_of_damage_has_its_own_message() {
 #[test]
 fn nothing_is_replaced_without_force_and_the_source_never() {
     let folder = model();
-    write(&folder, "out/notes.txt", "mine");
-    write(&folder, "out/old.safetensors", "");
+    for model in ["out", "project", "study"] {
+        for name in ["config.json", "model.safetensors", "merges.txt", ".DS_Store"] {
+            write(&folder, &format!("{model}/{name}"), r#"{"model_type": "old"}"#);
+        }
+    }
+    for name in [
+        "project/checkpoint-500/config.json",
+        "project/train.py",
+        "project/.git/HEAD",
+        "lone/a.safetensors",
+        "study/modeling_idea.py",
+        "study/params.json",
+        "study/topics.model",
+    ] {
+        write(&folder, name, "mine");
+    }
+    for name in ["a.safetensors", "b.safetensors", "c.safetensors", "thesis.docx"] {
+        write(&folder, &format!("loose/{name}"), "mine");
+    }
     write(&folder, "papers/thesis.txt", "mine");
     write(&folder, "home/stray.safetensors", "");
     write(&folder, "home/letters/1.txt", "mine");
@@ -80,10 +97,15 @@ fn nothing_is_replaced_without_force_and_the_source_never() {
         ("model/fp8", "the source is never changed"),
         (". --force", "the source is never changed"),
         ("home --force", "not one model"),
+        ("project", "it holds .git, checkpoint-500, train.py"),
+        ("project --force", "not one model"),
+        ("study --force", "it holds modeling_idea.py, params.json, topics.model"),
+        ("loose --force", "not one model"),
+        ("lone --force", "not one model"),
         ("papers", "not one model"),
         ("papers --force", "not one model"),
-        ("out/notes.txt --force", "not a folder"),
-        ("out/notes.txt/below", "out/notes.txt/below"),
+        ("out/merges.txt --force", "not a folder"),
+        ("out/merges.txt/below", "out/merges.txt/below"),
     ] {
         folder
             .run(&format!("quantize model --scheme row -o {destination}"))
@@ -92,10 +114,19 @@ fn nothing_is_replaced_without_force_and_the_source_never() {
     folder
         .run(&format!("quantize model/{} --scheme row -o new/", SHARDS[0]))
         .assert_refused(&["names a folder"]);
+    folder
+        .run(&format!("quantize model/{} --scheme row -o loose/thesis.docx --force", SHARDS[0]))
+        .assert_refused(&["not a file of weights"]);
+    let mut inside = std::process::Command::new(env!("CARGO_BIN_EXE_samebits"));
+    inside
+        .current_dir(folder.path("out"))
+        .args("quantize ../model --scheme row -o . --force".split(' '));
+    assert!(
+        String::from_utf8_lossy(&inside.output().unwrap().stderr)
+            .contains("holds the working folder")
+    );
     assert!(contents(&folder, ".") == before);
     done(&folder, "quantize model --scheme row -o out --force");
-    assert!(
-        !folder.path("out/notes.txt").exists()
-            && folder.list("") == ["home", "model", "out", "papers"]
-    );
+    assert_eq!(folder.list("out"), ["config.json", SHARDS[0], SHARDS[1], INDEX, "tokenizer.json"]);
+    assert!(folder.list("").iter().all(|name| !name.starts_with('.')));
 }

@@ -6,12 +6,13 @@ use samebits_core::{DType, Result};
 
 use super::workloads::{Group, Job, bell};
 use crate::Device;
-use crate::checkpoint::{Destination, Layout, Plan, SchemeName, Selection, Source, Target};
+use crate::checkpoint::{Destination, Plan, Request, SchemeName, Source};
 use crate::file::{self, Metadata};
 
 const WEIGHTS: usize = 64;
 
-/// On `cpu` alone, which is where the command runs by default. Both sides remove what they have written.
+/// On `cpu` alone, which is where the command runs by default. Both sides flush what they have written,
+/// and remove it.
 pub(super) fn group(device: &Device, size: usize) -> Result<Option<Group>> {
     if device.info().name != "cpu" {
         return Ok(None);
@@ -25,17 +26,15 @@ pub(super) fn group(device: &Device, size: usize) -> Result<Option<Group>> {
         Job::new(name, move || {
             let [from, to] = ["source", "output"].map(|name| folder.path().join(name));
             if let Some(scheme) = scheme {
-                let (source, target) = (
-                    Source::open(&from, None)?,
-                    Target { scheme: scheme.scheme(None), layout: Layout::CompressedTensors },
-                );
-                Plan::quantize(&source, target, &Selection::default())?.write(
+                let source = Source::open(&from, None)?;
+                Plan::quantize(&source, &Request::new(scheme))?.write(
                     Destination::claim(&to, &source, false)?,
                     &device,
                     &|_| true,
                 )?;
             } else {
                 std::fs::copy(&from, &to)?;
+                std::fs::File::options().write(true).open(&to)?.sync_all()?;
             }
             Ok(std::fs::remove_file(to)?)
         })

@@ -1,11 +1,12 @@
 //! `samebits inspect`.
 
 use clap::Args;
+use indicatif::HumanBytes;
 use samebits_core::{Result, ensure};
 use serde_json::{Map, Value, json};
 
-use super::{Input, with_progress};
-use crate::checkpoint::{Kind, Loss, Quality, SchemeName, Source, measure};
+use super::{Input, total_bytes, with_progress};
+use crate::checkpoint::{Kind, Loss, Quality, SchemeName, measure};
 use crate::cli::{Status, terminal};
 
 #[derive(Args)]
@@ -20,21 +21,23 @@ pub(in crate::cli) struct Options {
     json: bool,
 }
 
-fn as_json(source: &Source, Quality { weight, nans, infinities, losses }: &Quality<'_>) -> Value {
-    let loss = |(name, loss): (&SchemeName, &Loss)| {
-        (
-            name.to_string(),
-            json!({ "snr_db": loss.snr, "underflow": loss.underflow, "clip": loss.clip }),
-        )
-    };
+fn loss_as_json(loss: &Loss) -> Value {
+    json!({ "snr_db": loss.snr(), "underflow": loss.underflow(), "clip": loss.clip() })
+}
+
+fn by_scheme(values: impl Iterator<Item = Value>) -> Map<String, Value> {
+    SchemeName::ALL.iter().map(SchemeName::to_string).zip(values).collect()
+}
+
+fn as_json(Quality { weight, nans, infinities, losses }: &Quality<'_>) -> Value {
     json!({
         "name": weight.name,
         "dtype": weight.dtype().map(|dtype| dtype.to_string()),
         "shape": weight.shape(),
-        "quantized_by_default": source.kind_of(weight) == Kind::Linear,
+        "quantized_by_default": weight.kind == Kind::Linear,
         "nan": nans,
         "inf": infinities,
-        "schemes": SchemeName::ALL.iter().zip(losses).map(loss).collect::<Map<_, _>>(),
+        "schemes": by_scheme(losses.iter().map(loss_as_json)),
     })
 }
 
@@ -47,35 +50,25 @@ fn percent(share: f64) -> String {
     }
 }
 
-fn as_row(
-    source: &Source,
-    Quality { weight, nans, infinities, losses }: &Quality<'_>,
-) -> [String; 7] {
-    let cell = |index: usize| {
-        let Loss { snr, underflow, clip } = losses[index];
-        format!(
-            "{:>5} {:>6} {:>5}",
-            if snr == f64::INFINITY { "exact".into() } else { format!("{snr:.1}") },
-            percent(underflow),
-            percent(clip)
-        )
-    };
+fn as_cell(loss: &Loss) -> String {
+    let snr =
+        if loss.snr() == f64::INFINITY { "exact".into() } else { format!("{:.1}", loss.snr()) };
+    format!("{snr:>5} {:>6} {:>5}", percent(loss.underflow()), percent(loss.clip()))
+}
+
+fn row(name: String, shape: String, cell: impl Fn(usize) -> String, note: String) -> [String; 7] {
+    [name, shape, cell(0), cell(1), cell(2), cell(3), note]
+}
+
+fn as_row(Quality { weight, nans, infinities, losses }: &Quality<'_>) -> [String; 7] {
     let counts = [(nans, "NaN"), (infinities, "Inf")]
         .into_iter()
         .filter(|(count, _)| **count > 0)
         .map(|(count, what)| format!("{count} {what}"));
     let notes: Vec<_> =
-        counts.chain((source.kind_of(weight) != Kind::Linear).then(|| "left".into())).collect();
+        counts.chain((weight.kind != Kind::Linear).then(|| "left".into())).collect();
     let shape: Vec<_> = weight.shape().iter().map(usize::to_string).collect();
-    [
-        weight.name.escape_debug().to_string(),
-        shape.join("x"),
-        cell(0),
-        cell(1),
-        cell(2),
-        cell(3),
-        notes.join(", "),
-    ]
+    row(weight.name.clone(), shape.join("x"), |index| as_cell(&losses[index]), notes.join(", "))
 }
 
 pub(in crate::cli) fn run(options: &Options) -> Result<Status> {
@@ -89,30 +82,50 @@ pub(in crate::cli) fn run(options: &Options) -> Result<Status> {
         "{} has no tensor of f32, bf16, f16 or FP8",
         options.input.source.display()
     );
+    // What `quantize` would make of the checkpoint, with each scheme and no other option.
+    let linear: Vec<_> = all.iter().filter(|quality| quality.weight.kind == Kind::Linear).collect();
+    let total = |index: usize| {
+        linear.iter().map(|quality| quality.losses[index]).fold(Loss::default(), Loss::and)
+    };
+    let left_bytes =
+        total_bytes(source.weights.iter().filter(|weight| weight.kind != Kind::Linear));
+    let bytes = |index| left_bytes + total(index).bytes;
     if options.json {
-        terminal::print_json(
-            &json!({ "version": 1, "tensors": all.iter().map(|quality| as_json(&source, quality)).collect::<Vec<_>>() }),
-        )?;
+        let total_as_json = |index| {
+            let mut value = loss_as_json(&total(index));
+            value["bytes"] = json!(bytes(index));
+            value
+        };
+        let (tensors, totals) = (
+            Vec::from_iter(all.iter().map(as_json)),
+            by_scheme((0..schemes.len()).map(total_as_json)),
+        );
+        terminal::print_json(&json!({ "version": 1, "tensors": tensors, "totals": totals }))?;
     } else {
-        let units = [
-            "",
-            "",
-            "   dB under% clip%",
-            "   dB under% clip%",
-            "   dB under% clip%",
-            "   dB under% clip%",
-            "",
-        ]
-        .map(String::from);
-        let rows: Vec<_> =
-            [units].into_iter().chain(all.iter().map(|quality| as_row(&source, quality))).collect();
+        let summary = |name: &str, shape: String, cell: &dyn Fn(usize) -> String| {
+            row(name.into(), shape, cell, String::new())
+        };
+        let size = |bytes: usize| HumanBytes(bytes as u64).to_string();
+        let mut rows = vec![summary("", String::new(), &|_| "   dB under% clip%".into())];
+        rows.extend(all.iter().map(as_row));
+        if !linear.is_empty() {
+            rows.push(summary("total, without what is left", String::new(), &|index| {
+                as_cell(&total(index))
+            }));
+            rows.push(summary(
+                "size of the checkpoint",
+                size(total_bytes(&source.weights)),
+                &|index| size(bytes(index)),
+            ));
+        }
         terminal::print_table(
             ["name", "shape", "tensor", "row", "block128", "mxfp8", ""],
             &[2, 3, 4, 5],
             &rows,
         )?;
+        terminal::print("")?;
         terminal::print(
-            "\nSignal-to-noise ratio, and the shares that underflow and clip; the worst first. \"left\" is not quantized by default.",
+            "Signal-to-noise ratio, and the shares that underflow and clip; the worst first. \"left\" is not quantized by default.",
         )?;
     }
     if let broken @ 1.. = all.iter().filter(|quality| quality.nans + quality.infinities > 0).count()

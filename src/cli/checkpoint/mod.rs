@@ -41,7 +41,7 @@ fn total_bytes<'a>(weights: impl IntoIterator<Item = &'a Weight>) -> usize {
     weights.into_iter().map(Weight::bytes).sum()
 }
 
-fn with_progress<T>(source: &Source, work: impl FnOnce(Watcher<'_>) -> T) -> T {
+pub(super) fn with_progress<T>(source: &Source, work: impl FnOnce(Watcher<'_>) -> T) -> T {
     let progress = terminal::progress_in_bytes(total_bytes(&source.weights));
     work(&|bytes| {
         progress.inc(bytes as u64);

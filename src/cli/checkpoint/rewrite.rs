@@ -10,7 +10,9 @@ use samebits_core::{Error, Result, ScaleRule};
 
 use super::{Input, total_bytes, with_progress};
 use crate::Device;
-use crate::checkpoint::{Destination, Kind, Layout, Plan, SchemeName, Selection, Source, Target};
+use crate::checkpoint::{
+    Destination, Kind, Layout, Loader, Plan, Request, SchemeName, Selection, Source, Split, Target,
+};
 use crate::cli::{Status, interrupt, terminal};
 
 /// A longer list ends in a count.
@@ -21,7 +23,7 @@ struct Output {
     /// A file for a file, and a folder for a folder
     #[arg(short, long, value_name = "DST")]
     output: PathBuf,
-    /// Replace it if it exists
+    /// Replace it if it exists, and holds nothing but a model
     #[arg(long)]
     force: bool,
 }
@@ -33,9 +35,12 @@ pub(in crate::cli) struct Quantize {
     /// tensor, row, block128 or mxfp8
     #[arg(long, value_name = "S")]
     scheme: String,
-    /// compressed-tensors or fp8
-    #[arg(long, value_name = "L", default_value = "compressed-tensors")]
-    layout: String,
+    /// What is to load it: transformers, vllm or sglang
+    #[arg(long, value_name = "NAME", default_value = "transformers")]
+    loader: String,
+    /// compressed-tensors or fp8 [default: the first of these that the loader reads right]
+    #[arg(long, value_name = "L")]
+    layout: Option<String>,
     /// f32, pow2, e8m0-ceil or e8m0-floor [default: e8m0-ceil for mxfp8, and otherwise f32]
     #[arg(long, value_name = "R")]
     scale_rule: Option<String>,
@@ -71,8 +76,8 @@ fn listed<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
         families.entry(parts.join(".")).or_default().push(name);
     }
     let shown = |(family, names): (&String, &Vec<&str>)| match names[..] {
-        [only] => only.escape_debug().to_string(),
-        _ => format!("{} ({})", family.escape_debug(), names.len()),
+        [only] => only.to_string(),
+        _ => format!("{family} ({})", names.len()),
     };
     let rest: usize = families.values().skip(LISTED).map(Vec::len).sum();
     families
@@ -93,7 +98,6 @@ fn write(
 ) -> Result<Status> {
     interrupt::catch()?;
     let destination = Destination::claim(&output.output, source, output.force)?;
-    plan.hazards().iter().for_each(|hazard| log::warn!("{hazard}"));
     let written = match with_progress(source, |watcher| plan.write(destination, device, watcher)) {
         Err(_) if interrupt::has_come() => {
             log::warn!("interrupted, so nothing was written");
@@ -102,15 +106,13 @@ fn write(
         outcome => outcome?,
     };
     if !written.not_finite.is_empty() {
-        let what = match plan.is_quantizing() {
-            true => "a NaN, which stays one, or an infinity, which is clipped and spoils its block's scale".into(),
-            false => format!("a NaN, an infinity, or a value too large for {}", plan.dtype),
-        };
-        log::warn!("these have {what}: {}", listed(written.not_finite.iter().map(String::as_str)));
+        let names = listed(written.not_finite.iter().map(String::as_str));
+        log::warn!("these have a NaN or an infinity, as they had in the source: {names}");
     }
     let skipped: Vec<_> = written.skipped.iter().map(|path| path.display().to_string()).collect();
+    let dropped: Vec<_> = source.dropped.iter().map(|weight| weight.name.clone()).collect();
     for (what, names) in
-        [("dropped the scales of activations", &source.dropped), ("did not copy", &skipped)]
+        [("dropped the scales of activations", &dropped), ("did not copy", &skipped)]
     {
         summary.extend(
             (!names.is_empty())
@@ -124,27 +126,35 @@ fn write(
 }
 
 pub(in crate::cli) fn quantize(options: &Quantize) -> Result<Status> {
-    let (name, rule): (SchemeName, _) =
-        (options.scheme.parse()?, options.scale_rule.as_deref().map(str::parse).transpose()?);
-    let (target, (source, device)) = (
-        Target { scheme: name.scheme(rule), layout: options.layout.parse()? },
-        options.input.open()?,
-    );
-    let plan = Plan::quantize(
-        &source,
-        target,
-        &Selection { include: options.include.clone(), exclude: options.exclude.clone() },
-    )?;
-    let [quantized, left] = plan.quantized_and_left();
-    let (count, all, Target { scheme, layout }) = (quantized.len(), source.weights.len(), target);
+    let request = Request {
+        scheme: options.scheme.parse()?,
+        rule: options.scale_rule.as_deref().map(str::parse).transpose()?,
+        layout: options.layout.as_deref().map(str::parse).transpose()?,
+        loader: options.loader.parse()?,
+        selection: Selection { include: options.include.clone(), exclude: options.exclude.clone() },
+    };
+    let (source, device) = options.input.open()?;
+    let plan = Plan::quantize(&source, &request)?;
+    let summary = plan.target.map(|target| summary(&source, &plan, request.scheme, target));
+    write(&plan, &source, &device, &options.output, summary.unwrap_or_default())
+}
+
+/// What is quantized and how, what is left, and what to know when loading it.
+fn summary(source: &Source, plan: &Plan<'_>, name: SchemeName, target: Target) -> Vec<String> {
+    let (split, Target { scheme, layout, loader }) = (plan.split(), target);
+    let Split { quantized, left } = &split;
     let mut summary = vec![format!(
-        "quantized {count} of {all} tensors: {name}, E4M3 with {} scales, in the {layout} layout",
-        scheme.scale_rule
+        "quantized {} of {} tensors: {name}, E4M3 with {} scales, in the {layout} layout, for {}",
+        quantized.len(),
+        source.weights.len(),
+        scheme.scale_rule,
+        loader.title()
     )];
+    summary.extend(plan.reason.iter().map(|reason| format!("chose that layout because {reason}")));
     for &kind in Kind::ALL {
         let names: Vec<_> = left
             .iter()
-            .filter(|weight| source.kind_of(weight) == kind)
+            .filter(|weight| weight.kind == kind)
             .map(|weight| &weight.name[..])
             .collect();
         summary.extend((!names.is_empty()).then(|| format!("left {kind}: {}", listed(names))));
@@ -155,13 +165,17 @@ pub(in crate::cli) fn quantize(options: &Quantize) -> Result<Status> {
         (!widened.is_empty())
             .then(|| format!("of those, FP8 became {}: {}", plan.dtype, listed(widened))),
     );
-    if layout == Layout::CompressedTensors
-        && scheme.scale_rule == ScaleRule::F32
-        && source.is_folder
-    {
-        summary.push("in bf16, compressed-tensors rounds these scales; load in f32, or use --scale-rule pow2, for exact weights".into());
+    if target.loads_dequantized(source, &split) {
+        summary.push("transformers dequantizes this as it loads, on any device, so it saves disk and no memory".into());
     }
-    write(&plan, &source, &device, &options.output, summary)
+    if (loader, layout) == (Loader::Transformers, Layout::CompressedTensors) {
+        if scheme.scale_rule == ScaleRule::F32 && source.has_loader() {
+            summary.push("in bf16, compressed-tensors rounds these scales; load in f32, or use --scale-rule pow2, for exact weights".into());
+        } else if name == SchemeName::Mxfp8 {
+            summary.push("transformers runs mxfp8 in bf16 only, in this layout: load it with dtype=torch.bfloat16".into());
+        }
+    }
+    summary
 }
 
 pub(in crate::cli) fn dequantize(options: &Dequantize) -> Result<Status> {

@@ -1,41 +1,44 @@
 //! `samebits diff`.
 
 mod logs;
+mod models;
 
 use std::collections::BTreeSet;
+use std::fmt::Display;
 use std::path::PathBuf;
 
 use clap::Args;
-use safetensors::tensor::TensorInfo;
 use samebits_core::Result;
 
 use super::{Status, terminal};
+use crate::checkpoint::{Distance, is_model_folder};
 use crate::conformance::{Difference, Elements};
-use crate::file::{TensorFile, dtype_of};
+use crate::file::TensorFile;
 
 #[derive(Args)]
 pub(super) struct Options {
-    /// A safetensors file, or a folder of debug logs
+    /// A safetensors file, a model folder, or a folder of debug logs
     a: PathBuf,
     /// Another; metadata is not compared
     b: PathBuf,
 }
 
-fn elements<'a>(entry: &'a TensorInfo, bytes: &'a [u8]) -> Elements<'a> {
-    let dtype = dtype_of(entry.dtype);
-    let type_name =
-        dtype.map_or_else(|| entry.dtype.to_string().to_lowercase(), |dtype| dtype.to_string());
-    match entry.dtype.bitsize() / 8 {
-        // Elements smaller than a byte are compared as the bytes that hold them.
-        0 => {
-            let type_name = format!("{type_name} {:?} in bytes", entry.shape);
-            Elements { dtype, type_name, size: 1, shape: vec![bytes.len()], bytes }
-        }
-        size => Elements { dtype, type_name, size, shape: entry.shape.clone(), bytes },
+fn with_errors(finding: impl Display, distance: Option<Distance>) -> String {
+    distance.map_or_else(|| finding.to_string(), |distance| format!("{finding}; {distance}"))
+}
+
+fn verdict(different: usize, all: usize) -> String {
+    let tensors = format!("{all} tensor{}", if all == 1 { "" } else { "s" });
+    match different {
+        0 => format!("identical: {tensors}"),
+        count => format!("different: {count} of {tensors}"),
     }
 }
 
 pub(super) fn run(options: &Options) -> Result<Status> {
+    if is_model_folder(&options.a) || is_model_folder(&options.b) {
+        return models::run([&options.a, &options.b]);
+    }
     if options.a.is_dir() {
         return logs::run([&options.a, &options.b]);
     }
@@ -46,21 +49,19 @@ pub(super) fn run(options: &Options) -> Result<Status> {
         let finding = match (a.entries.get(*name), b.entries.get(*name)) {
             (Some(left), Some(right)) => {
                 let bytes = (a.bytes(left)?, b.bytes(right)?);
-                Difference::between(elements(left, &bytes.0), elements(right, &bytes.1))
-                    .map(|found| found.to_string())
+                let (left, right) =
+                    (Elements::stored(left, &bytes.0), Elements::stored(right, &bytes.1));
+                Difference::between(left.clone(), right.clone())
+                    .map(|found| with_errors(found, Distance::between(&left, &right)))
             }
             (left, _) => Some(format!(
                 "only in {}",
                 if left.is_some() { &options.a } else { &options.b }.display()
             )),
         };
-        findings.extend(finding.map(|finding| format!("{}: {finding}", name.escape_debug())));
+        findings.extend(finding.map(|finding| format!("{name}: {finding}")));
     }
     findings.iter().try_for_each(terminal::print)?;
-    let tensors = format!("{} tensor{}", names.len(), if names.len() == 1 { "" } else { "s" });
-    match findings.len() {
-        0 => terminal::print(format!("identical: {tensors}"))?,
-        count => terminal::print(format!("different: {count} of {tensors}"))?,
-    }
+    terminal::print(verdict(findings.len(), names.len()))?;
     Ok(Status::of_comparison(findings.is_empty()))
 }

@@ -1,0 +1,65 @@
+//! How transformers 5.27 treats some types of model. `python/tests/test_architectures.py` checks these lists.
+
+use super::Source;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Quirk {
+    /// GPT-2's names are those of `Conv1D` modules.
+    Conv1d,
+    /// The usual names are those of modules that are no `Linear`.
+    OwnLinear,
+    /// Linear layers get other names as they load, so compressed-tensors does not find those that were left.
+    Renamed,
+    /// It does not load in the compressed-tensors layout at all.
+    NoCompressedTensors,
+    /// In the fp8 layout, some layers lose their scales unless all are dequantized as they load.
+    Dequantized,
+    /// Its parameters named `scale` are not taken for those of the fp8 layout.
+    OwnScales,
+}
+
+impl Quirk {
+    fn model_types(self) -> &'static str {
+        match self {
+            Self::Conv1d => {
+                "clvp clvp_decoder decision_transformer gpt-sw3 gpt2 imagegpt openai-gpt"
+            }
+            Self::OwnLinear => "ibert",
+            Self::Renamed => {
+                "audio-spectrogram-transformer axk2 bailing_hybrid beit cohere_asr \
+                 conditional_detr cosmos3_edge cosmos3_omni deepseek_v4 deformable_detr deit \
+                 depth_anything depth_pro detr dinov2 dinov2_with_registers dots3_note ergo \
+                 ernie4_5_vl_moe exaone glm5_next glm5_next_text gradium_phonon_tts \
+                 grounding-dino gte hrm_text hunyuan_vl hy_v3 hy_v4 hy_v4_vl hy_v4_vl_text \
+                 hyperclovax_vision_v2 ijepa inkling2 inkling2_loop inkling2_loop_text \
+                 inkling2_text inkling_mm_model jina_embeddings_v3 kimi_k25 kimi_linear laguna \
+                 lara_mini lfm3 lfm3_vl lfm3_vl_vision liquid_codec llava_onevision1_5 \
+                 llava_onevision1_5_vision lw_detr mask2former maskformer minicpm5_moe \
+                 minimax_m3_vl mistral_large4 mistral_large4_text mm-grounding-dino molmo2 \
+                 molmo2_text molmo3 molmo3_text nemo_speechlm nemotron_h_omni nomic_bert \
+                 oneformer ovis2_5 param2moe pixio pp_doclayout_v2 pp_doclayout_v3 \
+                 pp_doclayout_v4 prompt_depth_anything qianfan_ocr radio rf_detr rt_detr \
+                 rt_detr_v2 sarvam_moe segformer step3p7 swin timesfm2_5 tipsv2 tipsv2_dpt \
+                 tipsv2_text_model tipsv2_vision_model unlimited_ocr vit vit_mae vit_msn vivit \
+                 zoedepth"
+            }
+            Self::NoCompressedTensors => "llama4 llama4_text",
+            Self::Dequantized => "falcon mt5 pop2piano t5 udop umt5",
+            Self::OwnScales => "inkling2 inkling2_loop inkling2_loop_text inkling2_text",
+        }
+    }
+}
+
+impl Source {
+    /// The type of the model, or of a part of it, that has this quirk.
+    pub(super) fn type_with(&self, quirk: Quirk) -> Option<&'static str> {
+        quirk
+            .model_types()
+            .split_whitespace()
+            .find(|known| self.config.model_types.contains(*known))
+    }
+
+    pub(super) fn has(&self, quirk: Quirk) -> bool {
+        self.type_with(quirk).is_some()
+    }
+}
