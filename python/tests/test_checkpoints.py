@@ -1,8 +1,9 @@
 """The `samebits` command against transformers and compressed-tensors."""
 
-import os
-import subprocess
+from unittest import mock
 
+import httpx2
+import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -15,6 +16,9 @@ from compressed_tensors.quantization import (
 )
 from compressed_tensors.quantization.utils import calculate_qparams
 from helpers import assert_same
+from hub import download
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+from loading import samebits
 from safetensors.torch import load_file
 
 TOKENS = torch.arange(1, 9)[None]
@@ -25,13 +29,6 @@ SMALL = dict(
     num_hidden_layers=1,
     num_attention_heads=2,
 )
-
-
-def samebits(*arguments, warning=None):
-    ran = subprocess.run(
-        [os.environ["SAMEBITS_COMMAND"], *arguments], capture_output=True, text=True
-    )
-    assert ran.returncode == 0 and (warning in ran.stderr if warning else not ran.stderr)
 
 
 def loaded(folder, dtype, kind=transformers.AutoModelForCausalLM):
@@ -104,7 +101,7 @@ def test_what_is_left_is_found_although_transformers_renames_it(left, tmp_path):
     kind = transformers.LlavaForConditionalGeneration
     kind(config).save_pretrained(tmp_path / "model")
     flags = "--scheme", "row", "--exclude", left
-    samebits("quantize", tmp_path / "model", "-o", tmp_path / "fp8", *flags, warning="renames")
+    samebits("quantize", tmp_path / "model", "-o", tmp_path / "fp8", *flags)
     samebits("dequantize", tmp_path / "fp8", "-o", tmp_path / "back")
     theirs, ours = (loaded(tmp_path / name, torch.float32, kind) for name in ("fp8", "back"))
     assert_same({name: theirs[name] for name in ours}, ours)
@@ -152,3 +149,30 @@ def test_what_compressed_tensors_writes_is_read_exactly(weights, tmp_path):
     samebits("dequantize", tmp_path / "theirs", "-o", tmp_path / "back")
     theirs, ours = (loaded(tmp_path / name, torch.bfloat16) for name in ("theirs", "back"))
     assert_same({name: theirs[name] for name in ours}, ours)
+
+
+def answer(status):
+    request = httpx2.Request("GET", "https://hub.invalid")
+    return HfHubHTTPError("", response=httpx2.Response(status, request=request))
+
+
+@pytest.mark.parametrize(
+    ("cause", "is_skipped"),
+    [
+        (httpx2.ConnectError("no route"), True),
+        (answer(404), True),
+        (answer(400), False),
+        (httpx2.ConnectError("CERTIFICATE_VERIFY_FAILED"), False),
+        (OSError("No space left on device"), False),
+        (None, False),
+    ],
+)
+def test_only_a_hub_that_is_out_of_reach_skips_a_test(cause, is_skipped):
+    error = LocalEntryNotFoundError("")
+    error.__cause__ = cause
+    with (
+        mock.patch.object(huggingface_hub, "snapshot_download", side_effect=error),
+        pytest.raises((pytest.skip.Exception, LocalEntryNotFoundError)) as raised,
+    ):
+        download("any/model")
+    assert (raised.value is not error) == is_skipped
