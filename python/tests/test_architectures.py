@@ -14,7 +14,7 @@ SAMPLE = "ctrl dinov2 llama4 mixtral t5 vision-encoder-decoder vit".split()
 
 
 def choices(folder):
-    """The first has to work."""
+    """The first has to work, if any does."""
     with safe_open(folder / "model.safetensors", "pt") as file:
         names = [name for name in file.keys() if name.endswith(".weight")]  # noqa: SIM118
     plain = [name for name in names if ".experts." not in name]
@@ -40,7 +40,9 @@ def test_a_checkpoint_loads_right_or_is_refused(model_type, tmp_path):
                 assert_loads_right(out)
             else:
                 assert ran.returncode == 2, ran.stderr
-                assert number > 0 or "no linear weight" in ran.stderr, ran.stderr
+                assert number > 0 or re.search("no linear weight|either layout", ran.stderr), (
+                    ran.stderr
+                )
         except Exception as error:
             faults.append(f"{' '.join(flags[:5])}: {error!r:.300}")
     for file in tmp_path.glob("*/*.safetensors"):

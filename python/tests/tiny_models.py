@@ -57,6 +57,7 @@ UNSET = dict(
     vocabulary_map={},
 )
 BERT, GPT2 = dict(model_type="bert"), dict(model_type="gpt2", add_cross_attention=True)
+MROPE = dict(rope_type="default", rope_theta=1e4, mrope_section=[12, 12, 8])
 RESNET = dict(backbone_config=dict(model_type="resnet", out_features=["stage4"]))
 # What some configs need before they are shrunk,
 GIVEN = {
@@ -73,11 +74,9 @@ GIVEN = {
 # and after.
 SET = {
     "dbrx": dict(attn_config__rope_theta=1e4, ffn_config__hidden_size=WIDTH),
-    "ernie4_5_vl_moe": dict(
-        text_config__rope_parameters=dict(
-            rope_type="default", rope_theta=1e4, mrope_section=[12, 12, 8]
-        )
-    ),
+    "cosmos3_edge": dict(text_config__rope_parameters=MROPE),
+    "ernie4_5_vl_moe": dict(text_config__rope_parameters=MROPE),
+    "glm5_next": dict(text_config__index_topk=16),
     "glm5_next_text": dict(index_topk=16),
     "janus": dict(vq_config__channel_multiplier=[1]),
     "emu3": dict(vq_config__channel_multiplier=[1]),
@@ -101,6 +100,8 @@ def shrink(config):
             continue
         if isinstance(value, transformers.PreTrainedConfig):
             shrink(value)
+        elif hasattr(value, "per_layer_overrides"):
+            config.per_layer_config = None
         elif value is None and name in UNSET:
             vars(config)[name] = UNSET[name]
         elif type(value) is int and limit is not None:
@@ -108,7 +109,9 @@ def shrink(config):
         elif isinstance(value, list | tuple) and value:
             if limit is not None and all(type(each) is int for each in value):
                 value = [min(each, limit) for each in value]
-            if len(value) in counts and re.search("layer|types", name):
+            if len(value) in counts and re.search(
+                "layer|types|limits|pattern|intermediate_size", name
+            ):
                 # One entry for each layer: keep two kinds, if there are two.
                 value = [value[0], next((each for each in value if each != value[0]), value[0])]
             vars(config)[name] = value

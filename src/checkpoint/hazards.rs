@@ -125,7 +125,7 @@ impl Target {
         source.type_with(Quirk::Renamed).map_or(Ok(()), |model| {
             none_is(
                 &split.left,
-                |weight| matches!(weight.kind, Kind::Linear | Kind::Unknown),
+                |weight| matches!(weight.kind, Kind::Linear | Kind::Precise | Kind::Unknown),
                 &format!("transformers renames the layers of a model of type {model}, so compressed-tensors takes those that are left for codes"),
             )
         })

@@ -15,6 +15,7 @@ named_enum! {
         Embedding = "embeddings",
         Head = "output heads",
         Router = "routers",
+        Precise = "layers that loaders keep in full precision",
         Transposed = "Conv1D weights",
         Stacked = "experts that are stacked in one tensor",
         Norm = "norms",
@@ -122,6 +123,14 @@ impl Weight {
         self.name.split(['.', '_']).any(|word| towers.contains(&word))
     }
 
+    /// The small layers that score and pool the keys of sparse attention, as in DeepSeek-V3.2 and V4.
+    fn is_kept_precise(&self) -> bool {
+        let (parent, leaf) = self.parent_and_leaf();
+        let is_in = |module| parent.split('.').any(|part| part == module);
+        (leaf == "weights_proj" && is_in("indexer"))
+            || (["wkv", "wgate", "kv_proj", "gate_proj"].contains(&leaf) && is_in("compressor"))
+    }
+
     pub(super) fn is_matrix(&self) -> bool {
         self.has_values() && self.shape().len() == 2 && self.bytes() > 0
     }
@@ -176,6 +185,7 @@ impl Source {
                 Kind::Embedding
             }
             () if name.contains("router") || ROUTERS.contains(&module) => Kind::Router,
+            () if self.has_loader() && weight.is_kept_precise() => Kind::Precise,
             () if has_conv1d && CONV1D.contains(&module) => Kind::Transposed,
             () if !self.has_loader() || self.is_known_to_be_linear(weight, &parts) => Kind::Linear,
             () => Kind::Unknown,

@@ -14,6 +14,8 @@ pub(super) enum Quirk {
     NoCompressedTensors,
     /// In the fp8 layout, some layers lose their scales unless all are dequantized as they load.
     Dequantized,
+    /// It loads in neither layout, whatever is quantized.
+    Unloadable,
     /// Its parameters named `scale` are not taken for those of the fp8 layout.
     OwnScales,
 }
@@ -43,8 +45,12 @@ impl Quirk {
                  tipsv2_text_model tipsv2_vision_model unlimited_ocr vit vit_mae vit_msn vivit \
                  zoedepth"
             }
-            Self::NoCompressedTensors => "llama4 llama4_text",
-            Self::Dequantized => "falcon mt5 pop2piano t5 udop umt5",
+            Self::NoCompressedTensors => "blt ernie4_5_vl_moe llama4 llama4_text",
+            Self::Dequantized => {
+                "bark blip-2 blt dab-detr dbrx deformable_detr falcon inkling2_loop \
+                 inkling2_loop_text mt5 pop2piano t5 udop umt5"
+            }
+            Self::Unloadable => "dinov2 dinov2_with_registers ergo",
             Self::OwnScales => "inkling2 inkling2_loop inkling2_loop_text inkling2_text",
         }
     }

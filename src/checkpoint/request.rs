@@ -2,6 +2,7 @@
 
 use samebits_core::{Error, Result, ScaleRule};
 
+use super::quirks::Quirk;
 use super::{Kind, Layout, Loader, SchemeName, Selection, Source, Split, Target};
 
 /// What `quantize` is asked for.
@@ -95,6 +96,14 @@ impl Request {
     }
 
     pub(super) fn settle(&self, source: &Source) -> Result<Settled> {
+        if let (Loader::Transformers, Some(model)) =
+            (self.loader, source.type_with(Quirk::Unloadable))
+        {
+            let why = format!(
+                "transformers fails on or misreads a model of type {model} in either layout; for another program, name a --loader, or quantize a safetensors file alone"
+            );
+            return Err(Error::Option(why).in_file(&source.path));
+        }
         self.attempt(source)?.map_err(|hazard| {
             let has_linear = source.weights.iter().any(|weight| weight.kind == Kind::Linear);
             let last = if has_linear {

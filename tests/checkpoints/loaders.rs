@@ -159,6 +159,20 @@ fn the_layout_that_works_is_chosen_or_else_the_choice_that_works_is_named() {
 }
 
 #[test]
+fn a_model_that_transformers_never_loads_in_fp8_is_refused() {
+    let folder = model_of(json!({ "backbone_config": { "model_type": "dinov2" } }), &[("fc", 8)]);
+    assert_refused(&folder, "row", &["in either layout", "dinov2"], "row --loader vllm");
+}
+
+#[test]
+fn what_loaders_keep_in_full_precision_is_left() {
+    let names = ["attn.indexer.weights_proj", "attn.compressor.wkv", "attn.wkv"];
+    let folder = model_of(json!({ "model_type": "deepseek_v4" }), &names.map(|name| (name, 128)));
+    let (config, scales) = quantized(&folder, "block128");
+    assert!(scales == ["attn.wkv.weight_scale_inv"] && config["dequantize"].is_null());
+}
+
+#[test]
 fn the_summary_says_that_mxfp8_runs_in_bf16_only() {
     let summary = |scheme| done(&model(), &format!("quantize model -o out --scheme {scheme}")).out;
     assert!(summary("mxfp8").contains("in bf16 only") && !summary("row").contains("bf16 only"));
