@@ -100,8 +100,6 @@ def shrink(config):
             continue
         if isinstance(value, transformers.PreTrainedConfig):
             shrink(value)
-        elif hasattr(value, "per_layer_overrides"):
-            config.per_layer_config = None
         elif value is None and name in UNSET:
             vars(config)[name] = UNSET[name]
         elif type(value) is int and limit is not None:
@@ -115,6 +113,9 @@ def shrink(config):
                 # One entry for each layer: keep two kinds, if there are two.
                 value = [value[0], next((each for each in value if each != value[0]), value[0])]
             vars(config)[name] = value
+    for value in list(vars(config).values()):
+        if overrides := getattr(value, "per_layer_overrides", None):
+            config.per_layer_config = {1: overrides[max(overrides)]}
     if "mamba_d_head" in vars(config):
         config.mamba_d_head = WIDTH * config.mamba_expand // config.mamba_n_heads
         if getattr(config, "mamba_d_ssm", None):
