@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
 # Installs what is missing, then runs the checks.
 #
-#   scripts/test.sh [--full] [rust] [arm] [cuda] [python] [web]
+#   scripts/test.sh [--full] [rust] [arm] [cuda] [python] [web] [compilers]
 #
 # rust is the lints and the CPU and WGSL tests, arm the NEON kernels under qemu, cuda the tests on the
-# emulated driver, python the wheel and its tests, and web the page in Chromium. With none named, all run.
-# --full adds the long sweeps: all 2^32 casts, and tensors larger than a WebGPU binding.
+# emulated driver, python the wheel and its tests, and web the page in Chromium. With none named, these run.
+# --full adds the long sweeps: all 2^32 casts, and tensors larger than a WebGPU binding. With no part named
+# it also adds compilers, which gives every WGSL kernel to real GPU compilers.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -23,11 +24,14 @@ sweeps=()
 for argument in "$@"; do
   case "$argument" in
     --full) export SAMEBITS_FULL=1 && sweeps=(--include-ignored) ;;
-    rust | arm | cuda | python | web) parts+=("$argument") ;;
-    *) fail "unknown argument '$argument'; usage: scripts/test.sh [--full] [rust] [arm] [cuda] [python] [web]" ;;
+    rust | arm | cuda | python | web | compilers) parts+=("$argument") ;;
+    *) fail "unknown argument '$argument'; usage: scripts/test.sh [--full] [rust] [arm] [cuda] [python] [web] [compilers]" ;;
   esac
 done
-[ ${#parts[@]} -gt 0 ] || parts=(rust arm cuda python web)
+if [ ${#parts[@]} -eq 0 ]; then
+  parts=(rust arm cuda python web)
+  [ "${SAMEBITS_FULL:-}" != 1 ] || parts+=(compilers)
+fi
 
 swiftshader=/usr/lib/chromium/vk_swiftshader_icd.json
 
@@ -68,7 +72,7 @@ with_an_adapter() {
 lint() {
   step "format, lints and docs"
   cargo fmt --all --check
-  cargo clippy --locked --workspace --all-targets --test cuda --test vulkan -- -D warnings
+  cargo clippy --locked --workspace --all-targets --test={cuda,vulkan,mesa,direct3d} -- -D warnings
   for features in "" cli cuda; do
     cargo clippy --locked -p samebits --no-default-features --features "$features" -- -D warnings
   done
@@ -202,6 +206,13 @@ test_web() {
   SAMEBITS_COMMAND="$CARGO_TARGET_DIR/debug/samebits" "$venv/pytest" -q -p no:cacheprovider tests/web
 }
 
+test_compilers() {
+  install_debian_packages wine64 gcc-mingw-w64-x86-64-win32
+  command -v npm >/dev/null || install_debian_packages npm
+  step "every WGSL kernel, through real GPU compilers"
+  scripts/compilers.sh
+}
+
 command -v cargo >/dev/null || fail "cargo is missing; install Rust from https://rustup.rs"
 cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
 cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
@@ -215,6 +226,7 @@ obstacle() {
   case "$1" in
     cuda) [ "$(uname -s)" = Linux ] || echo "its emulated driver needs Linux" ;;
     arm) [ "$(uname -m)" = x86_64 ] && [ -f /etc/debian_version ] || echo "its emulator needs Debian or Ubuntu on x86-64" ;;
+    compilers) [ "$(uname -m)" = x86_64 ] && grep -qsx ID=debian /etc/os-release || echo "they need Debian on x86-64" ;;
   esac
 }
 

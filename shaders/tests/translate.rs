@@ -1,23 +1,24 @@
 //! Every shader is valid WGSL and translates for each graphics API. Only the subgroup form of a
 //! reduction may need an optional capability.
 
-use naga::back::{hlsl, msl, spv};
-use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
-use naga::{AddressSpace, BinaryOperator, Expression, Module, ScalarKind, TypeInner};
-use samebits_shaders::{Form, Kernel, MAX_BINDINGS, Merge, Params};
+mod common;
 
-fn validated(kernel: Kernel, form: Form) -> (Module, ModuleInfo) {
-    let source = kernel.source(form);
-    let module = naga::front::wgsl::parse_str(&source)
-        .unwrap_or_else(|error| panic!("{kernel:?}, {form}: {}", error.emit_to_string(&source)));
-    let uses_subgroups = kernel.merge() == Some(Merge::Subgroup);
-    let capabilities = if uses_subgroups { Capabilities::SUBGROUP } else { Capabilities::empty() };
-    let info = Validator::new(ValidationFlags::all(), capabilities)
-        .subgroup_stages(naga::valid::ShaderStages::COMPUTE)
-        .subgroup_operations(naga::valid::SubgroupOperationSet::all())
-        .validate(&module)
-        .unwrap_or_else(|error| panic!("{kernel:?}, {form}: {}", error.emit_to_string(&source)));
-    (module, info)
+use common::{INDEXED_PLACES, storing_to, validated};
+use naga::back::{hlsl, msl, spv};
+use naga::valid::{FunctionInfo, ModuleInfo};
+use naga::{
+    AddressSpace, BinaryOperator, Block, Expression, Function, Handle, Module, ScalarKind,
+    Statement, TypeInner,
+};
+use samebits_shaders::{Form, Kernel, MAX_BINDINGS, Params};
+
+/// The entry point too.
+fn functions<'a>(
+    module: &'a Module,
+    info: &'a ModuleInfo,
+) -> impl Iterator<Item = (&'a Function, &'a FunctionInfo)> {
+    let called = module.functions.iter().map(|(handle, function)| (function, &info[handle]));
+    called.chain([(&module.entry_points[0].function, info.get_entry_point(0))])
 }
 
 #[test]
@@ -83,10 +84,7 @@ fn only_the_native_form_computes_with_floats() {
 fn no_struct_is_built_from_an_unnamed_bitwise_bool() {
     for (kernel, form) in Kernel::all() {
         let (module, info) = validated(kernel, form);
-        let functions = module.functions.iter().map(|(handle, function)| (function, &info[handle]));
-        for (function, info) in
-            functions.chain([(&module.entry_points[0].function, info.get_entry_point(0))])
-        {
+        for (function, info) in functions(&module, &info) {
             for (_, expression) in function.expressions.iter() {
                 let Expression::Compose { components, .. } = expression else { continue };
                 let narrows = components.iter().any(|&part| {
@@ -101,5 +99,64 @@ fn no_struct_is_built_from_an_unnamed_bitwise_bool() {
                 assert!(!narrows, "{kernel:?}, {form}: in {:?}", function.name);
             }
         }
+    }
+}
+
+/// The pointers that a block stores through, at any depth.
+fn stored_to(block: &Block) -> Vec<Handle<Expression>> {
+    let of_statement = |statement: &Statement| match statement {
+        Statement::Store { pointer, .. } => vec![*pointer],
+        Statement::Block(inner) => stored_to(inner),
+        Statement::If { accept: first, reject: second, .. }
+        | Statement::Loop { body: first, continuing: second, .. } => {
+            [stored_to(first), stored_to(second)].concat()
+        }
+        Statement::Switch { cases, .. } => {
+            cases.iter().flat_map(|case| stored_to(&case.body)).collect()
+        }
+        _ => Vec::new(),
+    };
+    block.iter().flat_map(of_statement).collect()
+}
+
+/// The functions with a store that FXC refuses. In an invocation's own variables, it stores by a
+/// run-time index only to an array that is in no struct. For the rest it must unroll the loop over
+/// the index, and it cannot unroll naga's loops.
+fn with_unaddressable_stores<'a>(module: &'a Module, info: &'a ModuleInfo) -> Vec<&'a str> {
+    let has_one = |(function, info): &(&Function, &FunctionInfo)| {
+        stored_to(&function.body).into_iter().any(|mut pointer| {
+            let mut is_indexed = false;
+            while let Expression::Access { base, .. } | Expression::AccessIndex { base, .. } =
+                function.expressions[pointer]
+            {
+                is_indexed |= matches!(function.expressions[pointer], Expression::Access { .. });
+                let outer = info[base].ty.inner_with(&module.types);
+                let space = outer.pointer_space().unwrap();
+                let is_own = matches!(space, AddressSpace::Function | AddressSpace::Private);
+                let outer = outer.pointer_base_type().unwrap();
+                let is_array = matches!(outer.inner_with(&module.types), TypeInner::Array { .. });
+                if is_indexed && is_own && !is_array {
+                    return true;
+                }
+                pointer = base;
+            }
+            false
+        })
+    };
+    let found = functions(module, info).filter(has_one);
+    found.map(|(function, _)| function.name.as_deref().unwrap()).collect()
+}
+
+/// Where this fails for a vector, `select` the whole of it.
+#[test]
+fn no_shader_has_a_store_that_fxc_refuses() {
+    for (place, is_taken) in INDEXED_PLACES {
+        let (module, info) = storing_to(place);
+        assert_eq!(with_unaddressable_stores(&module, &info).is_empty(), is_taken, "{place}");
+    }
+    for (kernel, form) in Kernel::all() {
+        let (module, info) = validated(kernel, form);
+        let found = with_unaddressable_stores(&module, &info);
+        assert!(found.is_empty(), "{kernel:?}, {form}: in {found:?}");
     }
 }

@@ -193,12 +193,15 @@ fn visit(at: vec4u, count: vec4u) {
             var total = select(totals[total_index(at, row)], vec4u(0u), span == 0u && args.fresh != 0u);
             let row_scale = scale_a[line * args.pitch_a + at.z + row];
             for (var col = 0u; col < count.w; col++) {
+                var folded: u32;
                 if args.folds_scales != 0u {
                     let scale = f_mul(row_scale, scale_b[line * args.pitch_b + at.w + col]);
-                    total[col] = f_fma(sums[row][col], scale, total[col]);
+                    folded = f_fma(sums[row][col], scale, total[col]);
                 } else {
-                    total[col] = f_add(total[col], sums[row][col]);
+                    folded = f_add(total[col], sums[row][col]);
                 }
+                // FXC cannot store to `total[col]`.
+                total = select(total, vec4u(folded), vec4u(col) == vec4u(0u, 1u, 2u, 3u));
             }
             totals[total_index(at, row)] = total;
         }
