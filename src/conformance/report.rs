@@ -35,5 +35,6 @@ pub async fn as_json(outcomes: &[(&Device, &Failures)], cases: usize) -> Value {
         backends.push(backend);
     }
     let identical = outcomes.iter().all(|(_, failures)| failures.is_empty());
-    json!({ "cases": cases, "backends": backends, "identical": identical })
+    let release = env!("CARGO_PKG_VERSION");
+    json!({ "version": 1, "samebits": release, "cases": cases, "backends": backends, "identical": identical })
 }

@@ -76,7 +76,8 @@ def test_webgpu_passes_every_case_and_has_the_native_digests(visit, native):
     assert backend["name"] == "wgpu"
     assert set(backend["kernels"].values()) == {"native"}
     wanted["backends"][0] |= {key: backend[key] for key in ["name", "device", "kernels"]}
-    assert report == wanted
+    browser = page.evaluate("navigator.userAgent")
+    assert report == wanted | {"browser": browser, "filter": "", "form": None, "tiles": None}
     assert_has_native_digests(page, native)
 
 
@@ -92,13 +93,15 @@ def test_without_webgpu_it_says_so_and_runs_on_the_cpu(visit, native, only):
     assert page.inner_text("#notice").startswith("This browser has no WebGPU. Everything runs on")
     assert page.inner_text("#device") == "Processor: simd128, 1 thread"
     assert_passes(page, only)
-    assert report_of(page)["backends"][0]["name"] == "cpu"
+    report = report_of(page)
+    assert (report["backends"][0]["name"], report["filter"]) == ("cpu", only)
+    assert re.fullmatch(r"\d+\.\d+\.\d+", report["samebits"])
     assert_has_native_digests(page, native)
 
 
 def test_a_refused_device_leaves_the_cpu(visit):
     page = visit("", "GPUAdapter.prototype.requestDevice = async () => { throw Error('busy'); };")
-    assert re.match("WebGPU refused.*busy.*runs on the CPU", page.inner_text("#notice"), re.DOTALL)
+    assert re.match(r"WebGPU refused \(.*opened: busy\)\. Everything", page.inner_text("#notice"))
     assert page.is_enabled("#run-suite")
 
 
@@ -130,6 +133,35 @@ def test_a_missing_adapter_is_named_and_a_run_can_be_stopped(visit):
     press(page, "#run-suite")
     assert re.fullmatch(r"Stopped after [12] of \d+ cases.", page.inner_text("#verdict"))
     assert page.is_hidden("#report")
+
+
+def test_stop_ends_a_compiler_that_never_returns_and_the_next_run_starts_afresh(visit):
+    stuck = """
+        const create = GPUDevice.prototype.createComputePipeline;
+        let count = 0;
+        GPUDevice.prototype.createComputePipeline = function (pipeline) {
+            if (++count === 2) for (;;);
+            return create.call(this, pipeline);
+        };
+    """
+    page = visit("", stuck)
+    for _ in range(2):
+        page.click("#run-suite")
+        page.wait_for_selector("#verdict:has-text('the kernels: 2 so far')")
+        assert page.is_visible("#progress:indeterminate")
+        page.click("#stop-suite")
+        page.wait_for_selector("#run-suite:enabled")
+        assert page.inner_text("#verdict") == "Stopped before the first case."
+        assert page.is_hidden("#error")
+
+
+def test_stopping_the_suite_lets_the_training_finish(visit):
+    page = visit("", NO_WEBGPU)
+    page.evaluate("""() => ["#run-suite", "#run-training", "#stop-suite"]
+        .forEach((button) => document.querySelector(button).click())""")
+    page.wait_for_selector("#run-training:enabled")
+    assert page.inner_text("#verdict").startswith("Stopped")
+    assert len(page.inner_text("#training .digest")) == 64
 
 
 def test_a_wrong_driver_fails_with_the_first_differing_bits(visit):

@@ -64,6 +64,28 @@ def test_pasted_text(visit):
     ]
 
 
+def test_printouts_give_their_values_alone(visit):
+    page = visit()
+    for text in [
+        "array([1. , -2.5], dtype=float32)",
+        "[np.float32(1.0), np.float64(-2.5)]",
+        "tensor([[ 1.0000],\n   [-2.5000]], device='cuda:0', grad_fn=<AddBackward0>)",
+        "Parameter containing:\ntensor([1.e+00, -2.5], dtype=torch.bfloat16, requires_grad=True)",
+        "tensor([1, -2.5], size=(2,), dtype=torch.qint8, scale=0.5, zero_point=10)",
+    ]:
+        assert [row.split()[0] for row in rows(page, text, 2)] == ["1", "-2.5"]
+        assert page.is_hidden("#problems")
+
+    rows(page, "array([0.25, ..., -0.5], shape=(4096,), dtype=float32)", 2)
+    assert page.inner_text("#problems").startswith("The printout leaves values out")
+    rows(page, "torch.Size([2, 64]) x=tensor(3.) 0x7E", 1)
+    assert page.locator("#problems li").all_inner_texts() == [
+        "Item 1, “torch.Size([2, 64])”, is not a number.",
+        "Item 2, “x=”, is not a number.",
+        "Item 4, “0x7E”, is in hex; write its value in decimal.",
+    ]
+
+
 def test_a_phone_can_explore_while_the_engine_is_busy(visit):
     stuck = "GPUDevice.prototype.createShaderModule = () => { for (;;); };"
     page = visit("", stuck, viewport={"width": 320, "height": 800}, is_mobile=True)

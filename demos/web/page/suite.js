@@ -1,6 +1,7 @@
 // The conformance section: progress, the grid by op, failures and the report.
 
 import { element, find } from "./dom.js";
+import { Ended } from "./remote.js";
 
 /** @typedef {{ op: string, digest: string | null, failure: string | null }} Outcome */
 /** @typedef {{ count: HTMLElement, cells: HTMLElement, failed: number }} Op */
@@ -50,63 +51,66 @@ function say(textContent, className = "") {
   Object.assign(find("#verdict"), { textContent, className });
 }
 
-/** @param {string} report */
+/** @param {object} report */
 function offer(report) {
   const link = /** @type {HTMLAnchorElement} */ (find("#report"));
   URL.revokeObjectURL(link.href);
-  link.href = URL.createObjectURL(new Blob([report], { type: "application/json" }));
+  link.href = URL.createObjectURL(new Blob([`${JSON.stringify(report, null, 2)}\n`], { type: "application/json" }));
   link.hidden = false;
 }
 
 /**
- * @param {import("./remote.js").Remote} engine
+ * @param {import("./engine.js").Engine} engine
  * @param {string} only
- * @param {AbortSignal} stop
  */
-async function checkAll(engine, only, stop) {
+async function checkAll(engine, only) {
   /** @type {string[]} */
-  const names = await engine("startSuite", only);
+  const names = await engine.call("startSuite", only);
   if (names.length === 0) return say(`No case has “${only}” in its name.`);
-  say("Compiling the kernels, and trying their native forms…");
-  showForms(await engine("admit"));
+  showForms(await engine.admit(say));
 
-  if (!stop.aborted) say(`Checking ${names.length} cases…`);
+  say(`Checking ${names.length} cases…`);
+  Object.assign(find("#progress"), { max: names.length, value: 0 });
   const ops = new Map();
   /** @type {Outcome[]} */
   const outcomes = [];
   let [shown, due] = [0, 0];
-  while (outcomes.length < names.length && !stop.aborted) {
-    outcomes.push(await engine("checkNext"));
-    if (performance.now() < due && outcomes.length < names.length && !stop.aborted) continue;
+  while (outcomes.length < names.length) {
+    outcomes.push(await engine.call("checkNext"));
+    if (performance.now() < due && outcomes.length < names.length) continue;
     for (; shown < outcomes.length; shown++) showOutcome(ops, names[shown], outcomes[shown]);
-    Object.assign(find("#progress"), { max: names.length, value: shown });
+    Object.assign(find("#progress"), { value: shown });
     due = performance.now() + REDRAW_MS;
   }
-  if (shown < names.length) return say(`Stopped after ${shown} of ${names.length} cases.`);
-  offer(await engine("report"));
+  const { form = null, tiles = null } = engine.options;
+  const page = { browser: navigator.userAgent, filter: only, form, tiles };
+  offer({ ...page, ...(await engine.call("report")) });
   const failed = find("#failures").childElementCount;
   if (failed) say(`${failed} of ${names.length} cases differ. In each, the reference's bits come first.`, "bad");
   else say(`All ${names.length} cases give the reference's bits.`, "good");
 }
 
 /**
- * @param {import("./remote.js").Remote} engine
+ * @param {import("./engine.js").Engine} engine
  * @param {string} only What a case's name must contain.
  */
 export async function runSuite(engine, only) {
-  const [stop, running] = [new AbortController(), [find("#stop-suite"), find("#progress")]];
-  find("#stop-suite").onclick = () => {
-    stop.abort();
-    say("Stopping…");
-  };
+  const progress = /** @type {HTMLProgressElement} */ (find("#progress"));
+  const running = [find("#stop-suite"), progress];
+  find("#stop-suite").onclick = () => engine.stop();
   find("#grid").replaceChildren();
   find("#failures").replaceChildren();
   find("#report").hidden = true;
-  find("#progress").setAttribute("value", "0");
+  // Without a value the bar keeps moving, as suits a compiler whose end is not known.
+  progress.removeAttribute("value");
   running.forEach((control) => (control.hidden = false));
   try {
-    await checkAll(engine, only, stop.signal);
+    await checkAll(engine, only);
   } catch (error) {
+    if (error instanceof Ended) {
+      const { value, max } = progress;
+      return say(value ? `Stopped after ${value} of ${max} cases.` : "Stopped before the first case.");
+    }
     say("The suite did not finish.", "bad");
     throw error;
   } finally {

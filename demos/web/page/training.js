@@ -2,6 +2,7 @@
 
 import { element, find } from "./dom.js";
 import { plotLosses } from "./plot.js";
+import { Ended } from "./remote.js";
 
 const STEPS = 10;
 /** As much of a digest as `samebits demo` prints. */
@@ -20,21 +21,21 @@ function show(run, text, { digest, command } = { digest: "", command: "" }) {
   find(`${run} pre`).replaceChildren(...words.map((word) => element("span", {}, word)));
 }
 
-/** @param {import("./remote.js").Remote} engine */
+/** @param {import("./engine.js").Engine} engine */
 async function runBoth(engine) {
   find("#runs").hidden = false;
   find("#plot").replaceChildren();
-  show("#demo", "Running…");
   show("#training", "Waiting…");
-  await engine("admit");
-  const demo = await engine("demo");
+  await engine.admit((text) => show("#demo", text));
+  show("#demo", "Running…");
+  const demo = await engine.call("demo");
   show("#demo", `Loss ${demo.loss.toFixed(6)}`, demo);
 
-  await engine("startTraining");
+  await engine.call("startTraining");
   const losses = [];
   let text = "";
   while (losses.length < STEPS) {
-    const loss = await engine("train");
+    const loss = await engine.call("train");
     // JSON has made it null.
     if (loss === null) throw new Error(`the loss of step ${losses.length + 1} is not finite`);
     losses.push(loss);
@@ -42,12 +43,17 @@ async function runBoth(engine) {
     show("#training", text);
     plotLosses(find("#plot"), losses, STEPS);
   }
-  show("#training", text, await engine("finishTraining"));
+  show("#training", text, await engine.call("finishTraining"));
 }
 
-/** @param {import("./remote.js").Remote} engine */
+/**
+ * @param {import("./engine.js").Engine} engine
+ * @returns {Promise<void>}
+ */
 export function runTraining(engine) {
   return runBoth(engine).catch((error) => {
+    // It was the suite that was stopped.
+    if (error instanceof Ended) return runTraining(engine);
     find("#runs").hidden = true;
     throw error;
   });

@@ -1,11 +1,28 @@
 // Runs the engine, one call at a time.
 
+import { plain } from "./messages.js";
 import load, { Engine, Suite, explore } from "./samebits.js";
 
 /** @type {any} */
 let engine;
 /** @type {{ suite: any, index: number, next: any }} A conformance run, and its next case. */
 let run;
+
+/** @param {string} json An answer of the engine, whose texts may quote the browser's errors. */
+function parse(json) {
+  return JSON.parse(json, (_, value) => (typeof value === "string" ? plain(value) : value));
+}
+
+/** Tells the page of each kernel as it is compiled, which the engine does within one long call. */
+function countKernels() {
+  const { prototype } = /** @type {any} */ (globalThis).GPUDevice;
+  const create = prototype.createComputePipeline;
+  let compiled = 0;
+  prototype.createComputePipeline = function (/** @type {object} */ descriptor) {
+    postMessage({ compiled: ++compiled });
+    return create.call(this, descriptor);
+  };
+}
 
 /** @returns {Promise<{ name?: string, reason?: string }>} The adapter's name, or why there is none. */
 async function findAdapter() {
@@ -25,9 +42,10 @@ const methods = {
 
   async open(form, tiles) {
     let { name, reason } = await findAdapter();
+    if (name) countKernels();
     // A bad option is an error on the CPU too.
     engine = await Engine.open(name, form, tiles).catch((/** @type {Error} */ error) => {
-      reason = `WebGPU refused (${error.message}).`;
+      reason = `WebGPU refused (${plain(error.message)}).`;
       return Engine.open(undefined, form, tiles);
     });
     return { ...JSON.parse(engine.describe()), reason };
@@ -45,7 +63,7 @@ const methods = {
     // Once the GPU has been handed this case, the reference works on the one after it.
     await new Promise((resolve) => setTimeout(resolve));
     run.next = await run.suite.answer(++run.index);
-    return JSON.parse(await outcome);
+    return parse(await outcome);
   },
 };
 
@@ -56,7 +74,7 @@ const methods = {
  */
 async function call(method, args) {
   await load();
-  return method in methods ? methods[method](...args) : JSON.parse(await engine[method](...args));
+  return method in methods ? methods[method](...args) : parse(await engine[method](...args));
 }
 
 let queue = Promise.resolve();
@@ -65,7 +83,7 @@ onmessage = ({ data }) => {
     .then(() => call(data.method, data.args))
     .then(
       (value) => postMessage({ value }),
-      (error) => postMessage({ error: error.message ?? String(error) }),
+      (error) => postMessage({ error: plain(error.message ?? String(error)) }),
     );
 };
 // After a panic the call that was running never ends, so the page must hear of it another way.

@@ -96,8 +96,7 @@ impl Engine {
 
     /// What `samebits conform --json` prints, once every case has run.
     pub async fn report(&self) -> String {
-        let report = report::as_json(&[(&self.device, &self.failures)], self.checked).await;
-        json!(format!("{report:#}\n")).to_string()
+        report::as_json(&[(&self.device, &self.failures)], self.checked).await.to_string()
     }
 
     /// The step of `samebits demo`.
