@@ -31,6 +31,11 @@ def press(page, button):
     assert page.is_hidden("#error"), page.inner_text("#error")
 
 
+def error_of(page):
+    page.click("#run-suite")
+    return page.inner_text("#suite #error:visible")
+
+
 def report_of(page):
     with page.expect_download() as download:
         page.click("#report")
@@ -115,8 +120,7 @@ def test_a_lost_device_is_an_error_and_no_mismatch(visit):
         };
     """
     page = visit("only=cast-e4m3&form=integer", dying)
-    page.click("#run-suite")
-    assert re.search("in case cast-e4m3.*lost.*Reload", page.inner_text("#suite #error:visible"))
+    assert re.search("in case cast-e4m3.*lost.*Reload", error_of(page))
     assert page.locator("#failures li").count() == 0
     assert page.is_hidden("#report")
     page.click("#run-training")
@@ -164,9 +168,17 @@ def test_stopping_the_suite_lets_the_training_finish(visit):
     assert len(page.inner_text("#training .digest")) == 64
 
 
-def test_a_wrong_driver_fails_with_the_first_differing_bits(visit):
+def test_a_wrong_kernel_fails_its_trial_and_ends_the_suite(visit):
     page = visit(
         "only=cast-e4m3-saturate&form=integer", rewriting("(below_half | kept)", "below_half")
+    )
+    assert re.search(r"the kernel .*\(integer form\) failed its trial: \d+ of", error_of(page))
+
+
+def test_a_fault_that_escapes_the_trial_is_shown_with_the_first_differing_bits(visit):
+    only_in_the_suite = "(below_half | select(kept, 0u, params.extent.w % 3u == 0u))"
+    page = visit(
+        "only=cast-e4m3-saturate&form=integer", rewriting("(below_half | kept)", only_in_the_suite)
     )
     press(page, "#run-suite")
     shown = page.locator("#failures li").all_inner_texts()
@@ -178,32 +190,33 @@ def test_a_wrong_driver_fails_with_the_first_differing_bits(visit):
     assert f"✗ {len(failures)} of" in page.inner_text("#grid")
 
 
-def test_the_gpu_tile_shape_compiles_and_an_idle_driver_is_refused(visit):
-    """Chromium checks each shader, and then runs an empty one, which is quick to build."""
+def test_the_gpu_tile_shape_compiles_and_idle_kernels_give_way(visit):
+    """Chromium checks each native shader, and then runs an empty one, which is quick to build."""
     idle = """
         const compile = GPUDevice.prototype.createShaderModule;
         GPUDevice.prototype.createShaderModule = function (shader) {
-            if (shader.label.includes("Staged")) console.log("staged");
-            if (shader.label === "Quantize, native") return compile.call(this, { code: "bad" });
-            compile.call(this, shader);
+            if (!shader.label.includes("native")) return compile.call(this, shader);
+            if (shader.label.startsWith("Quantize ")) return compile.call(this, { code: "bad" });
+            if (shader.label.includes("Staged")) {
+                const checked = compile.call(this, shader).getCompilationInfo();
+                checked.then(({ messages }) => messages.length || console.log("staged"));
+            }
             return compile.call(this, { code: "@compute @workgroup_size(1) fn main() {}" });
         };
     """
     page = visit("only=gemm-random-1&tiles=staged", idle)
     with page.expect_console_message(lambda line: line.text == "staged"):
-        press(page, "#run-suite")
-    assert "WGSL" not in page.inner_text("#failures")
+        assert_passes(page, "gemm-random-1")
     forms = report_of(page)["backends"][0]["kernels"]
-    assert forms.pop("quantize") == "integer: the native form did not compile or run"
-    assert set(forms.values()) == {"integer: the native form differed from the reference"}
-    assert page.locator("#forms dt").count() == 2
+    assert "quantize: Quantize" in forms
+    assert set(forms.values()) == {"integer: the native form failed its trial"}
 
 
-def test_a_shader_that_does_not_compile_is_a_failure_with_its_cause(visit):
+def test_a_shader_that_does_not_compile_is_an_error_with_its_cause(visit):
     page = visit("only=cast-e4m3-saturate&form=integer", rewriting("fn main", "fn fn main"))
-    press(page, "#run-suite")
-    assert page.locator("#grid i").count() == page.locator("#grid i.bad").count() > 0
-    assert "WGSL" in page.locator("#failures li").first.inner_text()
+    error = error_of(page)
+    assert "WGSL" in error
+    assert "JsValue" not in error
 
 
 def test_bad_options_are_named(visit):

@@ -78,9 +78,10 @@ impl Engine {
     pub async fn check(&mut self, answered: Answered) -> Answer {
         let Answered { name, case, expected } = answered;
         let failure = check(&case, &expected, &self.device).await;
-        // Then no bits differ, and every later case would fail too.
+        // The device is lost, or has run a kernel that failed its trial. Every later case would fail too.
         if failure.is_some()
-            && let Err(error @ Error::DeviceLost(_)) = self.device.read_nothing().await
+            && let Err(error @ (Error::DeviceLost(_) | Error::Device(_))) =
+                self.device.read_nothing().await
         {
             return Err(JsError::new(&format!("in case {name}, {error}")));
         }
