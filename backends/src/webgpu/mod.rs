@@ -136,7 +136,10 @@ impl Backend for WebGpu {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        Ok(Buffer::new(self.id, bytes, self.stream()?.lease(bytes, STORAGE)?))
+        let mut stream = self.stream()?;
+        let lease =
+            if bytes == 0 { stream.nothing.clone() } else { stream.lease(bytes, STORAGE)? };
+        Ok(Buffer::new(self.id, bytes, lease))
     }
 
     fn upload(&self, op: Checked<op::Upload<'_>>) -> Result<()> {

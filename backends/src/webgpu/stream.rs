@@ -60,6 +60,8 @@ pub(super) struct Stream {
     pub inbox: Inbox,
     /// The words 0, 1.0 and 1, which stand in for optional inputs.
     pub constants: Lease,
+    /// What all tensors without elements share.
+    pub nothing: Lease,
     /// Where kernels record a bad label or scale, and where the baton is read.
     pub status: Lease,
     baton: wgpu::TextureView,
@@ -81,6 +83,7 @@ impl Stream {
         let inbox = Inbox::new(lease(inbox::BYTES, STORAGE | BufferUsages::UNIFORM)?);
         let (constants, status) =
             (lease(size_of_val(&words), STORAGE)?, lease(STATUS_BYTES, STORAGE)?);
+        let nothing = lease(0, STORAGE)?;
         let baton = context.call(|| {
             context.queue.write_buffer(constants.first(), 0, bytemuck::bytes_of(&words));
             let texture = context.device.create_texture(&wgpu::TextureDescriptor {
@@ -101,6 +104,7 @@ impl Stream {
             pool,
             inbox,
             constants,
+            nothing,
             status,
             baton,
             ticket: 0,
