@@ -90,8 +90,9 @@ test_rust() {
     # SwiftShader ships with chromium.
     install_debian_packages chromium
     step "WGSL on SwiftShader"
-    # The long sweeps have run once; here only the driver is new.
-    SAMEBITS_FULL=0 on_vulkan_driver "$swiftshader" cargo test --locked --lib --tests -- wgpu webgpu
+    # Every test runs again, so that none that uses a GPU is missed, but for the long ones that use none.
+    SAMEBITS_FULL=0 on_vulkan_driver "$swiftshader" cargo test --locked --lib --tests -- \
+      --skip={cpu_conforms,the_heap_,kernels_need_,within_f32_rounding,every_result_is_the,threads_change_no,with_the_defaults,exported_cases}
   fi
 
   step "demos"

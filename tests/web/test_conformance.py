@@ -176,7 +176,7 @@ def test_a_wrong_kernel_fails_its_trial_and_ends_the_suite(visit):
 
 
 def test_a_fault_that_escapes_the_trial_is_shown_with_the_first_differing_bits(visit):
-    only_in_the_suite = "(below_half | select(kept, 0u, params.extent.w % 3u == 0u))"
+    only_in_the_suite = "(below_half | select(kept, 0u, params.extent.w % 6u == 0u))"
     page = visit(
         "only=cast-e4m3-saturate&form=integer", rewriting("(below_half | kept)", only_in_the_suite)
     )

@@ -206,28 +206,26 @@ impl WebGpu {
 
     async fn trial(&self, variant: Variant, probes: &[Probe]) -> Result<Verdict> {
         let twin = self.twin(variant)?;
-        let reason = match Probe::compare_all(probes, &twin).await {
-            Ok(Ok(())) => match twin.admission {
-                Admission::OnTrial { launched, .. } if launched.load(Ordering::Relaxed) => {
-                    return Ok(Ok(()));
-                }
-                _ => "no probe launches it".into(),
-            },
-            Ok(Err(reason)) => reason,
-            // Perhaps only this kernel was dropped. The round trip below tells.
-            Err(Error::DeviceLost(_)) => "the driver dropped its work".into(),
+        let (reason, loss) = match Probe::compare_all(probes, &twin).await {
+            Ok(Ok(())) => {
+                let was_launched = matches!(&twin.admission, Admission::OnTrial { launched, .. } if launched.load(Ordering::Relaxed));
+                return Ok(if was_launched { Ok(()) } else { Err("no probe launches it".into()) });
+            }
+            Ok(Err(reason)) => (reason.clone(), self.context.lost(&reason)),
+            Err(loss @ Error::DeviceLost(_)) => ("the driver dropped its work".into(), loss),
             Err(error) => return Err(error),
         };
-        // A browser reports errors late, and these must not fall on the next call.
-        let round_trip = async || {
-            let twin = self.twin(variant)?;
-            trial::read(&twin, &twin.allocate(0)?).await
-        };
-        for _ in 1..LATE_ERROR_READS {
+        // A round trip tells whether only this kernel is at fault. It may take several: a browser reports
+        // errors late, and these must not fall on the next call.
+        for _ in 0..LATE_ERROR_READS {
+            let round_trip = async || {
+                let twin = self.twin(variant)?;
+                trial::read(&twin, &twin.allocate(0)?).await
+            };
             if round_trip().await.is_ok() {
                 return Ok(Err(reason));
             }
         }
-        round_trip().await.map(|_| Err(reason))
+        Err(loss)
     }
 }
