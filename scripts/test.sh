@@ -32,6 +32,8 @@ if [ ${#parts[@]} -eq 0 ]; then
   parts=(rust arm cuda python web)
   [ "${SAMEBITS_FULL:-}" != 1 ] || parts+=(compilers)
 fi
+# Without their data, these are not for --full to include.
+[ -n "${SAMEBITS_VECTORS:-}" ] || [ ${#sweeps[@]} -eq 0 ] || sweeps+=(--skip recorded_sweeps --skip hardware_results)
 
 swiftshader=/usr/lib/chromium/vk_swiftshader_icd.json
 

@@ -23,14 +23,14 @@ fn sample() -> Vec<u32> {
 }
 
 /// The first f32 of each run that has one code, and that code.
-fn runs(name: &str) -> Option<Vec<(u32, u8)>> {
-    let text = std::fs::read_to_string(common::vectors(&format!("casts/{name}.csv"))?).unwrap();
+fn runs(name: &str) -> Vec<(u32, u8)> {
+    let text = std::fs::read_to_string(common::vectors(&format!("casts/{name}.csv"))).unwrap();
     let hex = |text: &str| u32::from_str_radix(&text.trim()[2..], 16).unwrap();
     let rows = text.lines().skip(1).map(|line| line.split_once(',').unwrap());
-    Some(rows.map(|(first, code)| (hex(first), hex(code) as u8)).collect())
+    rows.map(|(first, code)| (hex(first), hex(code) as u8)).collect()
 }
 
-#[test]
+#[needs_vectors::test]
 fn casts_match_the_recorded_sweeps() {
     use Overflow::{Nonsaturating, Saturate};
     // The last field: whether the table's NaN byte is ours too.
@@ -46,7 +46,7 @@ fn casts_match_the_recorded_sweeps() {
     ];
     let devices = common::every_backend();
     for (name, format, overflow, same_nan) in tables {
-        let Some(runs) = runs(name) else { continue };
+        let runs = runs(name);
         let check = |devices: &[Device], sorted_bits: &[u32]| {
             let mut run = 0;
             let expected = sorted_bits.iter().map(|&bits| {

@@ -27,7 +27,7 @@ fn two_to(exponent: i32) -> f32 {
     2f64.powi(exponent) as f32
 }
 
-#[test]
+#[needs_vectors::test]
 fn all_hardware_results_match_on_cpu_and_wgpu() {
     for measured in common::hardware::files() {
         // Alone, and as the diagonals of larger products, where they pass through every lane.

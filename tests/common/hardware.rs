@@ -23,10 +23,10 @@ pub fn files() -> Vec<Measured> {
         ("h100-wmma-fp16", Hopper, DType::F16),
     ];
     let load = |(name, chip, dtype)| {
-        let path = super::vectors(&format!("tensor-cores/{name}.safetensors"))?;
-        Some(Measured { name, chip, dtype, file: std::fs::read(path).unwrap() })
+        let path = super::vectors(&format!("tensor-cores/{name}.safetensors"));
+        Measured { name, chip, dtype, file: std::fs::read(path).unwrap() }
     };
-    files.into_iter().filter_map(load).collect()
+    files.map(load).into()
 }
 
 impl Measured {

@@ -8,7 +8,6 @@ pub mod hardware;
 pub mod heap;
 pub mod suite;
 
-use std::io::Write;
 use std::path::PathBuf;
 
 use samebits::case::Case;
@@ -37,17 +36,12 @@ pub fn full() -> bool {
     std::env::var_os("SAMEBITS_FULL").is_some_and(|value| value == "1")
 }
 
-/// A file of outside test data, or `None` if its folder has not been named.
-pub fn vectors(name: &str) -> Option<PathBuf> {
-    let Some(folder) = std::env::var_os("SAMEBITS_VECTORS") else {
-        // Written past the harness's capture, so that it is seen.
-        let note = format!("SAMEBITS_VECTORS is unset, so {name} is not checked\n");
-        std::io::stderr().write_all(note.as_bytes()).unwrap();
-        return None;
-    };
+/// A file of outside test data, for a test that is marked `#[needs_vectors::test]`.
+pub fn vectors(name: &str) -> PathBuf {
+    let folder = std::env::var_os("SAMEBITS_VECTORS").expect("SAMEBITS_VECTORS is unset");
     let path = PathBuf::from(folder).join(name);
     assert!(path.is_file(), "SAMEBITS_VECTORS is set, but {} is missing", path.display());
-    Some(path)
+    path
 }
 
 pub fn run(case: &Case, device: &Device) -> Tensors {

@@ -86,7 +86,7 @@ fn every_tensor_core_kernel_passes_its_trial() {
     on_every_card(|card| assert_eq!(cuda(&open(card, |_| ())).refused_kernels().unwrap(), []));
 }
 
-#[test]
+#[needs_vectors::test]
 fn hardware_results_match_through_the_kernel_of_their_chip() {
     on_every_card(|card| {
         for measured in hardware::files() {

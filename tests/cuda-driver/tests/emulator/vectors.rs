@@ -1,6 +1,5 @@
 //! The tensor cores against sums measured on hardware, in `$SAMEBITS_VECTORS/tensor-cores`.
 
-use std::io::Write;
 use std::path::Path;
 
 use crate::gemm::{Gemm, assert_same};
@@ -42,14 +41,9 @@ fn check(gpu: &Gpu, path: &Path, format: Format, width: Option<usize>) {
     assert_same(&found, &d, path);
 }
 
-#[test]
+#[needs_vectors::test]
 fn tensor_cores_give_the_bits_of_hardware() {
-    let Some(folder) = std::env::var_os("SAMEBITS_VECTORS").filter(|folder| !folder.is_empty())
-    else {
-        // Past the test runner's capture, so that the skip is seen.
-        let note = b"skipped the hardware vectors: SAMEBITS_VECTORS is not set\n";
-        return std::io::stderr().write_all(note).unwrap();
-    };
+    let folder = std::env::var_os("SAMEBITS_VECTORS").expect("SAMEBITS_VECTORS is unset");
     emulated(&["SM=89", "SM=90"], || {
         let gpu = Gpu::new();
         let files: &[_] = match gpu.sm {
