@@ -11,7 +11,7 @@ pub struct Config {
     pub memory: u64,
     pub driver_version: i32,
     pub pools: bool,
-    pub defective_tensor_cores: bool,
+    defects: Vec<String>,
     pub dropped_prefix: Option<String>,
     pub grid_ends: Option<u32>,
     pub log: Option<File>,
@@ -44,6 +44,20 @@ fn chips() -> Result<Vec<&'static Chip>, String> {
     chips.ok_or_else(|| invalid("SM", &list, "none, or a list of 75, 80, 86, 89, 90, 100 and 120"))
 }
 
+fn defects() -> Result<Vec<String>, String> {
+    let list = variable("DEFECT").unwrap_or_default();
+    let is_known = |defect: &str| match defect.split_once(':') {
+        Some((kind, _)) => ["idle", "crash", "hang"].contains(&kind),
+        None => ["tensor-core", "tiny-products"].contains(&defect),
+    };
+    let defects = list.split_terminator(',').map(|name| is_known(name).then(|| name.into()));
+    defects.collect::<Option<_>>().ok_or_else(|| {
+        let known =
+            "a list of tensor-core, tiny-products, idle:KERNEL, crash:KERNEL and hang:KERNEL";
+        invalid("DEFECT", &list, known)
+    })
+}
+
 fn open_log(path: String) -> Result<File, String> {
     let file = OpenOptions::new().create(true).append(true).open(&path);
     file.map_err(|error| invalid("LOG", &path, &format!("a writable file ({error})")))
@@ -56,20 +70,31 @@ impl Config {
             memory: number("MEMORY", 8 << 30)?,
             driver_version: number("DRIVER", 13000)?,
             pools: number("POOLS", 1u8)? != 0,
-            defective_tensor_cores: match setting("DEFECT").as_deref() {
-                None => false,
-                Some("tensor-core") => true,
-                Some(other) => return Err(invalid("DEFECT", other, "tensor-core")),
-            },
+            defects: defects()?,
             dropped_prefix: setting("DROP"),
             grid_ends: Some(number("GRID_ENDS", 0)?).filter(|&blocks| blocks > 0),
             log: setting("LOG").map(open_log).transpose()?,
         })
     }
 
-    /// A chip's adder, with the planted defect if one was asked for.
+    pub fn has_defect(&self, name: &str) -> bool {
+        self.defects.iter().any(|defect| defect == name)
+    }
+
+    /// What has been done to the chips, for their names: a caller may remember how a device behaves.
+    pub fn damage(&self) -> Vec<String> {
+        let dropped = self.dropped_prefix.iter().map(|prefix| format!("no {prefix}"));
+        let ends = self.grid_ends.map(|blocks| format!("{blocks} blocks at each end"));
+        self.defects.iter().cloned().chain(dropped).chain(ends).collect()
+    }
+
+    /// A chip's adder, with the planted defects.
     pub fn adder(&self, adder: Adder) -> Adder {
-        Adder { aligned_bits: adder.aligned_bits + i32::from(self.defective_tensor_cores), ..adder }
+        Adder {
+            aligned_bits: adder.aligned_bits + i32::from(self.has_defect("tensor-core")),
+            min_exponent: if self.has_defect("tiny-products") { -110 } else { adder.min_exponent },
+            ..adder
+        }
     }
 
     /// The newest PTX ISA version, as (major, minor), that this driver version compiles.

@@ -5,6 +5,7 @@
 //! Every pointer that an entry point takes must be what the cuBLASLt API says it is, or null.
 #![allow(non_snake_case)]
 
+mod hopper;
 mod objects;
 mod product;
 

@@ -25,6 +25,7 @@ pub struct Description {
     pub operations: [u32; 2],
     /// The device addresses of the scales of A and of B. Null stands for 1.
     pub scales: [u64; 2],
+    pub is_fast: bool,
 }
 
 pub enum Object {
@@ -110,7 +111,7 @@ unsafe extern "C" fn cublasLtMatmulDescSetAttribute(
     const A_SCALE_POINTER: u32 = 17;
     const B_SCALE_POINTER: u32 = 18;
     const FAST_ACCUM: u32 = 25;
-    let set = |Description { operations, scales, .. }: &mut Description| {
+    let set = |Description { operations, scales, is_fast, .. }: &mut Description| {
         // SAFETY: the caller passes `size` bytes.
         unsafe {
             match which {
@@ -118,8 +119,7 @@ unsafe extern "C" fn cublasLtMatmulDescSetAttribute(
                 A_SCALE_POINTER | B_SCALE_POINTER => {
                     scales[(which - A_SCALE_POINTER) as usize] = attribute(value, size)?;
                 }
-                // The sum is plain either way.
-                FAST_ACCUM => _ = attribute::<i8>(value, size)?,
+                FAST_ACCUM => *is_fast = attribute::<i8>(value, size)? != 0,
                 _ => return Err(not_emulated(which)),
             }
         }

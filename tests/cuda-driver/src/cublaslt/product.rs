@@ -1,9 +1,10 @@
 //! D = alpha · scales · Aᵀ · B + beta · C, under cuBLASLt's rules for FP8.
 //!
-//! The sum is a plain one in f64. The real library's bits depend on the kernel that it picks.
+//! On sm_90 the sum is the one that the real library has been measured to take. On other chips it is a
+//! plain one in f64.
 
 use super::objects::{Layout, Object, find};
-use super::{Outcome, Status};
+use super::{Outcome, Status, hopper};
 use crate::driver::{Context, Handle, Span, current, span};
 use crate::numbers::{BF16, E4M3, E5M2, F16, F32, Format, Rounding};
 
@@ -70,33 +71,37 @@ impl Matrix {
         })
     }
 
-    fn read(self, context: &Context, address: u64) -> Outcome<Vec<f32>> {
+    fn read(self, context: &Context, address: u64) -> Outcome<Vec<u32>> {
         let span = self.locate(context, address)?;
-        let value = |offset| {
+        let code = |offset| {
             let mut bytes = [0; 4];
             // SAFETY: the span holds every element, and none is longer than `bytes`.
             unsafe { span.start.add(offset).copy_to(bytes.as_mut_ptr(), self.element_bytes()) };
-            let code = u32::from_le_bytes(bytes);
-            if self.format == F32 { f32::from_bits(code) } else { self.format.widen(code) }
+            u32::from_le_bytes(bytes)
         };
-        Ok(self.offsets().map(value).collect())
+        Ok(self.offsets().map(code).collect())
+    }
+
+    fn value(self, code: u32) -> f64 {
+        if self.format == F32 { f32::from_bits(code) } else { self.format.widen(code) }.into()
     }
 }
 
-fn read_scale(context: &Context, address: u64) -> Outcome<f64> {
+fn read_scale(context: &Context, address: u64) -> Outcome<f32> {
     if address == 0 {
         return Ok(1.0);
     }
     Status::InvalidValue.unless(address.is_multiple_of(4), "a scale is misaligned")?;
     let span = span(context, address, size_of::<f32>()).map_err(|_| Status::ExecutionFailed)?;
     // SAFETY: the span holds four bytes, and any bytes are an f32.
-    Ok(unsafe { span.start.cast::<f32>().read_unaligned() }.into())
+    Ok(unsafe { span.start.cast::<f32>().read_unaligned() })
 }
 
 pub struct Product {
     /// A, B, C and D.
     matrices: [Matrix; 4],
     scales: [u64; 2],
+    is_fast: bool,
 }
 
 impl Product {
@@ -129,21 +134,35 @@ impl Product {
         let fits = |out: Matrix| (out.rows, out.columns) == (a.columns, b.columns);
         Status::InvalidValue
             .unless(a.rows == b.rows && fits(c) && fits(d), "the matrices' shapes disagree")?;
-        Ok(Self { matrices: [a, b, c, d], scales: description.scales })
+        Ok(Self {
+            matrices: [a, b, c, d],
+            scales: description.scales,
+            is_fast: description.is_fast,
+        })
     }
 
     pub fn run(&self, context: &Context, alpha: f32, beta: f32, addresses: [u64; 4]) -> Outcome {
         let read = |index: usize| self.matrices[index].read(context, addresses[index]);
         let (a, b, c) = (read(0)?, read(1)?, (beta != 0.0).then(|| read(2)).transpose()?);
         let [a_scale, b_scale] = self.scales.map(|address| read_scale(context, address));
-        let factor = f64::from(alpha) * a_scale? * b_scale?;
-        let (depth, d) = (self.matrices[0].rows, self.matrices[3]);
-        let span = d.locate(context, addresses[3])?;
-        let pairs = b.chunks(depth).flat_map(|b| a.chunks(depth).map(move |a| (a, b)));
-        for (index, ((a, b), offset)) in pairs.zip(d.offsets()).enumerate() {
-            let sum: f64 = a.iter().zip(b).map(|(a, b)| f64::from(a * b)).sum();
-            let old = c.as_ref().map_or(0.0, |c| f64::from(beta) * f64::from(c[index]));
-            let bytes = d.format.round_f64(factor * sum + old, Rounding::NearestEven).to_le_bytes();
+        let (factor, [of_a, of_b, _, d]) =
+            (f64::from(alpha * (a_scale? * b_scale?)), self.matrices);
+        let (depth, span) = (of_a.rows, d.locate(context, addresses[3])?);
+        let results: Vec<f64> = match context.chip.fp8_adder.filter(|_| context.chip.sm == 90) {
+            Some(adder) => {
+                let operands = [(of_a.format, &a[..]), (of_b.format, &b[..])];
+                let sums = hopper::sums(adder, operands, depth, self.is_fast).into_iter();
+                sums.map(|sum| f64::from((factor * f64::from(sum)) as f32)).collect()
+            }
+            None => {
+                let pairs = b.chunks(depth).flat_map(|b| a.chunks(depth).map(move |a| (a, b)));
+                let product = |(&a, &b)| of_a.value(a) * of_b.value(b);
+                pairs.map(|(a, b)| factor * a.iter().zip(b).map(product).sum::<f64>()).collect()
+            }
+        };
+        for (index, (result, offset)) in results.into_iter().zip(d.offsets()).enumerate() {
+            let old = c.as_ref().map_or(0.0, |c| f64::from(beta) * d.value(c[index]));
+            let bytes = d.format.round_f64(result + old, Rounding::NearestEven).to_le_bytes();
             // SAFETY: the span holds every element, and none is longer than `bytes`.
             unsafe { span.start.add(offset).copy_from(bytes.as_ptr(), d.element_bytes()) };
         }

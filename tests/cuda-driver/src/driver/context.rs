@@ -139,6 +139,14 @@ extern "C" fn cuDevicePrimaryCtxRelease_v2(device: i32) -> u32 {
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn cuDevicePrimaryCtxGetState(device: i32, flags: Out<u32>, active: Out<i32>) -> u32 {
+    entry(|| {
+        give(flags, 0)?;
+        give(active, i32::from(lock(&primary_context(device)?.state).retains > 0))
+    })
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn cuCtxGetCurrent(handle: Out<Handle>) -> u32 {
     entry(|| driver().and_then(|_| give(handle, STACK.get()[0])))
 }

@@ -26,6 +26,7 @@ extern "C" fn cuDeviceGet(device: Out<i32>, ordinal: i32) -> u32 {
 unsafe extern "C" fn cuDeviceGetName(name: *mut u8, capacity: i32, device: i32) -> u32 {
     entry(|| {
         let mut text = format!("samebits emulated sm_{}", primary_context(device)?.chip.sm);
+        text.extend(driver()?.config.damage().iter().map(|damage| format!(" ({damage})")));
         ensure(!name.is_null() && capacity > 0, "cuDeviceGetName needs a buffer")?;
         text.truncate(capacity as usize - 1);
         text.push('\0');

@@ -190,14 +190,22 @@ unsafe extern "C" fn cuLaunchKernel(
         ensure(extra.is_null(), "parameters in `extra` are not emulated")?;
         // SAFETY: that is the contract of `kernelParams`.
         let parameters = unsafe { gather_parameters(kernel, parameters) }?;
-        if context.has_faulted() {
+        let config = &driver()?.config;
+        let has_defect = |kind| config.has_defect(&format!("{kind}:{name}"));
+        if context.has_faulted() || has_defect("idle") {
             return Ok(());
+        }
+        if has_defect("crash") {
+            std::process::abort();
+        }
+        while has_defect("hang") {
+            std::thread::park();
         }
         let memory = &context.memory;
         let launch = Launch {
             kernel,
             grid,
-            grid_ends: driver()?.config.grid_ends,
+            grid_ends: config.grid_ends,
             block,
             dynamic_shared,
             parameters,

@@ -2,7 +2,7 @@
 
 use super::types::{for_type, unsupported};
 use super::{Decoder, Parsed, Type};
-use crate::machine::{Slot, Space};
+use crate::machine::{Flow, Results, Slot, Space};
 use crate::ptx::{Operand, Role};
 
 /// Fills the high word of a 64-bit register whose low word was just written.
@@ -45,6 +45,14 @@ pub fn copy(d: &mut Decoder) -> Parsed {
                 }
             }
             Ok(())
+        }
+        (to, Operand::Name("%clock_hi", 0)) if bits == 32 => {
+            let to = d.write(to, bits)?;
+            d.effect(move |issue| {
+                let now = issue.block.coarse_clock();
+                issue.warp.registers.write(to, issue.active, Results::of(|_| now));
+                Ok(Flow::Next)
+            })
         }
         (to, from) => {
             let (from, to) = (d.read(from, bits)?, d.write(to, bits)?);

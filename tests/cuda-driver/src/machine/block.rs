@@ -25,6 +25,15 @@ pub struct Block {
     pub counts: Counts,
     /// Set by anything that could end another warp's wait.
     pub progressed: bool,
+    /// Time passes only while nothing else happens.
+    idle_rounds: u32,
+}
+
+impl Block {
+    /// `%clock_hi`. A kernel that bounds its waits gives up long before a deadlock is reported.
+    pub fn coarse_clock(&self) -> u32 {
+        self.idle_rounds / (IDLE_ROUNDS / 20)
+    }
 }
 
 #[derive(Default)]
@@ -79,7 +88,7 @@ impl Runner {
         block.mbarriers.reset();
 
         let report = |warp, (line, fault)| Report { fault, block: index, warp, line };
-        let mut idle_rounds = 0;
+        block.idle_rounds = 0;
         let mut is_first_round = true;
         while block.live.iter().any(|&lanes| lanes != 0) {
             block.progressed = false;
@@ -93,8 +102,8 @@ impl Runner {
                 }
             }
             is_first_round = false;
-            idle_rounds = if block.progressed { 0 } else { idle_rounds + 1 };
-            if idle_rounds == IDLE_ROUNDS {
+            block.idle_rounds = if block.progressed { 0 } else { block.idle_rounds + 1 };
+            if block.idle_rounds == IDLE_ROUNDS {
                 let stuck =
                     warps.iter().filter_map(|warp| Some((warp.index, warp.diagnose(launch)?)));
                 let cause = stuck.min_by_key(|(_, (_, fault))| fault.kind == Kind::Deadlock);

@@ -108,9 +108,10 @@ fn multiply(gpu: &Gpu, call: Call) -> Result<Vec<u8>, CublasError> {
     Ok(gpu.download(&d))
 }
 
+/// That of sm_90 is compared with the `hopper` profile, by `samebits check`.
 #[test]
 fn the_product_is_the_plain_one() {
-    emulated(&["SM=89", "SM=90"], || {
+    emulated(&["SM=89", "SM=120"], || {
         let (gpu, gemm) = (Gpu::new(), problem());
         for (out, format) in [(CUDA_R_32F, F32), (CUDA_R_16BF, BF16)] {
             let found = multiply(&gpu, Call { out, ..SOUND }).unwrap();
