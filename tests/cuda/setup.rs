@@ -60,12 +60,16 @@ fn auto_passes_over_a_card_that_it_cannot_use_and_says_so() {
 }
 
 #[test]
-fn nvrtc_is_found_in_a_toolkit_or_a_wheel() {
+fn nvrtc_is_found_in_a_toolkit_in_a_wheel_or_already_loaded() {
     let (folder, driver, sdk) = (with_case(CASE), driver_folder(), sdk());
     let site = sdk.ancestors().nth(2).unwrap();
-    for (name, place) in
-        [("CUDA_HOME", &*sdk), ("PYTHONPATH", site), ("SAMEBITS_CUDA_LIBRARIES", &sdk.join("lib"))]
-    {
+    for (name, place) in [
+        ("CUDA_HOME", &*sdk),
+        ("PYTHONPATH", site),
+        ("SAMEBITS_CUDA_LIBRARIES", &sdk.join("lib")),
+        // As PyTorch leaves it: without the library of its built-in functions.
+        ("LD_PRELOAD", &sdk.join("lib/libnvrtc.so.13")),
+    ] {
         // With a cache of its own, so that NVRTC has to work.
         let environment = [
             ("LD_LIBRARY_PATH", &*driver),

@@ -15,6 +15,8 @@ use crate::cache::Cache;
 
 /// The first that has FP8 `mma.sync`.
 const OLDEST: [c_int; 2] = [12, 4];
+/// As much as a main thread has.
+const STACK_BYTES: usize = 8 << 20;
 
 type Program = *mut c_void;
 type Strings = *const *const c_char;
@@ -59,6 +61,15 @@ fn pointers(strings: &[CString]) -> Vec<*const c_char> {
     strings.iter().map(|string| string.as_ptr()).collect()
 }
 
+/// NVRTC 12.4 leaves its thread in the C locale, and Python takes its encoding from that.
+fn on_its_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
+    std::thread::scope(|scope| {
+        let thread =
+            std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work)?;
+        Ok(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    })
+}
+
 impl Compiler {
     /// The first NVRTC that knows `target`, and whose code a driver for this major version of CUDA runs.
     /// It stays loaded.
@@ -81,7 +92,7 @@ impl Compiler {
         let names: Vec<_> = library::majors(driver_major).map(name).collect();
         let mut problem =
             format!("NVRTC, which compiles the kernels, was not found ({})", names.join(" or "));
-        for (library, folder) in library::find(names, "cuda_nvrtc") {
+        for library in library::find(names, "cuda_nvrtc") {
             let Some(nvrtc) = Nvrtc::new(library) else { continue };
             let (mut major, mut minor) = (0, 0);
             // SAFETY: it writes two ints.
@@ -97,7 +108,7 @@ impl Compiler {
                 true => format!("nvrtc-builtins64_{major}{minor}.dll"),
                 false => format!("libnvrtc-builtins.so.{major}.{minor}"),
             };
-            let _builtins = library::open(&folder.join(builtins));
+            let _builtins = library::open_beside(nvrtc.nvrtcVersion as *const c_void, &builtins);
             let compiler = Self { nvrtc, version: [major, minor], _builtins };
             if compiler.knows(target) {
                 return Ok(compiler);
@@ -148,7 +159,7 @@ impl Compiler {
         if let Some(code) = kept.read() {
             return Ok(code);
         }
-        let code = self.run(&source, &options, image).map_err(|log| {
+        let code = on_its_own_thread(|| self.run(&source, &options, image))?.map_err(|log| {
             Error::Device(format!("NVRTC {version} cannot compile {variant} for {target}:\n{log}"))
         })?;
         kept.write(&code);

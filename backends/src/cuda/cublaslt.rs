@@ -1,5 +1,5 @@
-//! NVIDIA's own FP8 GEMM. It is only the baseline of `samebits bench`: it chooses its order of summation
-//! from the shape and the card.
+//! NVIDIA's own FP8 GEMM. Only `samebits bench` and `samebits check` use it: it chooses its order of
+//! summation from the shape and the card.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
@@ -49,7 +49,7 @@ fn find(driver_major: u32) -> Result<&'static Functions> {
     };
     let search = || {
         let names = library::majors(driver_major).map(name).collect();
-        library::find(names, "cublas").find_map(|(library, _)| Functions::new(library))
+        library::find(names, "cublas").find_map(Functions::new)
     };
     FOUND.get_or_init(search).as_ref().ok_or_else(|| {
         Error::Unavailable(format!(

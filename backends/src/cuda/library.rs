@@ -2,6 +2,7 @@
 //! and cannot be told which version the driver runs.
 
 use std::env;
+use std::ffi::c_void;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::OnceLock;
@@ -58,23 +59,39 @@ fn folders(wheel: &str) -> impl Iterator<Item = PathBuf> {
         .chain(roots.flat_map(move |root| inner.iter().map(move |name| root.join(name))))
 }
 
-pub(super) fn open(path: &Path) -> Option<Library> {
+fn open(path: &Path) -> Option<Library> {
     // SAFETY: these are NVIDIA's libraries, whose initialisers ask nothing of us.
     unsafe { Library::new(path) }.ok()
 }
 
-/// Each library of one of these `names` that loads, with its folder. `wheel` is its CUDA 12 package.
-pub(super) fn find(
-    names: Vec<String>,
-    wheel: &'static str,
-) -> impl Iterator<Item = (Library, PathBuf)> {
+/// Opens a neighbour of the library that holds `function`. Only the loader knows that folder: a bare
+/// name finds a library that is loaded already, as PyTorch's are, wherever it came from.
+#[cfg(unix)]
+pub(super) fn open_beside(function: *const c_void, name: &str) -> Option<Library> {
+    use std::ffi::{CStr, OsStr};
+    use std::os::unix::ffi::OsStrExt;
+
+    let mut found = std::mem::MaybeUninit::uninit();
+    // SAFETY: on success it fills the struct, whose file name lives as long as that library.
+    let file = unsafe {
+        (libc::dladdr(function, found.as_mut_ptr()) != 0)
+            .then(|| CStr::from_ptr(found.assume_init().dli_fname))?
+    };
+    open(&Path::new(OsStr::from_bytes(file.to_bytes())).with_file_name(name))
+}
+
+/// On Windows, PyTorch loads the neighbours too, so the usual search finds them.
+#[cfg(not(unix))]
+pub(super) fn open_beside(_function: *const c_void, name: &str) -> Option<Library> {
+    find(vec![name.into()], "cuda_nvrtc").next()
+}
+
+/// Each library of one of these `names` that loads. `wheel` is its CUDA 12 package.
+pub(super) fn find(names: Vec<String>, wheel: &'static str) -> impl Iterator<Item = Library> {
     let named = variable(FOLDER_VARIABLE);
     let searched = named.is_none().then(|| folders(wheel));
     named.into_iter().chain(searched.into_iter().flatten()).flat_map(move |folder| {
-        names
-            .clone()
-            .into_iter()
-            .filter_map(move |name| Some((open(&folder.join(name))?, folder.clone())))
+        names.clone().into_iter().filter_map(move |name| open(&folder.join(name)))
     })
 }
 
