@@ -334,6 +334,17 @@ shared_structs! {
         is_batched: [bool; 4],
     }
 
+    /// Of `gemm_classify`.
+    struct ClassifyArgs {
+        x: Address,
+        out: Address,
+        len: u64,
+        from: Encoding,
+        magnitude_mask: u32,
+        /// Where each class of magnitude ends, but for the last.
+        ends: [u32; 5],
+    }
+
     /// Of `gemm_fold`. Each plane is an f32 tensor of D's shape.
     struct FoldArgs { product: Product, planes: Address, count: u32, }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use samebits_core::{Accumulate, DType, Format};
 
-use crate::args::{FoldArgs, MmaArgs, PackArgs, PanelGemmArgs, WgmmaArgs};
+use crate::args::{ClassifyArgs, FoldArgs, MmaArgs, PackArgs, PanelGemmArgs, WgmmaArgs};
 use crate::kernels::{THREADS, plain};
 use crate::{Field, Instruction, Kernel, Target, Variant};
 
@@ -25,6 +25,11 @@ const TYPES: [[DType; 2]; 6] =
 /// Makes a panel from an operand or its scales.
 pub fn pack() -> Kernel<PackArgs> {
     plain("gemm_pack")
+}
+
+/// Finds the classes of magnitude in an operand.
+pub fn classify() -> Kernel<ClassifyArgs> {
+    plain("gemm_classify")
 }
 
 /// Adds the parts of a split K.

@@ -174,6 +174,7 @@ pub fn all(target: Target) -> Vec<Variant> {
         loss_targets(),
         loss_rows(),
         loss_reduce(),
+        gemm::classify(),
         gemm::pack(),
         gemm::fold()
     );

@@ -24,6 +24,7 @@ const FILES: &[(&str, &str)] = files![
     "gemm/factor.cuh",
     "gemm/fragment.cuh",
     "gemm/fragment_output.cuh",
+    "gemm/gemm_classify.cu",
     "gemm/gemm_emulate.cu",
     "gemm/gemm_f32.cu",
     "gemm/gemm_fold.cu",

@@ -1,5 +1,8 @@
 //! What happens when a card is wrong, and that the emulator would notice if our kernels were.
 
+use safetensors::Dtype;
+
+use crate::common::command::Folder;
 use crate::{EVAL, assert_right, emulated, last_launch, with_case};
 
 #[test]
@@ -18,7 +21,7 @@ fn a_sound_card_runs_its_tensor_core_instruction() {
         let folder = with_case(case);
         let ran = emulated(&folder, sm, &[], EVAL);
         assert_right(&folder, &ran);
-        assert_eq!(ran.err, "");
+        assert_eq!(ran.err.is_empty(), kernel != "gemm_emulate", "{}", ran.err);
         let instructions = instruction.into_iter().map(String::from).collect();
         assert_eq!(last_launch(&folder), (kernel.into(), instructions), "{case} on sm_{sm}");
     }
@@ -56,6 +59,48 @@ fn a_card_with_other_bits_costs_speed_and_a_warning() {
 }
 
 #[test]
+fn a_card_that_is_wrong_in_a_corner_is_slow_only_there() {
+    let (folder, defect) = (Folder::new(), [("SAMEBITS_EMULATED_DEFECT", "tiny-products")]);
+    // As bf16, these are near 1, infinite, and near 2^-66.
+    let (ordinary, infinite, tiny) = (0x3F80u16, 0x7F80, 0x1E80);
+    for (sm, profile, native) in [("90", "hopper", "gemm_wgmma"), ("80", "ada", "gemm_mma")] {
+        for (first, rest, kernel) in [
+            (0, ordinary, native),
+            (infinite, ordinary, native),
+            (tiny, ordinary, "gemm_emulate"),
+            (0, tiny, "gemm_emulate"),
+        ] {
+            let codes = [first].into_iter().chain(rest + 1..rest + 120);
+            let bytes: Vec<_> = codes.flat_map(u16::to_le_bytes).collect();
+            let operands = ["a", "b"].map(|name| (name, Dtype::BF16, &[3, 40][..], &bytes[..]));
+            folder.save("case", &format!("op=gemm accumulate={profile}"), &operands);
+            assert_eq!(folder.run("eval --backend reference --out-dir out case").status, 0);
+            std::fs::rename(folder.path("out/case"), folder.path("expected")).unwrap();
+
+            let ran = emulated(&folder, sm, &defect, EVAL);
+            assert_right(&folder, &ran);
+            assert_eq!(last_launch(&folder).0, kernel, "{first:X} and {rest:X} on sm_{sm}");
+            assert!(ran.err.contains(") on tiny values, because it gave"), "{}", ran.err);
+            assert!(!ran.err.contains("on zeros"), "{}", ran.err);
+        }
+    }
+}
+
+#[test]
+fn an_emulated_profile_is_mentioned_once_with_its_cost() {
+    let folder = with_case("gemm-ada-tensor-bell");
+    std::fs::copy(folder.path("case"), folder.path("again")).unwrap();
+    let mentions = |sm, environment: &[(&str, &str)]| {
+        let ran = emulated(&folder, sm, environment, &format!("{EVAL} again"));
+        assert_right(&folder, &ran);
+        let lines = ran.err.lines().filter(|line| line.contains("accumulate = ada is emulated"));
+        lines.filter(|line| line.contains("10 times slower")).count()
+    };
+    let asked_for = [("SAMEBITS_CUDA_GEMM", "emulating")];
+    assert_eq!([mentions("80", &[]), mentions("89", &[]), mentions("89", &asked_for)], [1, 0, 0]);
+}
+
+#[test]
 fn the_tensor_cores_can_be_switched_off() {
     let folder = with_case("gemm-hopper-tensor-bell");
     assert_right(&folder, &emulated(&folder, "90", &[("SAMEBITS_CUDA_GEMM", "emulating")], EVAL));
@@ -70,7 +115,7 @@ fn each_wait_and_barrier_of_our_kernels_is_missed_when_it_is_dropped() {
         ("90", "gemm-hopper-tensor-bell", "wgmma.wait_group", "missing wait"),
         ("90", "gemm-hopper-tensor-bell", "wgmma.fence", "missing fence"),
         ("90", "gemm-hopper-tensor-bell", "mbarrier.try_wait", "missing wait"),
-        ("90", "gemm-hopper-tensor-bell", "mbarrier.arrive.shared", "deadlock"),
+        ("90", "gemm-hopper-tensor-bell", "mbarrier.arrive.shared", "trap in kernel gemm_wgmma"),
         ("89", "gemm-ada-tensor-bell", "cp.async.wait_group", "missing wait"),
         ("89", "gemm-ada-tensor-bell", "bar.sync", "shared-memory race"),
         ("80", "gemm-tensor-bell", "cp.async.wait_group", "missing wait"),

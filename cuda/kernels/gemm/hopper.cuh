@@ -25,11 +25,25 @@ struct Barrier {
             : "memory");
     }
 
-    // Waits for the end of the phase of this parity.
+    // Waits for the end of the phase of this parity. A wait that sees the clock's high word change
+    // four times, which takes 6 s or more, traps: that costs the context, and a hang the card.
+    // Changes are counted, so that a pause or a move to another multiprocessor counts once.
     INLINE void wait(u32 parity) {
-        asm volatile("{ .reg .pred done;\n"
+        asm volatile("{ .reg .pred done, late; .reg .u32 before, now, ticks;\n"
+                     "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+                     "@done bra over;\n"
+                     "mov.u32 ticks, 0;\n"
+                     "tick: mov.u32 before, %%clock_hi;\n"
                      "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-                     "@!done bra again; }" ::"r"(shared_address(this)),
+                     "@done bra over;\n"
+                     "mov.u32 now, %%clock_hi;\n"
+                     "setp.ne.u32 late, now, before;\n"
+                     "@!late bra again;\n"
+                     "add.u32 ticks, ticks, 1;\n"
+                     "setp.eq.u32 late, ticks, 4;\n"
+                     "@!late bra tick;\n"
+                     "trap;\n"
+                     "over: }" ::"r"(shared_address(this)),
                      "r"(parity)
                      : "memory");
     }

@@ -1,51 +1,70 @@
-//! A tensor-core kernel is used only after it has matched the reference on this card. Otherwise the
-//! emulating kernel takes its place, so the user may lose speed but never bits.
+//! A tensor-core kernel is used only for the classes of input on which it has matched the reference on
+//! this card. The emulating kernel takes all others, so the user may lose speed but never bits.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Mutex, Once};
 
 use samebits_core::host::lock;
+use samebits_core::op::Gemm;
 use samebits_core::{Accumulate, DType, Error, Format, Result, TensorCore};
 use samebits_cuda::gemm::TensorKernel;
 
-use super::trial::{Refusal, Trial};
+use super::classes::Classes;
+use super::trial::{Refusal, Trial, Verdict};
 use crate::cuda::Cuda;
 
-#[derive(Default)]
 pub(in crate::cuda) struct Admission {
-    verdicts: Mutex<HashMap<Trial, Option<Refusal>>>,
+    verdicts: Mutex<HashMap<Trial, Verdict>>,
     /// Whether the user has been told which profile is this card's.
-    pub(super) hinted: OnceLock<()>,
+    pub(super) hinted: Once,
+    /// And that the profile which they named is emulated.
+    pub(super) told_of_emulation: Once,
+}
+
+impl Default for Admission {
+    fn default() -> Self {
+        Self { verdicts: Mutex::default(), hinted: Once::new(), told_of_emulation: Once::new() }
+    }
 }
 
 impl Cuda {
-    pub(super) fn admits(&self, trial: Trial) -> Result<bool> {
+    /// Only a kernel that has failed a class has its operands looked at.
+    pub(super) fn admits(&self, kernel: TensorKernel, op: &Gemm<'_>) -> Result<bool> {
+        Ok(match self.admitted(Trial { kernel, with_c: op.c.is_some() })? {
+            Classes::ALL => true,
+            Classes::NONE => false,
+            some => some.include(self.classes_in(op)?),
+        })
+    }
+
+    fn admitted(&self, trial: Trial) -> Result<Classes> {
         // Held throughout, so that each kernel is tried, and warned of, once.
         let mut verdicts = lock(&self.admission.verdicts);
-        if let Some(refusal) = verdicts.get(&trial) {
-            return Ok(refusal.is_none());
+        if let Some(verdict) = verdicts.get(&trial) {
+            return Ok(verdict.admitted);
         }
-        let refusal = match trial.run(self) {
+        let verdict = match trial.judge(self) {
             // It did not compile, load or launch, and the card is still sound.
-            Err(Error::Device(cause)) => Some(trial.refusal(cause)),
+            Err(Error::Device(cause)) => {
+                Verdict { admitted: Classes::NONE, refusals: vec![trial.refusal(cause)] }
+            }
             outcome => outcome?,
         };
-        if let Some(Refusal { reason, .. }) = &refusal {
+        for Refusal { kernel, reason, .. } in &verdict.refusals {
             let name = &self.card.info().name;
             log::warn!(
-                "{name}: using the slower emulating kernel in place of {trial}, because {reason}"
+                "{name}: using the slower emulating kernel in place of {kernel}, because {reason}"
             );
         }
-        Ok(verdicts.entry(trial).or_insert(refusal).is_none())
+        Ok(verdicts.entry(trial).or_insert(verdict).admitted)
     }
 
     /// Puts every tensor-core kernel of this card on trial, and gives those that are refused.
     pub fn refused_kernels(&self) -> Result<Vec<Refusal>> {
         let mut refused = Vec::new();
         for trial in TensorKernel::all(self.card.target).into_iter().flat_map(Trial::all_of) {
-            if !self.admits(trial)? {
-                refused.extend(lock(&self.admission.verdicts)[&trial].clone());
-            }
+            self.admitted(trial)?;
+            refused.extend(lock(&self.admission.verdicts)[&trial].refusals.clone());
         }
         Ok(refused)
     }
@@ -73,19 +92,18 @@ impl Cuda {
         if let Some(kernel) =
             TensorKernel::all(target).into_iter().find(|kernel| kernel.types() == [dtype; 2])
         {
-            self.admits(Trial { kernel, with_c: false })?;
+            self.admitted(Trial { kernel, with_c: false })?;
         }
         let verdicts = lock(&self.admission.verdicts);
         let of_kind =
-            || verdicts.iter().filter(|(trial, _)| trial.kernel.types()[0].size() == dtype.size());
-        Ok(match (of_kind().filter(|(_, refusal)| refusal.is_some()).count(), of_kind().count()) {
-            (0, _) => format!("tensor cores, {instruction}"),
-            (refused, tried) if refused == tried => {
-                format!("emulating kernel: {instruction} failed its trial")
-            }
-            (refused, tried) => format!(
-                "tensor cores, {instruction}; {refused} of {tried} variants failed their trial"
-            ),
+            verdicts.iter().filter(|(trial, _)| trial.kernel.types()[0].size() == dtype.size());
+        let all_have = |classes| of_kind.clone().all(|(_, verdict)| verdict.admitted == classes);
+        Ok(if all_have(Classes::ALL) {
+            format!("tensor cores, {instruction}")
+        } else if all_have(Classes::NONE) {
+            format!("emulating kernel: {instruction} failed its trial")
+        } else {
+            format!("tensor cores, {instruction}, but for inputs that failed their trial")
         })
     }
 }

@@ -6,7 +6,6 @@ use samebits_cuda::Instruction;
 use samebits_cuda::gemm::{Mma, Spans, TENSOR_TILE, TensorKernel, Wgmma};
 
 use super::Method;
-use super::trial::Trial;
 use crate::cuda::Cuda;
 
 /// Multiply-adds from which the `f32` profile is worth a word about the tensor cores.
@@ -25,11 +24,12 @@ impl Cuda {
             self.hint_at_tensor_cores(op);
             return Ok(Method::F32);
         };
-        if let Some(kernel) = self.native_kernel(op, rule)?
-            && op.k > 0
-            && self.admits(Trial { kernel, with_c: op.c.is_some() })?
-        {
-            return Ok(Method::Native(kernel));
+        match self.native_kernel(op, rule)? {
+            Some(kernel) if op.k > 0 && self.admits(kernel, op)? => {
+                return Ok(Method::Native(kernel));
+            }
+            None if !self.options.emulating_only => self.tell_of_emulation(op),
+            _ => {}
         }
         Ok(Method::Emulating(rule))
     }
@@ -69,13 +69,24 @@ impl Cuda {
         )
     }
 
+    fn tell_of_emulation(&self, op: &Gemm<'_>) {
+        self.admission.told_of_emulation.call_once(|| {
+            let (name, target, [a, b]) = (&self.card.info().name, self.card.target, op.types());
+            log::warn!(
+                "{name}: accumulate = {} is emulated for {a} x {b} on {target}, without tensor cores. \
+                 Its bits are right, and it is an estimated 10 times slower than accumulate = f32",
+                op.accumulate
+            )
+        });
+    }
+
     fn hint_at_tensor_cores(&self, op: &Gemm<'_>) {
         let types = op.types();
         if let Some((profile, _)) = self.card.target.tensor_cores(types[0].size())
             && TensorCore::of(profile, types).is_some()
             && op.out.len.saturating_mul(op.k) >= HINT_FROM
         {
-            self.admission.hinted.get_or_init(|| {
+            self.admission.hinted.call_once(|| {
                 log::warn!(
                     "{}: the f32 profile cannot use tensor cores. With accumulate = {profile}, GEMM runs \
                      on this card's, and every backend gives those bits too",

@@ -2,6 +2,7 @@
 
 mod admission;
 mod choice;
+mod classes;
 mod operands;
 mod tensor_map;
 mod trial;

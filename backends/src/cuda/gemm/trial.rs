@@ -13,12 +13,15 @@ use samebits_core::{
 use samebits_cuda::gemm::{Mma, Spans, TENSOR_TILE, TensorKernel, Wgmma};
 
 use super::Method;
+use super::classes::{Class, Classes};
 use crate::cuda::{Cuda, address};
 
 /// Of the rows of A, and of B.
 const PERIODS: [usize; 2] = [13, 11];
 /// A ragged second instruction, over several tiles; and K for more than one lap of every ring of stages.
 const DEPTHS: [usize; 2] = [45, 7 * 128 - 20];
+/// Once a kernel has been wrong, what is left to it must pass so many sets of products.
+const ROUNDS_IN_DOUBT: u64 = 3;
 
 /// `c` is tried apart, so that a chip which treats it unexpectedly stays fast for all other products.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -27,7 +30,14 @@ pub(super) struct Trial {
     pub with_c: bool,
 }
 
-/// Why a tensor-core kernel is not used.
+/// What a tensor-core kernel may be given, and why not more.
+#[derive(Debug, Clone)]
+pub(super) struct Verdict {
+    pub admitted: Classes,
+    pub refusals: Vec<Refusal>,
+}
+
+/// Why a tensor-core kernel is not used, for one class of input or for any.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Refusal {
     /// Which it is.
@@ -82,9 +92,35 @@ impl Trial {
         Refusal { kernel: self.to_string(), reason, inputs: Vec::new() }
     }
 
+    /// A kernel that is wrong somewhere starts again from ordinary values, and each other class joins
+    /// those that have passed. So the classes that it is left with have been tried together.
+    pub fn judge(self, cuda: &Cuda) -> Result<Verdict> {
+        let refused = |refusal| Verdict { admitted: Classes::NONE, refusals: vec![refusal] };
+        let Some(anywhere) = self.run(cuda, Classes::ALL, 0)? else {
+            return Ok(Verdict { admitted: Classes::ALL, refusals: Vec::new() });
+        };
+        let doubt = |classes| {
+            (0..ROUNDS_IN_DOUBT).find_map(|round| self.run(cuda, classes, round).transpose())
+        };
+        let (mut admitted, mut refusals) = (Classes::NONE.with(Class::Ordinary), Vec::new());
+        if let Some(refusal) = doubt(admitted).transpose()? {
+            return Ok(refused(refusal));
+        }
+        for &class in Class::ALL.iter().filter(|&&class| class != Class::Ordinary) {
+            match doubt(admitted.with(class)).transpose()? {
+                None => admitted = admitted.with(class),
+                Some(refusal) => {
+                    refusals.push(Refusal { kernel: format!("{self} on {class}"), ..refusal })
+                }
+            }
+        }
+        // Then the very products that it got wrong have come out right, and the cause is not the input.
+        Ok(if refusals.is_empty() { refused(anywhere) } else { Verdict { admitted, refusals } })
+    }
+
     /// Describes the first result that differs from the reference's.
-    pub fn run(self, cuda: &Cuda) -> Result<Option<Refusal>> {
-        let (types, mut random) = (self.kernel.types(), Random::new(0x7E57));
+    fn run(self, cuda: &Cuda, classes: Classes, round: u64) -> Result<Option<Refusal>> {
+        let (types, mut random) = (self.kernel.types(), Random::new(0x7E57 + round));
         let Some((accumulate, _)) = cuda.card.target.tensor_cores(types[0].size()) else {
             return Ok(Some(self.refusal("this card has no such unit".into())));
         };
@@ -95,7 +131,8 @@ impl Trial {
             let pattern =
                 |side: usize, row: usize| row % PERIODS[side] + row / TENSOR_TILE * PERIODS[side];
             let patterns = [0, 1].map(|side| lens[side].div_ceil(TENSOR_TILE) * PERIODS[side]);
-            let product = Product::new(&mut random, self, accumulate, mode, patterns, k);
+            let mut product = Product::new(&mut random, self, accumulate, mode, patterns, k);
+            product.confine(&mut random, classes);
 
             let reference = Reference::default();
             let each_once = patterns.map(|count| (0..count).collect());
@@ -257,6 +294,19 @@ impl Product {
             (0..patterns[0]).map(|_| (0..patterns[1]).map(|_| start(random)).collect()).collect()
         });
         Self { types, accumulate, mode, values, scales, c }
+    }
+
+    /// f32 scales are left, since they never enter the tensor cores.
+    fn confine(&mut self, random: &mut Random, classes: Classes) {
+        let values = self.values.iter_mut().zip(self.types);
+        let has_e8m0 = matches!(self.mode.scales, Some((DType::U8, _)));
+        let scales = self.scales.iter_mut().filter(|_| has_e8m0).map(|rows| (rows, DType::U8));
+        for (rows, dtype) in values.chain(scales).chain(self.c.iter_mut().map(|c| (c, DType::F32)))
+        {
+            for bits in rows.iter_mut().flatten() {
+                *bits = classes.confine(random, dtype, *bits);
+            }
+        }
     }
 
     fn inputs_of(&self, [row, col]: [usize; 2]) -> Vec<(&'static str, Vec<u32>)> {
