@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
 # Installs NVRTC, nvdisasm and the CUDA and CuTe headers if they are missing, and prints their folder.
 #
-#   scripts/cuda-sdk.sh
+#   scripts/cuda-sdk.sh [oldest]
 #
-# Below that folder: nvidia/cu13/{lib,bin,include} and cutlass_library/source/include.
+# Below that folder: nvidia/cu13/{lib,bin,include} and cutlass_library/source/include. With `oldest`, it
+# has only the oldest NVRTC that samebits takes, in nvidia/cuda_nvrtc/lib.
 set -euo pipefail
 
 wheels=(
@@ -15,6 +16,10 @@ wheels=(
   nvidia-cutlass==4.2.0.0
 )
 sdk="${XDG_CACHE_HOME:-$HOME/.cache}/samebits/cuda-sdk"
+if [ "${1:-}" = oldest ]; then
+  wheels=(nvidia-cuda-nvrtc-cu12==12.4.127)
+  sdk+=-oldest
+fi
 
 fail() {
   echo "error: $*" >&2

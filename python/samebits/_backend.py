@@ -1,6 +1,7 @@
 """Which device a call runs on."""
 
 import os
+import sys
 
 from . import _native
 
@@ -19,14 +20,33 @@ def set_backend(name: str | None) -> None:
     """
     global _chosen
     if name is not None:
-        _native.Device(name)
+        _native.ensure_available(name)
     _chosen = name
+
+
+def _default() -> str:
+    return _chosen or os.environ.get("SAMEBITS_BACKEND") or "auto"
+
+
+def ensure_available() -> None:
+    """Raises if the default backend is missing. It opens no CUDA card."""
+    _native.ensure_available(_default())
+
+
+def _card_of_this_rank() -> int | None:
+    """The card that PyTorch has been told to use, unless that is the first."""
+    torch = sys.modules.get("torch")
+    if torch is None or torch.version.hip or not torch.cuda.is_initialized():
+        return None
+    return int(torch.cuda.current_device()) or None
 
 
 def choose(backend: str | None = None, card: int | None = None) -> _native.Device:
     """The device for a call whose first input is on this CUDA card, if on any."""
     if backend is None:
-        backend = _chosen or os.environ.get("SAMEBITS_BACKEND") or "auto"
-    if card is not None and backend in ("auto", "cuda"):
+        backend = _default()
+    if backend in ("auto", "cuda") and card is None:
+        card = _card_of_this_rank()
+    if backend in ("auto", "cuda") and card is not None:
         backend = f"cuda:{card}"
     return _native.Device(backend)

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use dlpark::python::from_dlpack;
 use pyo3::prelude::*;
 use samebits::{Error, Result};
-use samebits_backends::cuda::Cuda;
+use samebits_backends::cuda::{Cuda, cards};
 use samebits_core::host::lock;
 
 use crate::import;
@@ -48,6 +48,22 @@ pub fn open(name: &str) -> Result<samebits::Device> {
 #[pyfunction]
 pub fn device_names(py: Python<'_>) -> PyResult<Vec<String>> {
     run(py, || Ok(samebits::Device::names()))
+}
+
+/// Fails if `name` is no backend of this machine. It opens no card: which one a call needs is not
+/// known before its input is.
+#[pyfunction]
+pub fn ensure_available(py: Python<'_>, name: &str) -> PyResult<()> {
+    run(py, || {
+        let number = if name == "cuda" { Some("0") } else { name.strip_prefix("cuda:") };
+        let card =
+            number.and_then(|number| cards().ok()?.get(number.parse::<usize>().ok()?).cloned());
+        match card {
+            Some(card) => Cuda::ensure_supports(&card),
+            None if name == "auto" => Ok(()),
+            None => open(name).map(drop),
+        }
+    })
 }
 
 #[pyclass(frozen)]

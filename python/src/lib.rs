@@ -23,7 +23,7 @@ mod _native {
     #[pymodule_export]
     use super::{
         debug::Session,
-        device::{Device, device_names},
+        device::{Device, device_names, ensure_available},
         layer::{Layer, Saved},
         loss::VocabularyShard,
         ops::{

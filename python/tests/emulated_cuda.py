@@ -1,11 +1,13 @@
 """CUDA arrays of another library, on the emulated driver. PyTorch itself cannot run on that."""
 
 import ctypes
+import subprocess
 from ctypes import byref, c_int32, c_size_t, c_uint64, c_void_p
+from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_same, five_modules, gradients, randn
+from helpers import assert_same, five_modules, gradients, randn, run_python
 
 import samebits
 import samebits.torch as te
@@ -128,3 +130,44 @@ def test_a_module_gives_the_bits_of_the_cpu():
         return [y, *gradients(layer), layer.state_dict()]
 
     assert_same(run("cuda"), run("cpu"))
+
+
+def test_each_rank_opens_its_own_card_alone(monkeypatch):
+    program = """
+import ctypes, samebits, samebits.torch as te, torch
+
+def show_open_cards():
+    driver, flags, active = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_int()
+    driver.cuInit(0)
+    for card in range(2):
+        assert not driver.cuDevicePrimaryCtxGetState(card, *map(ctypes.byref, (flags, active)))
+        print(active.value, end=" ")
+
+for backend in (None, "cuda:1", "cuda"):
+    samebits.set_backend(backend)
+    assert te.is_fp8_available() and te.is_mxfp8_available()
+show_open_cards()
+# As torch.cuda.set_device(1) leaves it.
+torch.cuda.is_initialized, torch.cuda.current_device = lambda: True, lambda: 1
+for backend in (None, "cuda"):
+    samebits.set_backend(backend)
+    samebits.cast(torch.ones(1))
+show_open_cards()
+"""
+    monkeypatch.delenv("SAMEBITS_BACKEND")
+    assert run_python(program) == "0 0 0 1"
+    monkeypatch.setenv("SAMEBITS_BACKEND", "cuda:2")
+    assert "the last CUDA card is cuda:1" in te.is_fp8_available(return_reason=True)[1]
+
+
+def test_the_oldest_nvrtc_leaves_pythons_encoding_alone(monkeypatch, tmp_path):
+    script = Path(__file__).parents[2] / "scripts/cuda-sdk.sh"
+    sdk = subprocess.check_output([script, "oldest"], text=True).strip()
+    monkeypatch.setenv("SAMEBITS_CUDA_LIBRARIES", f"{sdk}/nvidia/cuda_nvrtc/lib")
+    monkeypatch.setenv("SAMEBITS_CUDA_CACHE", str(tmp_path))
+    monkeypatch.setenv("LC_ALL", "C.UTF-8")
+    program = """
+import locale, samebits
+print(samebits.cast([1.0], backend="cuda"), locale.getpreferredencoding(False))
+"""
+    assert run_python(program) == "[56] UTF-8"

@@ -1,7 +1,6 @@
 """How arrays pass in and out."""
 
 import gc
-import subprocess
 import sys
 import threading
 import tracemalloc
@@ -12,6 +11,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from helpers import run_python
 
 import samebits
 from samebits._arrays import Call
@@ -141,14 +141,6 @@ def test_other_threads_run_during_a_call():
     finally:
         sys.setswitchinterval(interval)
     assert seen == ["started"] and events == ["started", "finished"]
-
-
-def run_python(program):
-    ran = subprocess.run(
-        [sys.executable, "-c", program], capture_output=True, text=True, timeout=120
-    )
-    assert ran.returncode == 0, ran.stderr
-    return ran.stdout.strip()
 
 
 def test_numpy_is_the_only_dependency_and_a_forked_child_computes():

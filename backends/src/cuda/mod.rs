@@ -92,6 +92,12 @@ impl Cuda {
         })
     }
 
+    /// Fails as [`Cuda::open`] would for want of a compiler. It makes no context, which would take
+    /// hundreds of megabytes on the card.
+    pub fn ensure_supports(card: &Card) -> Result<()> {
+        Compiler::for_card(card).map(drop)
+    }
+
     /// Memory that lives until `owner` is dropped, which may be as soon as its launches are queued.
     fn scratch(&self, bytes: usize, owner: &mut Vec<Memory>) -> Result<Address> {
         let memory = self.context.allocate(bytes)?;

@@ -100,7 +100,7 @@ def is_fp8_available(
     if scaling_mode in (ScalingMode.NVFP4_1D_SCALING, ScalingMode.NVFP4_2D_SCALING):
         return False, "samebits has no NVFP4"
     try:
-        _backend.choose()
+        _backend.ensure_available()
     except Error as error:
         return False, str(error)
     return True, ""

@@ -101,7 +101,7 @@ def is_fp8_available(return_reason: Literal[True]) -> tuple[bool, str]: ...
 def is_fp8_available(return_reason: bool = False) -> bool | tuple[bool, str]:
     """Every recipe runs on every backend, so this is false only if the chosen one is missing."""
     try:
-        _backend.choose()
+        _backend.ensure_available()
     except Error as error:
         return (False, str(error)) if return_reason else False
     return (True, "") if return_reason else True
