@@ -51,6 +51,11 @@ impl Entry {
         (Sha256::digest(contents)[..] == *checksum).then(|| contents.to_vec())
     }
 
+    pub fn remove(&self) {
+        // Most often there is none.
+        let _ = self.path.as_ref().map(std::fs::remove_file);
+    }
+
     /// A failure costs only time, so it is a warning.
     pub fn write(&self, contents: &[u8]) {
         let Some((path, folder)) = self.path.as_ref().and_then(|path| Some((path, path.parent()?)))

@@ -7,7 +7,8 @@ mod cache;
 pub mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
-#[cfg(feature = "wgpu")]
+pub mod retrial;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod trial;
 #[cfg(feature = "wgpu")]
 pub mod webgpu;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use samebits_core::{Accumulate, DType, TensorCore};
+use samebits_core::{Accumulate, DType, Format, TensorCore};
 
 /// A compute capability: `Target(90)` is sm_90.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -24,6 +24,11 @@ impl Target {
     /// Whether the card converts to and from OCP FP8 by itself.
     pub fn converts_fp8(self) -> bool {
         self.0 >= 89
+    }
+
+    /// Whether it does for this format.
+    pub fn converts_to(self, format: Format) -> bool {
+        self.converts_fp8() && matches!(format, Format::E4m3 | Format::E5m2)
     }
 
     /// The profile whose bits its tensor cores give, and how to reach them for operands of this many

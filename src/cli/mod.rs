@@ -47,7 +47,7 @@ enum Command {
     Diff(diff::Options),
     /// Time the kernels beside copy and GEMM baselines
     Bench(bench::Options),
-    /// Run conformance and the benchmarks on this machine's GPU, and write a JSON report
+    /// Check the bits and the speed of this machine's GPU, and write a JSON report
     Check(check::Options),
     /// Train a small byte-level transformer
     Train(Box<train::Options>),

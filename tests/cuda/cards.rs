@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use rayon::prelude::*;
 use samebits::Device;
 use samebits_backends::cuda::{Card, Cuda, Options, Target, cards};
+use samebits_backends::retrial;
 
 use crate::common::hardware;
 use crate::common::suite::{Answered, CASES, answered, assert_conforms, failure};
@@ -82,10 +83,26 @@ fn the_full_suite_passes() {
     }
 }
 
+fn assert_trials_pass(is_chosen: fn(&str) -> bool) {
+    on_every_card(|card| {
+        let cuda = Cuda::open(card, Options::default()).unwrap();
+        for trial in retrial::all(&cuda).into_iter().filter(|trial| is_chosen(&trial.kernel)) {
+            assert_eq!((trial.hold)().unwrap(), [], "{}", card.target());
+        }
+    });
+}
+
 /// Otherwise a kernel could break, be refused, and leave every case passing.
 #[test]
 fn every_tensor_core_kernel_passes_its_trial() {
-    on_every_card(|card| assert_eq!(cuda(&open(card, |_| ())).refused_kernels().unwrap(), []));
+    assert_trials_pass(|kernel| kernel.contains("mma"));
+}
+
+/// The tests of `check` hold them all for sm_90.
+#[test]
+#[ignore = "a long sweep"]
+fn every_other_kernel_passes_its_trial() {
+    assert_trials_pass(|kernel| !kernel.contains("mma"));
 }
 
 #[needs_vectors::test]

@@ -108,38 +108,18 @@ fn bench_says_when_a_refused_kernel_was_not_what_it_timed() {
     );
 }
 
-fn report(folder: &Folder) -> Value {
-    serde_json::from_slice(&std::fs::read(folder.path("samebits-check.json")).unwrap()).unwrap()
-}
-
 #[test]
-fn check_reports_conformance_and_both_baselines() {
-    let folder = Folder::new();
-    let ran = emulated(&folder, "90", &[], "check --time-limit 3000");
-    assert_eq!(ran.status, 0, "{}{}", ran.out, ran.err);
-    let report = report(&folder);
-    assert!(
-        report["version"] == 1 && report["identical"] == true && report["complete"] == true,
-        "{report}"
-    );
-    assert!(report["skipped"]["wgpu"].as_str().unwrap().contains("no adapter"));
-    let cuda = &report["backends"][0];
-    assert!(
-        cuda["software_adapter"] == true && cuda["kernels"]["refused"] == Value::Array(Vec::new())
-    );
-    assert_eq!(cuda["conformance"]["passed"], samebits::conformance::suite(false).len());
-    assert!(cuda["large_cases"]["passed"].as_u64().unwrap() > 10);
-
-    assert_eq!(kernel(&cuda["bench"], "gemm hopper, tensor, to bf16")["baseline"], "cuBLASLt FP8");
-    assert_eq!(
-        kernel(&cuda["bench"], "gemm hopper, fast, to bf16")["baseline"],
-        "cuBLASLt FP8, fast"
-    );
-    assert_eq!(
-        kernel(&cuda["bench"], "gemm hopper, tensor, to bf16")["cuda_kernels"],
-        serde_json::json!(["gemm_wgmma"])
-    );
-    let quantize = kernel(&cuda["bench"], "quantize 1x32 e8m0-ceil");
+fn bench_has_both_baselines() {
+    let bench = |only, name| {
+        let arguments = format!("bench --backend cuda --size 32 --only {only} --json");
+        let report = emulated(&Folder::new(), "90", &[], &arguments).json();
+        kernel(&report["backends"][0]["kernels"], name).clone()
+    };
+    let plain = bench("tensor,", "gemm hopper, tensor, to bf16");
+    assert_eq!(plain["baseline"], "cuBLASLt FP8");
+    assert_eq!(plain["cuda_kernels"], serde_json::json!(["gemm_wgmma"]));
+    assert_eq!(bench("fast,", "gemm hopper, fast, to bf16")["baseline"], "cuBLASLt FP8, fast");
+    let quantize = bench("1x32", "quantize 1x32 e8m0-ceil");
     let [speed, bandwidth] =
         ["speed_ratio", "bandwidth_ratio"].map(|key| quantize[key].as_f64().unwrap());
     // From f32 it moves five bytes an element, and the copy eight.
@@ -147,19 +127,4 @@ fn check_reports_conformance_and_both_baselines() {
         quantize["baseline"] == "device copy" && (bandwidth / speed - 5.0 / 8.0).abs() < 1e-9,
         "{quantize}"
     );
-}
-
-#[test]
-fn check_leaves_a_report_when_it_runs_out_of_time_and_refuses_early_what_it_cannot_do() {
-    let folder = Folder::new();
-    emulated(&folder, "none", &[], "check")
-        .assert_refused(&["neither a CUDA card nor a wgpu adapter"]);
-    let no_compiler = [("SAMEBITS_CUDA_LIBRARIES", "nowhere")];
-    let ran = emulated(&folder, "90", &no_compiler, "check");
-    ran.assert_refused(&["NVRTC"]);
-    assert!(!ran.err.contains("skipping"), "{}", ran.err);
-    emulated(&folder, "90", &[], "check --report absent/report.json")
-        .assert_refused(&["absent/report.json"]);
-    emulated(&folder, "90", &[], "check --time-limit 0").assert_refused(&["did not end in 0 s"]);
-    assert_eq!(report(&folder)["complete"], false);
 }

@@ -1,6 +1,7 @@
 //! What happens when a card is wrong, and that the emulator would notice if our kernels were.
 
 use safetensors::Dtype;
+use sha2::{Digest, Sha256};
 
 use crate::common::command::Folder;
 use crate::{EVAL, assert_right, emulated, last_launch, with_case};
@@ -84,6 +85,50 @@ fn a_card_that_is_wrong_in_a_corner_is_slow_only_there() {
             assert!(!ran.err.contains("on zeros"), "{}", ran.err);
         }
     }
+}
+
+#[test]
+fn a_kernel_that_fails_its_trial_is_refused_by_name_and_auto_passes_over_its_card() {
+    for (case, kernel) in [
+        ("quantize-tiny-and-zero-blocks", "quantize_blocks"),
+        ("gemm-tensor-bell", "gemm_f32"),
+        ("gemm-ada-tensor-bell", "gemm_emulate"),
+    ] {
+        let (folder, defect) = (with_case(case), format!("idle:{kernel}"));
+        let defect = [("SAMEBITS_EMULATED_DEFECT", &*defect)];
+        emulated(&folder, "90", &defect, EVAL).assert_refused(&["failed its trial", kernel]);
+        assert_eq!(folder.list("out"), [""; 0]);
+
+        let ran = emulated(&folder, "90", &defect, "eval --out-dir out case");
+        assert_right(&folder, &ran);
+        assert!(ran.err.contains("skipping cuda") && ran.err.contains(kernel), "{}", ran.err);
+    }
+}
+
+#[test]
+fn a_pass_is_kept_for_its_card_driver_and_code_alone() {
+    let folder = with_case("quantize-tiny-and-zero-blocks");
+    let is_tried = |sm, more: &[(&str, &str)]| {
+        let environment = [&[("SAMEBITS_CUDA_CACHE", "cache")], more].concat();
+        assert_right(&folder, &emulated(&folder, sm, &environment, EVAL));
+        let log = String::from_utf8(folder.read("launches")).unwrap();
+        std::fs::remove_file(folder.path("launches")).unwrap();
+        log.matches("quantize_blocks").count() > 1
+    };
+    assert_eq!([is_tried("90", &[]), is_tried("90", &[])], [true, false]);
+    assert!(is_tried("89", &[]));
+    assert!(is_tried("90", &[("SAMEBITS_EMULATED_DRIVER", "13010")]));
+
+    // Other code under the same version of NVRTC, as from a patch release.
+    for name in folder.list("cache").iter().filter(|name| name.starts_with("quantize_blocks")) {
+        let file = folder.read(&format!("cache/{name}"));
+        let (header, rest) =
+            file.split_at(file.iter().position(|&byte| byte == b'\n').unwrap() + 1);
+        let code = [b"// patched\n", &rest[Sha256::output_size()..]].concat();
+        let file = [header, &Sha256::digest(&code), &code].concat();
+        std::fs::write(folder.path("cache").join(name), file).unwrap();
+    }
+    assert_eq!([is_tried("90", &[]), is_tried("90", &[])], [true, false]);
 }
 
 #[test]

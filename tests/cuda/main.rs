@@ -5,6 +5,7 @@
 mod common;
 
 mod cards;
+mod check;
 mod commands;
 mod disassembly;
 mod faults;

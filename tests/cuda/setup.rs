@@ -4,6 +4,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 
 use safetensors::Dtype;
 
+use crate::common::command::Folder;
 use crate::{EVAL, assert_right, emulated, sdk, with_case};
 
 const CASE: &str = "quantize-tiny-and-zero-blocks";
@@ -80,6 +81,10 @@ fn nvrtc_is_found_in_a_toolkit_in_a_wheel_or_already_loaded() {
     }
 }
 
+fn compiled(folder: &Folder) -> Vec<String> {
+    folder.list("cache").into_iter().filter(|name| name != "trials").collect()
+}
+
 #[test]
 fn kernels_are_cached_and_a_damaged_one_is_made_again() {
     let folder = with_case(CASE);
@@ -87,7 +92,7 @@ fn kernels_are_cached_and_a_damaged_one_is_made_again() {
         assert_right(&folder, &emulated(&folder, sm, &[("SAMEBITS_CUDA_CACHE", "cache")], EVAL))
     };
     run("90");
-    let [name] = &folder.list("cache")[..] else { panic!("{:?}", folder.list("cache")) };
+    let [name] = &compiled(&folder)[..] else { panic!("{:?}", folder.list("cache")) };
     let path = folder.path("cache").join(name);
     let (whole, inode) = (std::fs::read(&path).unwrap(), path.metadata().unwrap().ino());
     run("90");
@@ -101,7 +106,7 @@ fn kernels_are_cached_and_a_damaged_one_is_made_again() {
         assert!(std::fs::read(&path).unwrap() == whole);
     }
     run("89");
-    assert_eq!(folder.list("cache").len(), 2);
+    assert_eq!(compiled(&folder).len(), 2);
     assert_eq!(
         path.metadata().unwrap().permissions().mode() & 0o022,
         0,
@@ -122,7 +127,7 @@ fn a_driver_that_refuses_machine_code_gets_ptx() {
     let folder = with_case(CASE);
     let environment = [("CUDA_FORCE_PTX_JIT", ""), ("SAMEBITS_CUDA_CACHE", "cache")];
     assert_right(&folder, &emulated(&folder, "90", &environment, EVAL));
-    assert_eq!(folder.list("cache").len(), 2);
+    assert_eq!(compiled(&folder).len(), 2);
 }
 
 #[test]

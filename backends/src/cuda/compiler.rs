@@ -155,7 +155,7 @@ impl Compiler {
         let version = format!("{major}.{minor}");
         let files = source.headers.iter().flat_map(|&(name, text)| [name, text]);
         let inputs = [&*version, &source.text].into_iter().chain(options.clone()).chain(files);
-        let kept = Cache::named_by("SAMEBITS_CUDA_CACHE").entry(variant.entry, inputs);
+        let kept = Cache::named_by(super::CACHE_VARIABLE).entry(variant.entry, inputs);
         if let Some(code) = kept.read() {
             return Ok(code);
         }

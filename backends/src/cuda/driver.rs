@@ -20,7 +20,7 @@ const FUNCTIONS: &str = "cuInit cuGetErrorString cuDeviceGetCount cuDeviceGet cu
     cuMemPoolSetAttribute cuMemPoolTrimTo cuMemAllocFromPoolAsync cuMemFreeAsync cuMemsetD8Async \
     cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2 cuModuleLoadData \
     cuModuleGetFunction cuModuleUnload cuFuncSetAttribute cuLaunchKernel cuTensorMapEncodeTiled \
-    cuEventCreate cuEventRecord cuEventDestroy_v2 cuStreamWaitEvent";
+    cuEventCreate cuEventRecord cuEventDestroy_v2 cuStreamWaitEvent cuDeviceGetUuid_v2";
 
 /// A CUDA device.
 #[derive(Debug, Clone)]
@@ -45,6 +45,19 @@ impl Card {
     /// Its compute capability.
     pub fn target(&self) -> Target {
         self.target
+    }
+
+    /// This very card and its driver, on which a kernel's verdict depends.
+    pub(super) fn identity(&self) -> Result<String> {
+        let (mut uuid, mut version) = (sys::CUuuid { bytes: [0; _] }, 0);
+        // SAFETY: each writes one value of the type that it is given.
+        unsafe {
+            check("identify a device", sys::cuDeviceGetUuid_v2(&mut uuid, self.device))?;
+            check("tell its version", sys::cuDriverGetVersion(&mut version))?;
+        }
+        // Many releases of the driver share a version of CUDA. Linux tells them apart.
+        let release = std::fs::read_to_string("/proc/driver/nvidia/version").unwrap_or_default();
+        Ok(format!("{} {:?} {version} {release}", self.info.description, uuid.bytes))
     }
 }
 

@@ -11,6 +11,7 @@ use rayon::prelude::*;
 use samebits_core::host::lock;
 use samebits_core::{Error, Result, ensure};
 use samebits_cuda::{Field, Kernel, Target, Variant, kernels};
+use sha2::{Digest, Sha256};
 
 use super::context::Context;
 use super::driver::check;
@@ -31,7 +32,8 @@ pub(super) fn ensure_fits_a_grid(variant: &Variant, blocks: usize) -> Result<()>
 struct Module {
     handle: sys::CUmodule,
     function: sys::CUfunction,
-    launches: u64,
+    /// Of its code.
+    digest: [u8; 32],
     context: Arc<Context>,
 }
 
@@ -62,7 +64,7 @@ impl Modules {
         Self { context, compiler, target, needs_ptx: needs_ptx.into(), loaded: Mutex::default() }
     }
 
-    fn load_image(&self, variant: &Variant) -> Result<sys::CUmodule> {
+    fn load_image(&self, variant: &Variant) -> Result<(sys::CUmodule, [u8; 32])> {
         let image = if self.needs_ptx.load(Ordering::Relaxed) { Image::Ptx } else { Image::Cubin };
         let (code, mut handle) = (self.compiler.compile(variant, self.target, image)?, null_mut());
         // SAFETY: the code is a whole image as NVRTC made it, and one handle is written.
@@ -76,16 +78,16 @@ impl Modules {
                  is no newer than the driver"
                     .into(),
             )),
-            status => check(&format!("load {variant}"), status).map(|()| handle),
+            status => check(&format!("load {variant}"), status).map(|()| (handle, Sha256::digest(&code).into())),
         }
     }
 
     /// The lock is not held while compiling, so two threads may both load it, and one copy is kept.
     fn load(&self, variant: &Variant) -> Result<()> {
         debug_assert!(kernels::all(self.target).contains(variant), "{variant} is not listed");
-        let (handle, context) = (self.load_image(variant)?, &self.context);
+        let ((handle, digest), context) = (self.load_image(variant)?, &self.context);
         let mut module =
-            Module { handle, function: null_mut(), launches: 0, context: Arc::clone(context) };
+            Module { handle, function: null_mut(), digest, context: Arc::clone(context) };
         let name = CString::new(variant.entry).unwrap_or_default();
         // SAFETY: the name ends in a zero byte, and one handle is written.
         context.call("find a kernel", || unsafe {
@@ -102,45 +104,27 @@ impl Modules {
         Ok(())
     }
 
-    pub fn load_all(&self) {
-        let mut missing = kernels::all(self.target);
-        missing.retain(|variant| !lock(&self.loaded).contains_key(variant));
-        missing.par_iter().for_each(|variant| drop(self.load(variant)));
+    /// On all cores. One that fails gives its error when it is used.
+    pub fn load_all(&self, variants: &[Variant]) {
+        variants.par_iter().for_each(|variant| drop(self.digest(variant)));
     }
 
-    fn function(&self, variant: &Variant, is_counted: bool) -> Result<sys::CUfunction> {
+    fn get<T>(&self, variant: &Variant, part: impl FnOnce(&Module) -> T) -> Result<T> {
         loop {
-            if let Some(module) = lock(&self.loaded).get_mut(variant) {
-                module.launches += u64::from(is_counted);
-                return Ok(module.function);
+            if let Some(module) = lock(&self.loaded).get(variant) {
+                return Ok(part(module));
             }
             self.load(variant)?;
         }
     }
 
-    pub fn launches(&self) -> Vec<(Variant, u64)> {
-        let loaded = lock(&self.loaded);
-        let used = loaded.iter().filter(|(_, module)| module.launches > 0);
-        let mut launches: Vec<_> =
-            used.map(|(variant, module)| (variant.clone(), module.launches)).collect();
-        launches.sort_by_cached_key(|(variant, _)| variant.to_string());
-        launches
+    pub fn digest(&self, variant: &Variant) -> Result<[u8; 32]> {
+        self.get(variant, |module| module.digest)
     }
 
-    /// Queues `blocks` thread blocks, which may be none.
-    pub fn launch<A: Field>(
-        &self,
-        kernel: &Kernel<A>,
-        blocks: usize,
-        mut args: A,
-        is_counted: bool,
-    ) -> Result<()> {
+    fn launch<A: Field>(&self, kernel: &Kernel<A>, blocks: usize, mut args: A) -> Result<()> {
         let variant = kernel.variant();
-        ensure_fits_a_grid(variant, blocks)?;
-        if blocks == 0 {
-            return Ok(());
-        }
-        let function = self.function(variant, is_counted)?;
+        let function = self.get(variant, |module| module.function)?;
         let [blocks, threads, shared] =
             [blocks, variant.threads, variant.shared_bytes].map(|count| count as u32);
         let (mut parameters, stream) = ([(&raw mut args).cast()], self.context.stream);
@@ -165,13 +149,19 @@ impl Modules {
 }
 
 impl Cuda {
+    /// Queues `blocks` thread blocks, which may be none.
     pub(super) fn launch<A: Field>(
         &self,
         kernel: &Kernel<A>,
         blocks: usize,
         args: A,
     ) -> Result<()> {
-        self.modules.launch(kernel, blocks, args, true)
+        ensure_fits_a_grid(kernel.variant(), blocks)?;
+        if blocks == 0 {
+            return Ok(());
+        }
+        self.admit(kernel.variant())?;
+        self.modules.launch(kernel, blocks, args)
     }
 
     /// Launches at least this many threads.

@@ -1,5 +1,6 @@
 //! The `cuda` backend: native kernels, compiled at run time by NVRTC and driven through cudarc.
 
+mod admission;
 mod cast;
 mod compiler;
 mod context;
@@ -11,6 +12,7 @@ mod launch;
 mod library;
 mod loss;
 mod map;
+mod probes;
 mod scaling;
 mod sharing;
 mod statistics;
@@ -25,15 +27,17 @@ use samebits_core::{
 use samebits_cuda::Address;
 pub use samebits_cuda::{Target, Variant};
 
+use self::admission::Admission;
 pub use self::compiler::{Compiler, Image};
 use self::context::{Context, Memory};
 pub use self::cublaslt::CublasLt;
 pub use self::driver::{Card, cards};
-use self::gemm::Admission;
-pub use self::gemm::Refusal;
+use self::gemm::TensorCores;
 use self::launch::Modules;
 pub use self::library::set_python_path;
 use self::status::Status;
+
+const CACHE_VARIABLE: &str = "SAMEBITS_CUDA_CACHE";
 
 /// How to run the kernels. No bit depends on any of it.
 #[derive(Debug, Clone, Copy, Default)]
@@ -66,29 +70,42 @@ pub struct Cuda {
     card: Card,
     options: Options,
     context: Arc<Context>,
-    modules: Modules,
+    modules: Arc<Modules>,
     status: Status,
     /// The f32 1, which stands in for a missing scale, gradient or divisor.
     one: Memory,
     admission: Admission,
+    tensor_cores: TensorCores,
 }
 
 impl Cuda {
-    /// Opens a card. Its kernels are compiled when they are first used.
+    /// Opens a card. Its kernels are compiled and tried when they are first used.
     pub fn open(card: &Card, options: Options) -> Result<Self> {
         let compiler = Compiler::for_card(card)?;
         let context = Context::open(card)?;
+        let modules = Arc::new(Modules::new(Arc::clone(&context), compiler, card.target));
+        Self::on(card, options, &context, modules, Admission::by_trial(card.identity()?))
+    }
+
+    fn on(
+        card: &Card,
+        options: Options,
+        context: &Arc<Context>,
+        modules: Arc<Modules>,
+        admission: Admission,
+    ) -> Result<Self> {
         let one = context.allocate(size_of::<f32>())?;
         context.upload(one.address, &1f32.to_le_bytes())?;
         Ok(Self {
             id: DeviceId::unique(),
             card: card.clone(),
             options,
-            modules: Modules::new(Arc::clone(&context), compiler, card.target),
-            status: Status::new(&context)?,
+            context: Arc::clone(context),
+            modules,
+            status: Status::new(context)?,
             one,
-            context,
-            admission: Admission::default(),
+            admission,
+            tensor_cores: TensorCores::default(),
         })
     }
 
@@ -106,14 +123,19 @@ impl Cuda {
         Ok(address)
     }
 
-    /// Compiles every kernel now, on all cores. One that fails gives its error when it is used.
-    pub fn compile_all(&self) {
-        self.modules.load_all();
+    /// The card's compute capability.
+    pub fn target(&self) -> Target {
+        self.card.target
     }
 
-    /// How often each kernel has been launched. A tensor-core kernel's trial does not count for it.
+    /// Compiles every kernel now, on all cores.
+    pub fn compile_all(&self) {
+        self.modules.load_all(&samebits_cuda::kernels::all(self.card.target));
+    }
+
+    /// How often each kernel has been launched, other than in a trial.
     pub fn launches(&self) -> Vec<(Variant, u64)> {
-        self.modules.launches()
+        self.admission.launches()
     }
 }
 
@@ -140,6 +162,10 @@ impl Backend for Cuda {
             let casts = ("E4M3 and E5M2 conversions".into(), casts.into());
             Ok([casts].into_iter().chain(self.gemm_forms()?).collect())
         })
+    }
+
+    fn vet(&self) -> Pending<'_, ()> {
+        Box::pin(async { self.try_main_kernels() })
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {

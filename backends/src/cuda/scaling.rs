@@ -1,7 +1,7 @@
 //! Launches block scaling: in one pass where a block fits in registers, and otherwise in two.
 
 use samebits_core::op::{Dequantize, Quantize, ScaleSource, Scales, Scaling};
-use samebits_core::{DType, Format, Input, MAX_DIMENSION, Rectangle, Result, ScaleRule, Tiling};
+use samebits_core::{DType, Input, MAX_DIMENSION, Rectangle, Result, ScaleRule, Tiling};
 use samebits_cuda::args::{
     AmaxArgs, DequantizeArgs, Divisor, Matrix, Patches, QuantizeBlocksArgs, QuantizeColumnsArgs,
     QuantizeGivenArgs, Rule, ScalesArgs,
@@ -25,10 +25,6 @@ fn log2_to_hold(count: usize) -> u32 {
 }
 
 impl Cuda {
-    fn converts(&self, format: Format) -> bool {
-        self.card.target.converts_fp8() && matches!(format, Format::E4m3 | Format::E5m2)
-    }
-
     /// Covers `len` elements from position `start` with patches of the given rows and columns. `args`
     /// is told the index of each rectangle's first element.
     fn launch_patches<A: Field>(
@@ -134,7 +130,7 @@ impl Cuda {
             format: op.codes.dtype.into(),
             factors_are_e8m0: dtype == DType::U8,
         };
-        let kernel = kernels::quantize_given(op.x.dtype, self.converts(op.format));
+        let kernel = kernels::quantize_given(op.x.dtype, self.card.target.converts_to(op.format));
         self.launch_patches(&kernel, [QUANTIZE_ROWS, CODES], (op.tiling, op.start, op.x.len), args)
     }
 
@@ -160,7 +156,7 @@ impl Cuda {
             let args =
                 QuantizeColumnsArgs { matrix, tiles_across: Divisor::new(across), log2_down };
             return self.launch(
-                &kernels::quantize_columns(dtype, self.converts(op.format)),
+                &kernels::quantize_columns(dtype, self.card.target.converts_to(op.format)),
                 down * across,
                 args,
             );
@@ -184,7 +180,7 @@ impl Cuda {
                 log2_across,
             };
             return self.launch_threads(
-                &kernels::quantize_blocks(dtype, self.converts(op.format), chunks),
+                &kernels::quantize_blocks(dtype, self.card.target.converts_to(op.format), chunks),
                 blocks << log2_group,
                 args,
             );

@@ -8,9 +8,15 @@ use samebits_core::{Block, Buffer, DType, Function, MAX_INPUTS, Result, Tiling};
 use super::bench::{Bench, awkward, encode};
 
 impl Bench<'_> {
-    /// Values of like size, so that every step rounds, and lines long enough for a second pass.
-    pub fn layer(&mut self, function: Function, per: Per, dtype: DType) -> Result<Vec<Buffer>> {
-        let (backend, rows, cols) = (self.backend, 48, 72);
+    /// Values of like size, so that every step rounds.
+    pub fn layer(
+        &mut self,
+        function: Function,
+        per: Per,
+        dtype: DType,
+        [rows, cols]: [usize; 2],
+    ) -> Result<Vec<Buffer>> {
+        let backend = self.backend;
         let has_mask =
             matches!(function, Function::MaxScore | Function::SumOfExps | Function::Softmax);
         let buffers = (0..function.inputs()).map(|input| {

@@ -16,6 +16,7 @@ use std::collections::HashMap;
 use std::fmt::Display;
 use std::hash::Hash;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use samebits_core::host::lock;
 use samebits_core::{Error, Result};
@@ -37,11 +38,17 @@ pub(crate) struct Trials<K> {
     /// All that a verdict depends on besides the kernel: the device, its driver and its compiler.
     identity: String,
     verdicts: Mutex<HashMap<K, Verdict>>,
+    forgets: AtomicBool,
 }
 
 impl<K: Clone + Eq + Hash + Display> Trials<K> {
     pub fn new(cache: Cache, identity: String) -> Self {
-        Self { cache, identity, verdicts: Mutex::default() }
+        Self { cache, identity, verdicts: Mutex::default(), forgets: false.into() }
+    }
+
+    /// From now on, a pass that an earlier process has kept is removed, and must be earned again.
+    pub fn forget_kept_passes(&self) {
+        self.forgets.store(true, Ordering::Relaxed);
     }
 
     /// The verdict, if this process has reached one.
@@ -58,7 +65,11 @@ impl<K: Clone + Eq + Hash + Display> Trials<K> {
         trial: impl AsyncFnOnce() -> Result<Verdict>,
     ) -> Result<Verdict> {
         let pass = self.entry("trials/passed", &[source, &format!("{probes:?}")]);
-        let verdict = if pass.read().is_some() {
+        let forgets = self.forgets.load(Ordering::Relaxed);
+        if forgets {
+            pass.remove();
+        }
+        let verdict = if !forgets && pass.read().is_some() {
             Ok(())
         } else {
             log::debug!("trying {kernel}");

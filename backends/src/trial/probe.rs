@@ -25,7 +25,8 @@ pub(crate) enum Probe {
     Amax(Matrix),
     /// Every rule, and the reciprocal.
     Scales,
-    /// Under a rule, or else with given multipliers that put products next to ties.
+    /// Under a rule, or else with given multipliers that put products next to ties. With one
+    /// multiplier, the amax is recorded too.
     Quantize(Matrix, Format, Option<ScaleRule>),
     /// To the matrix's type, with both types of scale.
     Dequantize(Matrix, Format),
@@ -34,8 +35,8 @@ pub(crate) enum Probe {
     Loss(Stage, DType, [usize; 2]),
     /// A target outside the vocabulary.
     BadTarget,
-    /// A map, or a fold `Per` row or column, on this type.
-    Layer(Function, Per, DType),
+    /// A map, or a fold `Per` row or column, on a matrix of this type and shape.
+    Layer(Function, Per, DType, [usize; 2]),
     SumRows(DType),
     /// The extent, the spread and the error.
     Statistics(DType),
@@ -89,7 +90,7 @@ impl Probe {
             Self::Gemm(product) => bench.gemm(product),
             Self::Loss(stage, dtype, shape) => bench.loss(stage, dtype, shape),
             Self::BadTarget => bench.bad_target(),
-            Self::Layer(function, per, dtype) => bench.layer(function, per, dtype),
+            Self::Layer(function, per, dtype, shape) => bench.layer(function, per, dtype, shape),
             Self::SumRows(dtype) => bench.sum_rows(dtype),
             Self::Statistics(dtype) => bench.statistics(dtype),
             Self::BlockRange => bench.block_range(),

@@ -93,6 +93,7 @@ impl Bench<'_> {
     pub fn quantize_near_ties(&mut self, matrix: Matrix, format: Format) -> Result<Vec<Buffer>> {
         let (tiling, dtype, encoding) =
             (matrix.tiling()?, matrix.dtype, Encoding::of_format(format));
+        let records_amax = tiling.blocks() == 1;
         let multipliers =
             Vec::from_iter((0..tiling.blocks()).map(|_| self.random.in_binades(-4, 4)));
         let x = self.elements(dtype, tiling.elements(), |random, index| {
@@ -100,15 +101,16 @@ impl Bench<'_> {
             let code = random.below(encoding.max_finite as usize) as u32;
             let tie = (encoding.decode(code) + encoding.decode(code + 1)) / 2.0;
             let near = encode(dtype, tie as f32 / multipliers[tiling.block_at(row, col)]);
-            if row == 0 {
+            if row == 0 && !records_amax {
                 awkward(random, dtype)
             } else {
                 (near + random.pick(&[0, 1, 1, 2])).saturating_sub(1)
             }
         })?;
-        let factors = self.upload(&multipliers)?;
-        let scaling = Scaling::Given { factors: factors.input(DType::F32), amax: None };
-        Ok(vec![self.codes_of(&x, matrix, format, scaling)?])
+        let (factors, mut recorded) = (self.upload(&multipliers)?, self.upload(&[0f32])?);
+        let amax = records_amax.then(|| recorded.output(DType::F32));
+        let scaling = Scaling::Given { factors: factors.input(DType::F32), amax };
+        Ok(vec![self.codes_of(&x, matrix, format, scaling)?, recorded])
     }
 
     pub fn dequantize(&mut self, matrix: Matrix, format: Format) -> Result<Vec<Buffer>> {

@@ -10,6 +10,7 @@ use samebits_shaders::{Form, Kernel, Merge};
 
 use super::context::Context;
 use super::{WebGpu, probes};
+use crate::retrial::{Refusal, Retrial};
 use crate::trial::{self, Probe, Trials, Verdict};
 
 /// The most reads that wait for the errors of a failed trial.
@@ -191,6 +192,26 @@ impl WebGpu {
             });
         }
         Ok(verdict)
+    }
+
+    pub(crate) fn retrials(&self) -> Vec<Retrial<'_>> {
+        if let Admission::ByTrial(court) = &self.admission {
+            court.trials.forget_kept_passes();
+        }
+        let is_used = |variant: &Variant| match variant.kernel {
+            Kernel::GemmNative(_, tiles) if tiles != self.tiles => false,
+            kernel => {
+                !probes::of(kernel).is_empty() && (variant.is_plain() || self.offers(*variant))
+            }
+        };
+        let retrial = |variant: Variant| Retrial {
+            kernel: variant.to_string(),
+            hold: Box::new(move || {
+                let reason = pollster::block_on(self.verdict(variant))?.err();
+                Ok(Vec::from_iter(reason.map(|reason| Refusal::new(&variant, reason))))
+            }),
+        };
+        Variant::all().filter(is_used).map(retrial).collect()
     }
 
     /// The same pipelines with a stream of their own, so that the user's work and faults stay waiting.

@@ -137,7 +137,9 @@ pub(super) fn of(kernel: Kernel) -> Vec<Probe> {
             [F32, Bf16].map(|dtype| Probe::Loss(Stage::Gradient, dtype, [32, 131])).into()
         }
         Kernel::Layer(function) => {
-            vec![Probe::Layer(function, Per::Row, F32), Probe::Layer(function, Per::Column, Bf16)]
+            // Lines long enough for a second pass.
+            let layer = |(per, dtype)| Probe::Layer(function, per, dtype, [48, 72]);
+            [(Per::Row, F32), (Per::Column, Bf16)].map(layer).into()
         }
         Kernel::SumRows => [F32, Bf16].map(Probe::SumRows).into(),
         Kernel::Statistics => [F32, F16].map(Probe::Statistics).into(),

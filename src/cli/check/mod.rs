@@ -1,22 +1,34 @@
-//! `samebits check`. The report is rewritten at every step, so a hang or a crash in a driver leaves
-//! what was learned before it.
+//! `samebits check`. This process never calls a driver: each step runs in a child with a deadline, so a
+//! crash or a hang ends only that step.
 
+#[cfg(feature = "cuda")]
+mod cublaslt;
+mod process;
 mod steps;
+mod trials;
+mod worker;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
-use std::sync::mpsc::{self, RecvTimeoutError};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
-use clap::Args;
+use clap::{Args, ValueEnum};
 use samebits_core::{Error, Result, ensure};
 use serde_json::{Value, json};
 
-use self::steps::Event;
+use self::process::{End, Process};
+use self::steps::{Finding, Step};
+use self::worker::Task;
 use super::bench::Size;
 use super::{Status, terminal};
-use crate::{Device, file};
+use crate::file;
 
+/// Keys may be added under the same version.
 const REPORT_VERSION: u32 = 1;
+const TIME_TO_OPEN: Duration = Duration::from_secs(60);
+/// The report keeps the end of what the tests print.
+const TEST_LINES: usize = 300;
 
 #[derive(Args)]
 pub(super) struct Options {
@@ -29,103 +41,128 @@ pub(super) struct Options {
     #[command(flatten)]
     size: Size,
     /// Stop after this long, and report what is done
-    #[arg(long, value_name = "SECONDS", default_value_t = 450)]
+    #[arg(long, value_name = "SECONDS", default_value_t = 510)]
     time_limit: u32,
+    /// Run only this step; may be repeated
+    #[arg(long, value_name = "STEP")]
+    only: Vec<Step>,
+    /// A command to run as the step `tests`, such as pytest
+    #[arg(last = true, value_name = "TESTS")]
+    tests: Vec<OsString>,
+    #[command(flatten)]
+    task: Task,
 }
 
-/// The devices, and why each default one is missing.
-fn open(names: &[String]) -> Result<(Vec<Device>, Value)> {
-    let mut skipped = json!({});
-    if !names.is_empty() {
-        return Ok((names.iter().map(|name| Device::open(name)).collect::<Result<_>>()?, skipped));
-    }
-    let mut devices = Vec::new();
-    for name in ["cuda", "wgpu"] {
-        match Device::open(name) {
-            // A GPU that is there but does not open must not pass for one that was checked.
-            Err(Error::Unavailable(why)) if !Device::names().iter().any(|found| found == name) => {
-                log::warn!("skipping {name}: {why}");
-                skipped[name] = json!(why);
+/// The steps in order, each with the index of its backend.
+fn plan(options: &Options, backends: &[String]) -> Vec<(Step, Option<usize>)> {
+    let mut plan = Vec::new();
+    for &step in Step::value_variants() {
+        match step {
+            _ if !options.only.is_empty() && !options.only.contains(&step) => {}
+            Step::Tests => plan.extend((!options.tests.is_empty()).then_some((step, None))),
+            _ => {
+                let applies = |&index: &usize| step.applies_to(&backends[index]);
+                plan.extend((0..backends.len()).filter(applies).map(|index| (step, Some(index))));
             }
-            opened => devices.push(opened?),
         }
     }
-    ensure!(
-        !devices.is_empty(),
-        Unavailable,
-        "there is neither a CUDA card nor a wgpu adapter to check"
-    );
-    Ok((devices, skipped))
+    plan
 }
 
 pub(super) fn run(options: &Options) -> Result<Status> {
+    if options.task.is_given() {
+        return worker::run(options);
+    }
     let start = Instant::now();
-    let (devices, skipped) = open(&options.backends)?;
-    let backends = devices.iter().map(Device::info).map(|info| {
-        json!({ "name": info.name, "device": info.description, "software_adapter": info.software_adapter })
-    });
-    let mut report = json!({
-        "version": REPORT_VERSION,
-        "samebits": env!("CARGO_PKG_VERSION"),
-        "threads": rayon::current_num_threads(),
-        "backends": backends.collect::<Vec<_>>(),
-        "skipped": skipped,
-        "identical": true,
-        "complete": false,
-    });
+    let limit = start + Duration::from_secs(options.time_limit.into());
+    // The worker has worded the error, and this kind adds nothing to it.
+    let mut report = Task::opening().answer(start + TIME_TO_OPEN).map_err(Error::Malformed)?;
+    let backends = report["backends"].as_array().into_iter().flatten();
+    let names = Vec::from_iter(backends.filter_map(|it| it["name"].as_str().map(String::from)));
+    let plan = plan(options, &names);
+    ensure!(!plan.is_empty(), Option, "--only leaves no step that applies here");
+
+    report["version"] = json!(REPORT_VERSION);
+    report["samebits"] = json!(env!("CARGO_PKG_VERSION"));
+    report["threads"] = json!(rayon::current_num_threads());
+    report["identical"] = json!(true);
+    report["complete"] = json!(false);
+    if options.tests.is_empty() {
+        report["skipped"]["tests"] = json!("no command was given");
+    }
+    if !options.only.is_empty() {
+        report["only"] = options.only.iter().map(|step| step.key()).collect();
+    }
     let save = |report: &mut Value| {
         report["seconds"] = json!(start.elapsed().as_secs_f64());
-        file::replace(
-            &options.report,
-            file::FileKind::CheckReport,
-            [format!("{report:#}\n").as_bytes()],
-        )
+        let text = format!("{report:#}\n");
+        file::replace(&options.report, file::FileKind::CheckReport, [text.as_bytes()])
     };
-    save(&mut report)?;
 
-    let (sender, events) = mpsc::channel();
-    let sized: Vec<_> =
-        devices.iter().map(|device| (device.clone(), options.size.on(device))).collect();
-    let worker = std::thread::Builder::new().spawn(move || steps::run_all(&sized, &sender))?;
-    let (limit, mut running, mut errors) =
-        (Duration::from_secs(options.time_limit.into()), String::new(), 0);
-    loop {
-        match events.recv_timeout(limit.saturating_sub(start.elapsed())) {
-            Ok(Event::Started(device, step)) => {
-                running = format!("{}, {step}", devices[device].info().name);
-                report["unfinished"] = json!(running);
-            }
-            Ok(Event::Finished(device, step, Ok(finding))) => {
-                terminal::print(format!("{running}: {}", finding.summary))?;
-                report["backends"][device][step] = finding.details;
-                if finding.differs {
-                    report["identical"] = json!(false);
-                }
-            }
-            Ok(Event::Finished(device, step, Err(error))) => {
-                terminal::print(format!("{running}: FAILED: {error}"))?;
-                report["backends"][device][step] = json!({ "error": error.to_string() });
-                errors += 1;
-            }
-            Err(RecvTimeoutError::Disconnected) => break,
-            Err(RecvTimeoutError::Timeout) => {
-                save(&mut report)?;
-                // Dropping a device would wait for the work that has not ended.
-                std::mem::forget(devices);
-                let (seconds, path) = (options.time_limit, options.report.display());
-                return Err(Error::Device(format!(
-                    "the check did not end in {seconds} s; {path} has what was done"
-                )));
-            }
-        }
+    let mut unfinished = Vec::new();
+    for (index, &(step, backend)) in plan.iter().enumerate() {
+        let name = backend.map(|index| &*names[index]);
+        let title = name.map_or(step.key(), |name| format!("{name}, {}", step.key()));
+        report["unfinished"] = json!(unfinished.first().unwrap_or(&title));
         save(&mut report)?;
+
+        // A step that hangs leaves time for the others.
+        let (now, is_last) = (Instant::now(), index + 1 == plan.len());
+        let left = limit.saturating_duration_since(now);
+        let deadline = now + if is_last { left } else { left * 2 / 3 };
+        let Finding { summary, mut details, differs, error } = match name {
+            None => run_tests(&options.tests, deadline),
+            Some(name) if step == Step::Kernels => trials::supervise(name, deadline),
+            Some(name) => Finding::from_answer(Task::step(step, name).answer(deadline)),
+        };
+        if let Some(error) = &error {
+            details["error"] = json!(error);
+            unfinished.push(title.clone());
+        }
+        let summary = error.map_or(summary, |error| format!("UNFINISHED: {error}"));
+        terminal::print(format!("{title}: {summary} ({:.0} s)", now.elapsed().as_secs_f64()))?;
+        report["identical"] = json!(report["identical"] == true && !differs);
+        report["step_seconds"][&title] = json!(now.elapsed().as_secs_f64());
+        match backend {
+            Some(index) => report["backends"][index][step.key()] = details,
+            None => report[step.key()] = details,
+        }
     }
-    ensure!(worker.join().is_ok(), Device, "the check broke off during {running}");
-    report["unfinished"] = Value::Null;
-    report["complete"] = json!(errors == 0);
+    report["unfinished"] = json!(unfinished.first());
+    report["complete"] = json!(unfinished.is_empty());
     save(&mut report)?;
     terminal::print(format!("report: {}", options.report.display()))?;
     let is_identical = report["identical"] == true;
-    ensure!(errors == 0 || !is_identical, Device, "{errors} steps of the check failed");
+    ensure!(
+        unfinished.is_empty() || !is_identical,
+        Device,
+        "these steps did not finish: {}",
+        unfinished.join("; ")
+    );
     Ok(Status::of_comparison(is_identical))
+}
+
+/// As with pytest and with `samebits`, 1 means that a test failed, and a higher status that they did not
+/// all run.
+fn run_tests(words: &[OsString], deadline: Instant) -> Finding {
+    let mut lines = Vec::new();
+    let end = match Process::start(Command::new(&words[0]).args(&words[1..])) {
+        Err(end) => end,
+        Ok(mut process) => loop {
+            match process.next_line(deadline) {
+                Ok(line) => lines.push(line),
+                Err(end) => break end,
+            }
+        },
+    };
+    let status = if let End::Exited(status) = end { status.code() } else { None };
+    let output = &lines[lines.len().saturating_sub(TEST_LINES)..];
+    let command = Vec::from_iter(words.iter().map(|word| word.to_string_lossy()));
+    let last = output.last().map_or("", String::as_str);
+    Finding {
+        summary: format!("{}: {last}", if status == Some(0) { "passed" } else { "FAILED" }),
+        details: json!({ "command": command, "passed": status == Some(0), "output": output }),
+        differs: status == Some(1),
+        error: (!matches!(status, Some(0 | 1))).then(|| end.to_string()),
+    }
 }

@@ -1,101 +1,119 @@
 //! What `samebits check` does on each device. Bits come before speed.
 
-use std::sync::mpsc::Sender;
-
-use samebits_core::{Accumulate, Result};
+use clap::ValueEnum;
+use samebits_core::{Accumulate, Error, Result};
 use serde_json::{Value, json};
 
 use crate::Device;
 use crate::cli::{bench, conform};
-use crate::conformance::report::{forms_as_json, outcome_as_json};
+use crate::conformance::report::outcome_as_json;
 use crate::conformance::{Entry, large_cases, suite};
+use crate::train::{Config, Text, Trainer};
+
+const TRAINING_STEPS: usize = 100;
+
+/// In the order in which they run.
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub(super) enum Step {
+    Kernels,
+    Conformance,
+    Cublaslt,
+    Training,
+    LargeCases,
+    Tests,
+    Bench,
+}
 
 pub(super) struct Finding {
     pub summary: String,
     pub details: Value,
     /// Whether a result had other bits than it should.
     pub differs: bool,
+    /// Why the step did not finish.
+    pub error: Option<String>,
 }
 
-/// Each names a device by its index, and a step.
-pub(super) enum Event {
-    Started(usize, &'static str),
-    Finished(usize, &'static str, Result<Finding>),
-}
+impl Finding {
+    pub fn new(summary: String, details: Value, differs: bool) -> Self {
+        Self { summary, details, differs, error: None }
+    }
 
-type Step = fn(&Device, usize) -> Result<Finding>;
+    pub fn to_answer(&self) -> Value {
+        json!({ "summary": self.summary, "details": self.details, "differs": self.differs })
+    }
 
-const STEPS: [(&str, Step); 4] = [
-    ("kernels", |device, _| kernels(device)),
-    ("conformance", |device, _| conformance(device, &suite(false), "reference")),
-    ("large_cases", |device, size| {
-        let chip = device.info().native_profile.unwrap_or(Accumulate::Hopper);
-        conformance(device, &large_cases(size, chip), "cpu")
-    }),
-    ("bench", benchmarks),
-];
-
-/// Each device comes with the size of its large cases and benchmarks.
-pub(super) fn run_all(devices: &[(Device, usize)], events: &Sender<Event>) {
-    for (name, step) in STEPS {
-        for (index, (device, size)) in devices.iter().enumerate() {
-            if events.send(Event::Started(index, name)).is_err() {
-                return;
-            }
-            // If nobody listens any more, the next send ends the work.
-            let _ = events.send(Event::Finished(index, name, step(device, *size)));
-        }
+    pub fn from_answer(answer: Result<Value, String>) -> Self {
+        let (mut found, error) = (answer.clone().unwrap_or(json!({})), answer.err());
+        let summary = found["summary"].as_str().unwrap_or_default().into();
+        Self { summary, details: found["details"].take(), differs: found["differs"] == true, error }
     }
 }
 
-#[cfg(feature = "cuda")]
-fn refused_kernels(device: &Device) -> Result<Vec<Value>> {
-    let Some(cuda) = device.backend_as::<samebits_backends::cuda::Cuda>() else {
-        return Ok(Vec::new());
-    };
-    cuda.compile_all();
-    let refusals = cuda.refused_kernels()?.into_iter().map(|refusal| {
-        let inputs: Value = refusal.inputs.into_iter().collect();
-        json!({ "kernel": refusal.kernel, "reason": refusal.reason, "inputs": inputs })
-    });
-    Ok(refusals.collect())
-}
+impl Step {
+    /// Its name in `--only` and in the report.
+    pub fn key(self) -> String {
+        self.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
+    }
 
-#[cfg(not(feature = "cuda"))]
-fn refused_kernels(_device: &Device) -> Result<Vec<Value>> {
-    Ok(Vec::new())
-}
+    pub fn applies_to(self, backend: &str) -> bool {
+        self != Self::Cublaslt || backend.starts_with("cuda")
+    }
 
-fn kernels(device: &Device) -> Result<Finding> {
-    let refused = refused_kernels(device)?;
-    Ok(Finding {
-        summary: match refused.len() {
-            0 => "ready".into(),
-            count => format!("{count} tensor-core kernels failed their trial, and are not used"),
-        },
-        details: json!({ "forms": forms_as_json(&device.kernel_forms()?), "refused": refused }),
-        differs: false,
-    })
+    /// `size` is that of the large cases and the benchmarks.
+    pub fn run(self, device: &Device, size: usize) -> Result<Finding> {
+        match self {
+            Self::Conformance => conformance(device, &suite(false), "reference"),
+            #[cfg(feature = "cuda")]
+            Self::Cublaslt => super::cublaslt::compare(device, size),
+            Self::Training => training(device, size),
+            Self::LargeCases => {
+                let chip = device.info().native_profile.unwrap_or(Accumulate::Hopper);
+                conformance(device, &large_cases(size, chip), "cpu")
+            }
+            Self::Bench => benchmarks(device, size),
+            _ => Err(Error::Option(format!("{} does not run on a device", self.key()))),
+        }
+    }
 }
 
 fn conformance(device: &Device, cases: &[Entry], oracle: &str) -> Result<Finding> {
     let devices = std::slice::from_ref(device);
     let failures = conform::failures(cases, &Device::open(oracle)?, devices, None)?.concat();
-    Ok(Finding {
-        summary: match failures.len() {
-            0 => format!("all {} cases match {oracle}", cases.len()),
-            count => format!("{count} of {} cases DIFFER from {oracle}", cases.len()),
-        },
-        details: outcome_as_json(&failures, cases.len()),
-        differs: !failures.is_empty(),
-    })
+    let summary = match failures.len() {
+        0 => format!("all {} cases match {oracle}", cases.len()),
+        count => format!("{count} of {} cases DIFFER from {oracle}", cases.len()),
+    };
+    Ok(Finding::new(summary, outcome_as_json(&failures, cases.len()), !failures.is_empty()))
+}
+
+/// Under the card's own profile, so that its tensor cores take part.
+fn training(device: &Device, size: usize) -> Result<Finding> {
+    let hidden = (size / 32).next_multiple_of(8).min(128);
+    let settings = [
+        ("accumulate", device.info().native_profile.unwrap_or(Accumulate::F32).to_string()),
+        ("hidden", hidden.to_string()),
+        ("layers", hidden.div_ceil(64).to_string()),
+        ("sequence", hidden.min(64).to_string()),
+        ("batch", hidden.div_ceil(16).to_string()),
+    ];
+    let config = Config::parse(&settings.map(|(name, value)| (name.into(), value)).into())?;
+    let digest_on = |device: &Device| {
+        let mut trainer = Trainer::new(device, config.clone(), Text::generated())?;
+        (0..TRAINING_STEPS).try_for_each(|_| trainer.step().map(drop))?;
+        Result::<_>::Ok(trainer.snapshot()?.digest())
+    };
+    let (digest, expected) = (digest_on(device)?, digest_on(&Device::open("cpu")?)?);
+    let outcome = if digest == expected { "matches" } else { "DIFFERS from" };
+    Ok(Finding::new(
+        format!("the digest after {TRAINING_STEPS} steps {outcome} cpu's"),
+        json!({ "steps": TRAINING_STEPS, "settings": config.settings(), "digest": digest, "cpu_digest": expected }),
+        digest != expected,
+    ))
 }
 
 fn benchmarks(device: &Device, size: usize) -> Result<Finding> {
     let timings = bench::timings(device, size, "")?;
-    Ok(Finding {
-        summary: format!("{} kernels timed", timings.len()),
-        details: timings.iter().map(bench::Timing::as_json).collect(),
-        differs: false,
-    })
+    let details = timings.iter().map(bench::Timing::as_json).collect();
+    Ok(Finding::new(format!("{} kernels timed", timings.len()), details, false))
 }

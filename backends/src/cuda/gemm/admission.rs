@@ -6,67 +6,71 @@ use std::sync::{Mutex, Once};
 
 use samebits_core::host::lock;
 use samebits_core::op::Gemm;
-use samebits_core::{Accumulate, DType, Error, Format, Result, TensorCore};
-use samebits_cuda::gemm::TensorKernel;
+use samebits_core::{Accumulate, DType, Format, Result, TensorCore};
+use samebits_cuda::gemm::{TensorKernel, classify};
 
 use super::classes::Classes;
-use super::trial::{Refusal, Trial, Verdict};
+use super::trial::{Scope, Trial};
 use crate::cuda::Cuda;
+use crate::retrial::{Refusal, Retrial};
 
-pub(in crate::cuda) struct Admission {
-    verdicts: Mutex<HashMap<Trial, Verdict>>,
+pub(in crate::cuda) struct TensorCores {
+    scopes: Mutex<HashMap<Trial, Scope>>,
     /// Whether the user has been told which profile is this card's.
     pub(super) hinted: Once,
     /// And that the profile which they named is emulated.
     pub(super) told_of_emulation: Once,
 }
 
-impl Default for Admission {
+impl Default for TensorCores {
     fn default() -> Self {
-        Self { verdicts: Mutex::default(), hinted: Once::new(), told_of_emulation: Once::new() }
+        Self { scopes: Mutex::default(), hinted: Once::new(), told_of_emulation: Once::new() }
     }
 }
 
 impl Cuda {
     /// Only a kernel that has failed a class has its operands looked at.
     pub(super) fn admits(&self, kernel: TensorKernel, op: &Gemm<'_>) -> Result<bool> {
-        Ok(match self.admitted(Trial { kernel, with_c: op.c.is_some() })? {
+        let is_admitted = match self.scope(Trial { kernel, with_c: op.c.is_some() })?.admitted {
             Classes::ALL => true,
             Classes::NONE => false,
-            some => some.include(self.classes_in(op)?),
-        })
+            some => self.try_classifier()?.is_ok() && some.include(self.classes_in(op)?),
+        };
+        if is_admitted {
+            self.admission.allow(&kernel.variant());
+        }
+        Ok(is_admitted)
     }
 
-    fn admitted(&self, trial: Trial) -> Result<Classes> {
+    fn scope(&self, trial: Trial) -> Result<Scope> {
         // Held throughout, so that each kernel is tried, and warned of, once.
-        let mut verdicts = lock(&self.admission.verdicts);
-        if let Some(verdict) = verdicts.get(&trial) {
-            return Ok(verdict.admitted);
+        let mut scopes = lock(&self.tensor_cores.scopes);
+        if let Some(scope) = scopes.get(&trial) {
+            return Ok(scope.clone());
         }
-        let verdict = match trial.judge(self) {
-            // It did not compile, load or launch, and the card is still sound.
-            Err(Error::Device(cause)) => {
-                Verdict { admitted: Classes::NONE, refusals: vec![trial.refusal(cause)] }
-            }
-            outcome => outcome?,
-        };
-        for Refusal { kernel, reason, .. } in &verdict.refusals {
+        let scope = trial.judge(self)?;
+        for Refusal { kernel, reason, .. } in &scope.refusals {
             let name = &self.card.info().name;
             log::warn!(
                 "{name}: using the slower emulating kernel in place of {kernel}, because {reason}"
             );
         }
-        Ok(verdicts.entry(trial).or_insert(verdict).admitted)
+        Ok(scopes.entry(trial).or_insert(scope).clone())
     }
 
-    /// Puts every tensor-core kernel of this card on trial, and gives those that are refused.
-    pub fn refused_kernels(&self) -> Result<Vec<Refusal>> {
-        let mut refused = Vec::new();
-        for trial in TensorKernel::all(self.card.target).into_iter().flat_map(Trial::all_of) {
-            self.admitted(trial)?;
-            refused.extend(lock(&self.admission.verdicts)[&trial].refusals.clone());
-        }
-        Ok(refused)
+    pub(in crate::cuda) fn tensor_core_retrials(&self) -> impl Iterator<Item = Retrial<'_>> {
+        let classifier = Retrial {
+            kernel: classify().variant().to_string(),
+            hold: Box::new(|| {
+                let reason = self.try_classifier()?.err();
+                Ok(Vec::from_iter(reason.map(|reason| Refusal::new(classify().variant(), reason))))
+            }),
+        };
+        let trials = TensorKernel::all(self.card.target).into_iter().flat_map(Trial::all_of);
+        [classifier].into_iter().chain(trials.map(move |trial| Retrial {
+            kernel: trial.to_string(),
+            hold: Box::new(move || Ok(self.scope(trial)?.refusals)),
+        }))
     }
 
     /// How each profile runs here. One kernel of each kind is tried, if none has been.
@@ -92,12 +96,12 @@ impl Cuda {
         if let Some(kernel) =
             TensorKernel::all(target).into_iter().find(|kernel| kernel.types() == [dtype; 2])
         {
-            self.admitted(Trial { kernel, with_c: false })?;
+            self.scope(Trial { kernel, with_c: false })?;
         }
-        let verdicts = lock(&self.admission.verdicts);
+        let scopes = lock(&self.tensor_cores.scopes);
         let of_kind =
-            verdicts.iter().filter(|(trial, _)| trial.kernel.types()[0].size() == dtype.size());
-        let all_have = |classes| of_kind.clone().all(|(_, verdict)| verdict.admitted == classes);
+            scopes.iter().filter(|(trial, _)| trial.kernel.types()[0].size() == dtype.size());
+        let all_have = |classes| of_kind.clone().all(|(_, scope)| scope.admitted == classes);
         Ok(if all_have(Classes::ALL) {
             format!("tensor cores, {instruction}")
         } else if all_have(Classes::NONE) {

@@ -70,7 +70,7 @@ impl Cuda {
     }
 
     fn tell_of_emulation(&self, op: &Gemm<'_>) {
-        self.admission.told_of_emulation.call_once(|| {
+        self.tensor_cores.told_of_emulation.call_once(|| {
             let (name, target, [a, b]) = (&self.card.info().name, self.card.target, op.types());
             log::warn!(
                 "{name}: accumulate = {} is emulated for {a} x {b} on {target}, without tensor cores. \
@@ -86,7 +86,7 @@ impl Cuda {
             && TensorCore::of(profile, types).is_some()
             && op.out.len.saturating_mul(op.k) >= HINT_FROM
         {
-            self.admission.hinted.call_once(|| {
+            self.tensor_cores.hinted.call_once(|| {
                 log::warn!(
                     "{}: the f32 profile cannot use tensor cores. With accumulate = {profile}, GEMM runs \
                      on this card's, and every backend gives those bits too",

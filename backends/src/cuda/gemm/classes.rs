@@ -4,12 +4,14 @@
 use std::ops::Range;
 
 use samebits_core::op::Gemm;
-use samebits_core::{DType, Encoding, Input, Random, Result, named_enum};
+use samebits_core::{DType, Encoding, Format, Input, Random, Result, named_enum};
 use samebits_cuda::args::ClassifyArgs;
 use samebits_cuda::gemm as kernels;
 use samebits_cuda::kernels::THREADS;
 
+use super::trial::upload;
 use crate::cuda::{Cuda, address};
+use crate::trial::Verdict;
 
 /// No product of two such values, and no sum of 2^31 products, comes near the ends of f32.
 const ORDINARY_EXPONENTS: Range<i32> = -48..40;
@@ -104,10 +106,34 @@ impl Cuda {
         self.classes_of(inputs.flatten())
     }
 
-    pub(super) fn classes_of<'a>(
-        &self,
-        inputs: impl Iterator<Item = Input<'a>>,
-    ) -> Result<Classes> {
+    /// It must find one element at either edge of each class, wherever that lies among ordinary ones.
+    pub(super) fn try_classifier(&self) -> Result<Verdict> {
+        const LEN: usize = THREADS + 45;
+        let trial = |twin: &Self| {
+            let mut random = Random::new(0xC1A5);
+            let fp8 = [Format::E4m3, Format::E5m2].map(DType::Fp8);
+            for dtype in [DType::U8, DType::F16, DType::Bf16, DType::F32].into_iter().chain(fp8) {
+                for &class in Class::ALL {
+                    let codes = class.codes(dtype);
+                    for edge in codes.clone().next().into_iter().chain(codes.clone().next_back()) {
+                        let mut bits = [Class::Ordinary.codes(dtype).start; LEN];
+                        bits[random.below(LEN)] = edge | random.pick(&[0, !magnitude_mask(dtype)]);
+                        let x = upload(twin, dtype, bits.into_iter())?;
+                        let found = twin.classes_of([x.input(dtype)].into_iter())?;
+                        if found != Classes::NONE.with(Class::Ordinary).with(class) {
+                            return Ok(Err(format!("it mistakes {class} in {dtype}")));
+                        }
+                    }
+                }
+            }
+            Ok(Ok(()))
+        };
+        let kernel = kernels::classify();
+        let verdict = self.verdict(kernel.variant().to_string(), kernel.variant(), &[], trial)?;
+        Ok(verdict.inspect(|()| self.admission.allow(kernel.variant())))
+    }
+
+    fn classes_of<'a>(&self, inputs: impl Iterator<Item = Input<'a>>) -> Result<Classes> {
         let (found, mut bytes) = (self.context.allocate(size_of::<u32>())?, [0; size_of::<u32>()]);
         self.context.clear(found.address, bytes.len())?;
         for x in inputs {

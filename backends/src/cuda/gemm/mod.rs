@@ -16,9 +16,8 @@ use samebits_cuda::constants::{KIND_F32, PACK_FACTORS, PACK_FLOATS};
 use samebits_cuda::gemm::{self as kernels, EMULATE_TILE, F32_TILE, TensorKernel, Wgmma};
 use samebits_cuda::{Address, Field, Kernel};
 
-pub(super) use self::admission::Admission;
+pub(super) use self::admission::TensorCores;
 use self::operands::Operands;
-pub use self::trial::Refusal;
 use super::{Cuda, out_address};
 
 /// The parts of a split K run side by side as far as their totals fit in this much scratch.
@@ -30,9 +29,6 @@ enum Method {
     F32,
     Emulating(TensorCore),
     Native(TensorKernel),
-    /// A native kernel on trial. One thread block takes every tile, so that a small product goes round
-    /// its loops.
-    OnTrial(TensorKernel),
 }
 
 /// Whether every product of these types is exact in f32. That of two bf16 values can leave its range.
@@ -74,8 +70,7 @@ impl Cuda {
 
         let log2_span = op.span().ilog2();
         let span_mask = if op.is_one_span() { u32::MAX } else { op.span() as u32 - 1 };
-        let sum =
-            Sum { cuda: self, op, product, is_counted: !matches!(method, Method::OnTrial(_)) };
+        let sum = Sum { cuda: self, op, product };
         let mut on_panels = |kernel, tile, form, unit| {
             let (operands, scales) = (operands.panels(form)?, operands.span_scales(false)?);
             let args = PanelGemmArgs { product, operands, scales, log2_span, span_mask, unit };
@@ -89,7 +84,7 @@ impl Cuda {
             Method::Emulating(rule) => {
                 on_panels(kernels::emulate(rule.block), EMULATE_TILE, PACK_FACTORS, rule.into())
             }
-            Method::Native(kernel) | Method::OnTrial(kernel) => match kernel {
+            Method::Native(kernel) => match kernel {
                 TensorKernel::Mma(mma) => {
                     let (operands, scales) =
                         (operands.rows()?, operands.span_scales(mma.block_scaled)?);
@@ -99,7 +94,9 @@ impl Cuda {
                     })
                 }
                 TensorKernel::Wgmma(wgmma) => {
-                    let blocks = if sum.is_counted { self.card.multiprocessors } else { 1 };
+                    // On trial, one thread block takes every tile, so that it goes round its loops.
+                    let blocks =
+                        if self.admission.is_twin() { 1 } else { self.card.multiprocessors };
                     let args = self.wgmma_args(op, wgmma, &mut operands)?;
                     sum.run(&wgmma.kernel(), kernel.tile(), |product, tiles| {
                         (tiles.min(blocks), WgmmaArgs { product, tiles: tiles as u32, ..args })
@@ -147,7 +144,6 @@ struct Sum<'a> {
     cuda: &'a Cuda,
     op: &'a Gemm<'a>,
     product: Product,
-    is_counted: bool,
 }
 
 impl Sum<'_> {
@@ -158,12 +154,12 @@ impl Sum<'_> {
         tile: [usize; 2],
         plan: impl Fn(Product, usize) -> (usize, A),
     ) -> Result<()> {
-        let Self { cuda, op, product, is_counted } = *self;
+        let Self { cuda, op, product } = *self;
         let launch = |product, parts: usize| {
             let tiles = parts * choice::tiles(op, tile);
             super::launch::ensure_fits_a_grid(kernel.variant(), tiles)?;
             let (blocks, args) = plan(product, tiles);
-            cuda.modules.launch(kernel, blocks, args, is_counted)
+            cuda.launch(kernel, blocks, args)
         };
         if op.parts() == 1 {
             return launch(product, 1);

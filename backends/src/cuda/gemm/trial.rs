@@ -15,6 +15,7 @@ use samebits_cuda::gemm::{Mma, Spans, TENSOR_TILE, TensorKernel, Wgmma};
 use super::Method;
 use super::classes::{Class, Classes};
 use crate::cuda::{Cuda, address};
+use crate::retrial::Refusal;
 
 /// Of the rows of A, and of B.
 const PERIODS: [usize; 2] = [13, 11];
@@ -32,20 +33,9 @@ pub(super) struct Trial {
 
 /// What a tensor-core kernel may be given, and why not more.
 #[derive(Debug, Clone)]
-pub(super) struct Verdict {
+pub(super) struct Scope {
     pub admitted: Classes,
     pub refusals: Vec<Refusal>,
-}
-
-/// Why a tensor-core kernel is not used, for one class of input or for any.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Refusal {
-    /// Which it is.
-    pub kernel: String,
-    /// What it got wrong.
-    pub reason: String,
-    /// The bits of all that went into the first wrong result, by their names in a case file.
-    pub inputs: Vec<(&'static str, Vec<u32>)>,
 }
 
 /// The options of one product.
@@ -88,19 +78,23 @@ impl Trial {
         }
     }
 
-    pub fn refusal(self, reason: String) -> Refusal {
-        Refusal { kernel: self.to_string(), reason, inputs: Vec::new() }
-    }
-
     /// A kernel that is wrong somewhere starts again from ordinary values, and each other class joins
     /// those that have passed. So the classes that it is left with have been tried together.
-    pub fn judge(self, cuda: &Cuda) -> Result<Verdict> {
-        let refused = |refusal| Verdict { admitted: Classes::NONE, refusals: vec![refusal] };
-        let Some(anywhere) = self.run(cuda, Classes::ALL, 0)? else {
-            return Ok(Verdict { admitted: Classes::ALL, refusals: Vec::new() });
+    pub fn judge(self, cuda: &Cuda) -> Result<Scope> {
+        let refused = |refusal| Scope { admitted: Classes::NONE, refusals: vec![refusal] };
+        let mut wrong_bits = None;
+        let verdict = cuda.verdict(self.to_string(), &self.kernel.variant(), &[], |twin| {
+            wrong_bits = self.run(twin, Classes::ALL, 0)?;
+            Ok(wrong_bits.as_ref().map_or(Ok(()), |refusal| Err(refusal.reason.clone())))
+        })?;
+        let anywhere = match (verdict, wrong_bits) {
+            (Ok(()), _) => return Ok(Scope { admitted: Classes::ALL, refusals: Vec::new() }),
+            (Err(reason), None) => return Ok(refused(Refusal::new(&self, reason))),
+            (Err(_), Some(refusal)) => refusal,
         };
+        let twin = cuda.twin()?;
         let doubt = |classes| {
-            (0..ROUNDS_IN_DOUBT).find_map(|round| self.run(cuda, classes, round).transpose())
+            (0..ROUNDS_IN_DOUBT).find_map(|round| self.run(&twin, classes, round).transpose())
         };
         let (mut admitted, mut refusals) = (Classes::NONE.with(Class::Ordinary), Vec::new());
         if let Some(refusal) = doubt(admitted).transpose()? {
@@ -115,14 +109,14 @@ impl Trial {
             }
         }
         // Then the very products that it got wrong have come out right, and the cause is not the input.
-        Ok(if refusals.is_empty() { refused(anywhere) } else { Verdict { admitted, refusals } })
+        Ok(if refusals.is_empty() { refused(anywhere) } else { Scope { admitted, refusals } })
     }
 
     /// Describes the first result that differs from the reference's.
     fn run(self, cuda: &Cuda, classes: Classes, round: u64) -> Result<Option<Refusal>> {
         let (types, mut random) = (self.kernel.types(), Random::new(0x7E57 + round));
         let Some((accumulate, _)) = cuda.card.target.tensor_cores(types[0].size()) else {
-            return Ok(Some(self.refusal("this card has no such unit".into())));
+            return Ok(Some(Refusal::new(&self, "this card has no such unit".into())));
         };
         for (mode, k) in self.modes().into_iter().flat_map(|mode| DEPTHS.map(|k| (mode, k))) {
             let is_short = k == DEPTHS[0];
@@ -143,9 +137,8 @@ impl Trial {
             let rows = [0, 1].map(|side| (0..lens[side]).map(|row| pattern(side, row)).collect());
             let per_scale = if mode.in_squares { TENSOR_TILE } else { 1 };
             let out = product.run(cuda, &rows, per_scale, |op| {
-                cuda.multiply(&op.checked(cuda.id)?.into_inner(), Method::OnTrial(self.kernel))
+                cuda.multiply(&op.checked(cuda.id)?.into_inner(), Method::Native(self.kernel))
             })?;
-            // Not through `read`, which would take a fault that is waiting for the user.
             let mut found = vec![0u32; lens[0] * lens[1]];
             cuda.context
                 .download(address(out.input(DType::F32))?, bytemuck::cast_slice_mut(&mut found))?;
@@ -171,7 +164,7 @@ impl Trial {
                 );
                 return Ok(Some(Refusal {
                     inputs: product.inputs_of(patterns_of(first)),
-                    ..self.refusal(reason)
+                    ..Refusal::new(&self, reason)
                 }));
             }
         }
@@ -254,7 +247,7 @@ fn start(random: &mut Random) -> u32 {
     }
 }
 
-fn upload(
+pub(super) fn upload(
     backend: &dyn Backend,
     dtype: DType,
     elements: impl Iterator<Item = u32>,

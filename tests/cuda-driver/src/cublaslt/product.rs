@@ -5,7 +5,7 @@
 
 use super::objects::{Layout, Object, find};
 use super::{Outcome, Status, hopper};
-use crate::driver::{Context, Handle, Span, current, span};
+use crate::driver::{Context, Handle, Span, current, driver, span};
 use crate::numbers::{BF16, E4M3, E5M2, F16, F32, Format, Rounding};
 
 const COMPUTE_32F: u32 = 68;
@@ -150,6 +150,7 @@ impl Product {
         let (depth, span) = (of_a.rows, d.locate(context, addresses[3])?);
         let results: Vec<f64> = match context.chip.fp8_adder.filter(|_| context.chip.sm == 90) {
             Some(adder) => {
+                let adder = driver().map_or(adder, |driver| driver.config.adder(adder));
                 let operands = [(of_a.format, &a[..]), (of_b.format, &b[..])];
                 let sums = hopper::sums(adder, operands, depth, self.is_fast).into_iter();
                 sums.map(|sum| f64::from((factor * f64::from(sum)) as f32)).collect()

@@ -37,6 +37,11 @@ unsafe extern "C" fn cuDeviceGetName(name: *mut u8, capacity: i32, device: i32) 
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn cuDeviceGetUuid_v2(uuid: Out<[u8; 16]>, device: i32) -> u32 {
+    entry(|| give(uuid, [primary_context(device)?.chip.sm as u8; 16]))
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn cuDeviceTotalMem_v2(bytes: Out<usize>, device: i32) -> u32 {
     entry(|| give(bytes, primary_context(device)?.memory.capacity as usize))
 }

@@ -38,7 +38,7 @@ pub struct Driver {
 
 static DRIVER: OnceLock<Outcome<Driver>> = OnceLock::new();
 
-fn driver() -> Outcome<&'static Driver> {
+pub fn driver() -> Outcome<&'static Driver> {
     DRIVER.get().and_then(|driver| driver.as_ref().ok()).ok_or(Status::NotInitialized)
 }
 

@@ -1,0 +1,141 @@
+//! The probes that try each kernel. Tensor-core kernels and their classifier have trials of their own,
+//! in `gemm`.
+
+use samebits_core::op::{FLOATS, Per, Reduction};
+use samebits_core::{Accumulate, Block, DType, Format, Function, ScaleRule};
+use samebits_cuda::kernels::{self, BLOCK_CHUNKS};
+use samebits_cuda::{Field, Kernel, Target, Variant, gemm};
+
+use crate::trial::{Matrix, Probe, Product, Stage};
+
+const E4M3: DType = DType::Fp8(Format::E4m3);
+const SPANS: Block = Block::Tile(1, 32);
+
+struct Table(Vec<(Variant, Vec<Probe>)>);
+
+/// Each kernel of a card, with its probes.
+pub(super) fn table(target: Target) -> Vec<(Variant, Vec<Probe>)> {
+    let mut table = Table(Vec::new());
+    table.conversions();
+    for &dtype in FLOATS {
+        table.scaling(dtype, target);
+    }
+    table.loss();
+    table.layers();
+    table.products();
+    table.0
+}
+
+impl Table {
+    /// A kernel that serves several types or functions gets the probes of each.
+    fn add<A: Field>(&mut self, kernel: Kernel<A>, probes: impl IntoIterator<Item = Probe>) {
+        match self.0.iter_mut().find(|(variant, _)| variant == kernel.variant()) {
+            Some((_, known)) => known.extend(probes),
+            None => self.0.push((kernel.variant().clone(), Vec::from_iter(probes))),
+        }
+    }
+
+    fn conversions(&mut self) {
+        let narrow = || FLOATS.iter().copied().chain(Format::ALL.iter().copied().map(DType::Fp8));
+        for from in narrow().chain([DType::F64]) {
+            for to in narrow() {
+                let probes = [true, false].map(|aligned| Probe::Cast { from, to, aligned });
+                self.add(kernels::cast(from, to), probes);
+            }
+        }
+        self.add(kernels::cast(DType::F32, DType::F32), [Probe::BadScale]);
+        for dtype in [DType::U8, DType::Bf16, DType::F32] {
+            self.add(kernels::copy(dtype.size()), [Probe::Copy(dtype)]);
+            self.add(kernels::transpose(dtype.size()), [Probe::Copy(dtype)]);
+        }
+        self.add(kernels::scales(), [Probe::Scales]);
+    }
+
+    fn scaling(&mut self, dtype: DType, target: Target) {
+        let both = |block| [Matrix::aligned(dtype, block), Matrix::ragged(dtype, block)];
+        let any_blocks = [Block::Tensor, Block::Row, SPANS.transposed()].map(both).concat();
+        self.add(kernels::amax(dtype), any_blocks.iter().copied().map(Probe::Amax));
+        for (index, &format) in Format::ALL.iter().enumerate() {
+            let dequantize = |matrix| Probe::Dequantize(matrix, format);
+            self.add(kernels::dequantize(dtype), both(SPANS).map(dequantize));
+
+            let converts = target.converts_to(format);
+            let given = any_blocks.iter().map(|&matrix| Probe::Quantize(matrix, format, None));
+            self.add(kernels::quantize_given(dtype, converts), given);
+            // Two formats share a kernel, and between them they take every rule.
+            let derived = |block| {
+                let rules = ScaleRule::ALL.iter().cycle().skip(2 * index);
+                let probe = move |(matrix, &rule)| Probe::Quantize(matrix, format, Some(rule));
+                both(block).into_iter().zip(rules).map(probe)
+            };
+            self.add(kernels::quantize_columns(dtype, converts), derived(SPANS.transposed()));
+            for (chunks, block) in BLOCK_CHUNKS.into_iter().zip([SPANS, Block::Tile(128, 128)]) {
+                self.add(kernels::quantize_blocks(dtype, converts, chunks), derived(block));
+            }
+        }
+    }
+
+    fn loss(&mut self) {
+        for &dtype in FLOATS {
+            // Rows of several segments, and many ragged ones.
+            let on = |stage| [[3, 5000], [32, 67]].map(|shape| Probe::Loss(stage, dtype, shape));
+            self.add(kernels::loss_range(dtype), on(Stage::Range));
+            self.add(kernels::loss_sums(dtype), on(Stage::Sums));
+            self.add(kernels::loss_gradient(dtype), on(Stage::Gradient));
+        }
+        let loss = |reduction| Probe::Loss(Stage::Loss(reduction), DType::F32, [300, 13]);
+        self.add(kernels::loss_targets(), [Probe::BadTarget, loss(Reduction::Mean)]);
+        self.add(kernels::loss_rows(), [loss(Reduction::None)]);
+        self.add(kernels::loss_reduce(), [loss(Reduction::Mean)]);
+    }
+
+    fn layers(&mut self) {
+        for &function in Function::ALL {
+            // The last has rows that take a warp several steps.
+            let on = |per| {
+                [(DType::F32, [48, 72]), (DType::Bf16, [35, 24]), (DType::F16, [3, 333])]
+                    .map(|(dtype, shape)| Probe::Layer(function, per, dtype, shape))
+            };
+            if function.combine().is_none() {
+                self.add(kernels::map(function), on(Per::Row));
+                continue;
+            }
+            for per in [Per::Row, Per::Column] {
+                self.add(kernels::fold(function, per), on(per));
+            }
+        }
+        self.add(kernels::sum_rows(), FLOATS.iter().copied().map(Probe::SumRows));
+        for fields in [5, 2, 3] {
+            self.add(kernels::statistics(fields), [DType::F32, DType::F16].map(Probe::Statistics));
+        }
+        self.add(kernels::block_range(), [Probe::BlockRange]);
+    }
+
+    fn products(&mut self) {
+        let Product { types: fp8, scales, .. } = Product::FP8;
+        let (in_spans, e8m0) = ((SPANS, DType::F32), (SPANS, DType::U8));
+        let shallow =
+            Product { shape: [67, 70, 35], has_bias: true, out: DType::Bf16, ..Product::FP8 };
+        // Its other forms are tried with the kernels that read them.
+        self.add(gemm::pack(), [Probe::Gemm(Product { scales: e8m0, ..shallow })]);
+        self.add(gemm::fold(), [Probe::Gemm(Product { split_k: 2, ..Product::FP8 })]);
+        for (fused, types) in [(true, fp8), (false, [E4M3, DType::F32])] {
+            let deep = Product { shape: [131, 70, 75], types, scales: in_spans, ..Product::FP8 };
+            self.add(
+                gemm::f32_profile(fused),
+                [deep, Product { types, ..shallow }].map(Probe::Gemm),
+            );
+        }
+        for (block, accumulate, types, scales) in [
+            (8, Accumulate::Ada, [DType::F16; 2], scales),
+            (16, Accumulate::Ada, fp8, scales),
+            (16, Accumulate::Hopper, [DType::Bf16; 2], scales),
+            (32, Accumulate::Hopper, fp8, in_spans),
+            (32, Accumulate::Blackwell, fp8, e8m0),
+        ] {
+            let product =
+                Product { shape: [67, 22, 139], accumulate, types, scales, ..Product::FP8 };
+            self.add(gemm::emulate(block), [Probe::Gemm(product)]);
+        }
+    }
+}
