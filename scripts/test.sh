@@ -138,11 +138,17 @@ test_cuda() {
     -- backend --skip integer_form
 
   if [ "${SAMEBITS_FULL:-}" = 1 ]; then
-    step "the binary that checks a GPU"
-    local binary
-    binary=$(scripts/gpu-check.sh "$CARGO_TARGET_DIR/gpu-check")
-    [ "$(wc -c <"$binary")" -lt 30000000 ] || fail "$binary has 30 MB or more"
-    scripts/cuda-emulated.sh "$binary" check --backend cuda --report "$CARGO_TARGET_DIR/gpu-check/report.json"
+    step "the GPU check, rehearsed"
+    local venv folder
+    python_environment venv python/tests/requirements.txt
+    folder=$(scripts/gpu-check.sh "$CARGO_TARGET_DIR/gpu-check")
+    # PyTorch cannot run on the emulator, and brings a newer NVRTC than that reads.
+    local libraries="$CARGO_TARGET_DIR/gpu-check-libraries" driver_path
+    driver_path=$(scripts/cuda-emulated.sh printenv LD_LIBRARY_PATH)
+    mkdir -p "$libraries"
+    ln -sf "${driver_path%%:*}"/libcublasLt* "$(scripts/cuda-sdk.sh)"/nvidia/cu13/lib/libnvrtc* "$libraries"
+    SAMEBITS_TEST_TENSORS=cpu SAMEBITS_CUDA_LIBRARIES=$libraries with_an_adapter scripts/cuda-emulated.sh \
+      "$venv/python" "$folder/check.py" --report "$folder/report.json" --time-limit 7200
   fi
 }
 
@@ -178,7 +184,7 @@ test_python() {
     step "CUDA arrays, emulated"
     # PyTorch brings a newer NVRTC than the emulator reads.
     SAMEBITS_CUDA_LIBRARIES="$(scripts/cuda-sdk.sh)/nvidia/cu13/lib" SAMEBITS_EMULATED_SM=90,90 \
-      scripts/cuda-emulated.sh "${pytest[@]}" python/tests/emulated_cuda.py
+      scripts/cuda-emulated.sh "${pytest[@]}" python/tests/{emulated_cuda,cuda_tensors}.py
   fi
 
   if [ "${SAMEBITS_FULL:-}" = 1 ]; then

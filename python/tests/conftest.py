@@ -7,7 +7,10 @@ import samebits
 # Before JAX is imported, so that meshes have devices.
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
 os.environ["JAX_PLATFORMS"] = "cpu"
-os.environ["SAMEBITS_BACKEND"] = "cpu"
+os.environ["SAMEBITS_BACKEND"] = os.environ.get("SAMEBITS_TEST_GPU", "cpu")
+# Modules start on a card if PyTorch sees one, so it sees none unless the tensors are to be there.
+if os.environ.setdefault("SAMEBITS_TEST_TENSORS", "cpu") == "cpu":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(autouse=True)

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -6,6 +7,14 @@ import torch
 
 import samebits.torch as te
 from samebits import recipe
+
+GPU = os.environ.get("SAMEBITS_TEST_GPU", "wgpu")
+"""The backend that is compared with `cpu`."""
+TENSORS = os.environ.get("SAMEBITS_TEST_TENSORS", "cpu")
+"""PyTorch's device for inputs and parameters."""
+if TENSORS != "cpu":
+    assert torch.cuda.is_available(), f"PyTorch {torch.__version__} finds no CUDA card"
+    torch.set_default_device(TENSORS)
 
 RECIPES = {
     "delayed": recipe.DelayedScaling(amax_history_len=4),
@@ -17,7 +26,8 @@ every_recipe = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 
 
 def randn(seed, *shape, dtype=torch.float32):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(shape, generator=generator, device="cpu").to(TENSORS, dtype)
 
 
 def assert_same(found, expected):
@@ -31,7 +41,7 @@ def assert_same(found, expected):
         return
     assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
     as_bytes = [
-        each.detach().contiguous().reshape(-1).view(torch.uint8) for each in (found, expected)
+        each.detach().cpu().contiguous().reshape(-1).view(torch.uint8) for each in (found, expected)
     ]
     assert torch.equal(*as_bytes), f"{found} against {expected}"
 

@@ -12,7 +12,8 @@ import samebits.torch as te
 @pytest.mark.parametrize("reduce_loss", [False, True])
 def test_loss_and_gradient_equal_pytorchs_in_f64(vocabulary, dtype, room, smoothing, reduce_loss):
     logits = (randn(0, 2, 5, vocabulary, dtype=dtype) * 3).requires_grad_()
-    target = torch.randint(vocabulary, (2, 5), generator=torch.Generator().manual_seed(1))
+    generator = torch.Generator().manual_seed(1)
+    target = torch.randint(vocabulary, (2, 5), generator=generator, device="cpu").to(logits.device)
     target[1, 2], before, exact = (
         -100,
         logits.detach().clone(),

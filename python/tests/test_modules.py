@@ -3,7 +3,17 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_same, error, every_module, every_recipe, five_modules, gradients, randn
+from helpers import (
+    GPU,
+    TENSORS,
+    assert_same,
+    error,
+    every_module,
+    every_recipe,
+    five_modules,
+    gradients,
+    randn,
+)
 
 import samebits
 import samebits.torch as te
@@ -124,7 +134,7 @@ def test_every_backend_gives_the_same_bits_and_takes_over_the_scales(index, reci
             results[-1].square().sum().backward()
         return [*results, *gradients(module), module.state_dict()]
 
-    assert_same(run(["reference", "wgpu", "cpu"]), run(["cpu"] * 3))
+    assert_same(run(["reference", GPU, "cpu"]), run(["cpu"] * 3))
 
 
 def test_options_of_norms_and_mlps():
@@ -158,7 +168,7 @@ def test_a_returned_bias_is_not_added_and_a_returned_norm_has_a_gradient():
 
 def test_options_of_attention():
     padding = torch.arange(7) >= torch.tensor([7, 4, 1])[:, None]
-    mask, angles = padding[:, None, None], te.RotaryPositionEmbedding(8)(12)
+    mask, angles = padding[:, None, None], te.RotaryPositionEmbedding(8)(12).to(TENSORS)
     layer = te.MultiheadAttention(
         32, 4, num_gqa_groups=2, attn_mask_type="padding", qkv_format="bshd"
     )
@@ -216,7 +226,7 @@ def test_views_empty_batches_and_writes_to_the_output(index):
 
 def test_pytorchs_own_autocast_and_compile():
     layer, x = five_modules()[1], randn(0, 4, 32)
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(TENSORS, torch.bfloat16):
         y = layer(x)
     y.sum().backward()
     assert (
