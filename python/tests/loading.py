@@ -62,12 +62,11 @@ def assert_loads_right(folder):
     is_kept = "fp8" in quantization["quant_method"] and not quantization.get("dequantize")
     for loader in (load, load_as_on_a_gpu) if is_kept else (load,):
         theirs, _ = loader(folder, dtype)
+        # Some modules are loaded in f32 by one and not by the other.
+        theirs = {name: value.to(dtype) for name, value in theirs.items()}
         wrong = [
             name
             for name, value in ours.items()
-            if name not in unfilled
-            and not (
-                name in theirs and theirs[name].dtype == value.dtype and theirs[name].equal(value)
-            )
+            if name not in unfilled and not (name in theirs and theirs[name].equal(value.to(dtype)))
         ]
         assert not wrong, f"{loader.__name__}: {len(wrong)} are wrong, such as {wrong[:2]}"

@@ -5,6 +5,7 @@ import random
 import re
 
 import pytest
+import torch
 from loading import assert_loads_right, run
 from safetensors import safe_open
 from tiny_models import MODEL_TYPES, tiny_model
@@ -20,7 +21,8 @@ def choices(folder):
     plain = [name for name in names if ".experts." not in name]
     some = "|".join(map(re.escape, random.Random(0).sample(plain, len(plain) // 2)))
     yield "--scheme", "row"
-    yield "--scheme", "mxfp8"
+    for scheme in ("tensor", "block128", "mxfp8"):
+        yield "--scheme", scheme
     yield "--scheme", "block128", "--layout", "fp8"
     for layout in ("compressed-tensors", "fp8"):
         yield "--scheme", "tensor", "--layout", layout, "--exclude", f"re:^({some})$"
@@ -32,6 +34,8 @@ def choices(folder):
 def test_a_checkpoint_loads_right_or_is_refused(model_type, tmp_path):
     model, out = tmp_path / "model", tmp_path / "fp8"
     tiny_model(model_type).save_pretrained(model)
+    if model_type == "qwen2_5_omni":
+        torch.save({}, model / "spk_dict.pt")
     faults = []
     for number, flags in enumerate(choices(model)):
         ran = run("quantize", model, "-o", out, "--force", *flags)

@@ -22,10 +22,10 @@ for task in reversed(TASKS):
 # These need timm or another library, or do not shrink by the rules below.
 NOT_BUILT = """
 apertus1p5 cohere_asr_v2 cohere_compass cohere_compass_text cosmos3_edge_text cvt d_fine
-deepseek_ocr2 deimv2 diffusion_gemma dinat dory dots3_note_text edgetam edgetam_vision_model
+deepseek_ocr2 deimv2 diffusion_gemma dinat dory dots3_note dots3_note_text edgetam edgetam_vision_model
 efficientloftr fast_vlm fun_asr_nano gemma3n gemma3n_vision gemma4_assistant granite4_vision hiera
-higgs_audio_v2_tokenizer kolibri1_1 layoutlmv2 moonshine_streaming muse_spark_audio musicgen
-musicgen_melody omdet-turbo pe_audio_video pe_audio_video_encoder pe_video pe_video_encoder
+higgs_audio_v2_tokenizer kolibri1_1 layoutlmv2 moonshine_streaming muse_spark muse_spark_audio
+musicgen musicgen_melody omdet-turbo pe_audio_video pe_audio_video_encoder pe_video pe_video_encoder
 perception_lm pp_ocrv5_server_det pp_ocrv6_medium_det qwen4_exp qwen4_exp_text sapiens2 sew sew-d
 t5gemma2_encoder timm_backbone timm_wrapper tvp vibevoice vibevoice_acoustic_tokenizer
 vibevoice_acoustic_tokenizer_decoder vibevoice_acoustic_tokenizer_encoder vibevoice_asr
@@ -131,6 +131,8 @@ def tiny_model(model_type):
     for path, value in SET.get(model_type, {}).items():
         *parts, last = path.split("__")
         vars(functools.reduce(getattr, parts, config))[last] = value
+    # Some settings are derived from others as a config loads.
+    config = type(config).from_dict(config.to_dict())
     name = CLASS_NAMES[config.model_type]
     kind = getattr(transformers, name if isinstance(name, str) else name[0])
     with torch.device("meta"):

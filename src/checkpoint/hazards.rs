@@ -59,13 +59,37 @@ impl Target {
                 "{loader} joins a layer's experts, and misreads them if only some are quantized"
             ),
         )?;
-        match (self.loader, self.layout) {
-            (Loader::Transformers, Layout::Fp8) => self.check_fp8_layout(source, split),
-            (Loader::Transformers, Layout::CompressedTensors) => {
-                self.check_compressed_tensors(source, split)
-            }
-            _ => self.check_server(split),
+        if self.loader != Loader::Transformers {
+            return self.check_server(split);
         }
+        self.check_rearranged(source, split)?;
+        match self.layout {
+            Layout::Fp8 => self.check_fp8_layout(source, split),
+            Layout::CompressedTensors => self.check_compressed_tensors(source, split),
+        }
+    }
+
+    /// transformers does to scales what it does to their weights, or else nothing.
+    fn check_rearranged(&self, source: &Source, split: &Split<'_>) -> Check {
+        let block = self.scheme.block;
+        let is_by_rows = self.layout == Layout::CompressedTensors
+            && matches!(block, Block::Row | Block::Tile(1, _));
+        if let Some(model) = source.type_with(Quirk::Cut).filter(|_| !is_by_rows) {
+            return Err(format!(
+                "transformers cuts up the fused weights of a model of type {model}, which only row and mxfp8 survive, in the compressed-tensors layout"
+            ));
+        }
+        if let Some(model) = source.type_with(Quirk::Joined).filter(|_| block == Block::Tensor) {
+            return Err(format!(
+                "transformers joins weights of a model of type {model}, and fails if each has one scale"
+            ));
+        }
+        let is_rearranged = source.has(Quirk::Tower);
+        none_is(
+            &split.quantized,
+            |weight| is_rearranged && weight.is_of_a_tower(),
+            "transformers rearranges the weights of this model's image tower, and not their scales",
+        )
     }
 
     fn check_fp8_layout(&self, source: &Source, split: &Split<'_>) -> Check {

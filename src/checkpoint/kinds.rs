@@ -62,7 +62,8 @@ const LINEAR_WORDS: [&str; 15] = [
 /// or is one of these.
 const LINEAR_NAMES: &str = "q k v o query key value query_key_value query_global key_global value_global \
     to_q to_k to_v to_kv to_out out output attn_out attention_out receptance reduction net up down \
-    w1 w2 w3 w12 w_0 w_1 w_in w_out w_up w_down w_pack wgate weights_in weights_out c_attn q_attn";
+    w1 w2 w3 w12 w_0 w_1 w_in w_out w_up w_down w_pack wgate weights_in weights_out c_attn q_attn \
+    loc_q mask_q patch_k patch_q subpatch_hidden subpatch_q w_in1 w_in2";
 /// vLLM and SGLang join each of these sets of a layer into one matrix.
 const FUSED: [&[&str]; 11] = [
     &["q_proj", "k_proj", "v_proj"],
@@ -178,6 +179,8 @@ impl Source {
             }
             () if !weight.is_matrix() || weight.module().is_none() => Kind::Other,
             () if parts.contains(&"lm_head") || HEADS.contains(&parts[0]) => Kind::Head,
+            // Granite Speech ties its head to this.
+            () if name == "encoder.out.weight" => Kind::Head,
             () if module.contains("emb")
                 || parts.contains(&"embeddings")
                 || EMBEDDINGS.contains(&module) =>

@@ -10,6 +10,12 @@ pub(super) enum Quirk {
     OwnLinear,
     /// Linear layers get other names as they load, so compressed-tensors does not find those that were left.
     Renamed,
+    /// A fused weight is cut into its parts as it loads, and its scales in the same way.
+    Cut,
+    /// Two weights are joined as they load, which fails if each has one scale.
+    Joined,
+    /// The weights of its image tower are rearranged as they load, without their scales.
+    Tower,
     /// It does not load in the compressed-tensors layout at all.
     NoCompressedTensors,
     /// In the fp8 layout, some layers lose their scales unless all are dequantized as they load.
@@ -28,29 +34,40 @@ impl Quirk {
             }
             Self::OwnLinear => "ibert",
             Self::Renamed => {
-                "audio-spectrogram-transformer axk2 bailing_hybrid beit cohere_asr \
-                 conditional_detr cosmos3_edge cosmos3_omni deepseek_v4 deformable_detr deit \
-                 depth_anything depth_pro detr dinov2 dinov2_with_registers dots3_note ergo \
-                 ernie4_5_vl_moe exaone glm5_next glm5_next_text gradium_phonon_tts \
-                 grounding-dino gte hrm_text hunyuan_vl hy_v3 hy_v4 hy_v4_vl hy_v4_vl_text \
-                 hyperclovax_vision_v2 ijepa inkling2 inkling2_loop inkling2_loop_text \
-                 inkling2_text inkling_mm_model jina_embeddings_v3 kimi_k25 kimi_linear laguna \
-                 lara_mini lfm3 lfm3_vl lfm3_vl_vision liquid_codec llava_onevision1_5 \
-                 llava_onevision1_5_vision lw_detr mask2former maskformer minicpm5_moe \
-                 minimax_m3_vl mistral_large4 mistral_large4_text mm-grounding-dino molmo2 \
-                 molmo2_text molmo3 molmo3_text nemo_speechlm nemotron_h_omni nomic_bert \
-                 oneformer ovis2_5 param2moe pixio pp_doclayout_v2 pp_doclayout_v3 \
+                "audio-spectrogram-transformer axk2 bailing_hybrid beit cohere_asr cohere_asr_v2 \
+                 conditional_detr cosmos3_edge cosmos3_omni d_fine deepseek_ocr2 deepseek_v4 \
+                 deformable_detr deit depth_anything depth_pro detr dinov2 dinov2_with_registers \
+                 dory dots3_note ergo ernie4_5_vl_moe exaone glm5_next glm5_next_text \
+                 gradium_phonon_tts grounding-dino gte hrm_text hunyuan_vl hy_v3 hy_v4 hy_v4_vl \
+                 hy_v4_vl_text hyperclovax_vision_v2 ijepa inkling2 inkling2_loop \
+                 inkling2_loop_text inkling2_text inkling_mm_model jina_embeddings_v3 kimi_k25 \
+                 kimi_linear laguna lara_mini lfm3 lfm3_vl lfm3_vl_vision liquid_codec \
+                 llava_onevision1_5 llava_onevision1_5_vision lw_detr mask2former maskformer \
+                 minicpm5_moe minimax_m3_vl mistral_large4 mistral_large4_text mm-grounding-dino \
+                 molmo2 molmo2_text molmo3 molmo3_text nemo_speechlm nemotron_h_omni nomic_bert \
+                 oneformer ovis2_5 param2moe pi0 pi05 pixio pp_doclayout_v2 pp_doclayout_v3 \
                  pp_doclayout_v4 prompt_depth_anything qianfan_ocr radio rf_detr rt_detr \
-                 rt_detr_v2 sarvam_moe segformer step3p7 swin timesfm2_5 tipsv2 tipsv2_dpt \
-                 tipsv2_text_model tipsv2_vision_model unlimited_ocr vit vit_mae vit_msn vivit \
-                 zoedepth"
+                 rt_detr_v2 sapiens2 sarvam_moe segformer step3p7 swin t5gemma2 t5gemma2_encoder \
+                 timesfm2_5 tipsv2 tipsv2_dpt tipsv2_text_model tipsv2_vision_model unlimited_ocr \
+                 vit vit_mae vit_msn vivit zoedepth"
             }
-            Self::NoCompressedTensors => "blt ernie4_5_vl_moe llama4 llama4_text",
+            Self::Cut => {
+                "gte hrm_text jina_embeddings_v3 lara_mini molmo2 molmo2_text molmo3 molmo3_text \
+                 nomic_bert param2moe qianfan_ocr radio sapiens2 sarvam_moe"
+            }
+            Self::Joined => "minimax_m3_vl step3p7",
+            Self::Tower => "kimi_k25 mistral_large4",
+            Self::NoCompressedTensors => "blt diffusion_gemma llama4 llama4_text shieldgemma2",
             Self::Dequantized => {
-                "bark blip-2 blt dab-detr dbrx deformable_detr falcon inkling2_loop \
-                 inkling2_loop_text mt5 pop2piano t5 udop umt5"
+                "bark blip-2 blt d_fine dab-detr dbrx deformable_detr deimv2 diffusion_gemma \
+                 falcon grounding-dino inkling2 inkling2_loop inkling2_loop_text inkling2_text \
+                 lfm2_moe mm-grounding-dino mt5 nemotron_h pop2piano pp_doclayout_v3 rf_detr \
+                 rt_detr_v2 shieldgemma2 switch_transformers t5 tipsv2_text_model udop umt5"
             }
-            Self::Unloadable => "dinov2 dinov2_with_registers ergo",
+            Self::Unloadable => {
+                "dinov2 dinov2_with_registers ergo ernie4_5_vl_moe gradium_phonon_tts \
+                 inkling_mm_model nemo_speechlm tipsv2_dpt tipsv2_vision_model unlimited_ocr"
+            }
             Self::OwnScales => "inkling2 inkling2_loop inkling2_loop_text inkling2_text",
         }
     }

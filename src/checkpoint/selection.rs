@@ -3,6 +3,7 @@
 use fancy_regex::Regex;
 use samebits_core::{Error, Result, ensure};
 
+use super::quirks::Quirk;
 use super::{Kind, Loader, Source, Weight};
 
 /// Changes to the default, which is the linear weights.
@@ -64,9 +65,9 @@ impl Selection {
     /// For each of the source's weights, whether it is quantized.
     pub(super) fn choose(&self, source: &Source, loader: Loader) -> Result<Vec<bool>> {
         // Servers build many towers from plain PyTorch modules, which take no scales.
+        let takes_towers = loader == Loader::Transformers && !source.has(Quirk::Tower);
         let is_usual = |weight: &Weight| {
-            weight.kind == Kind::Linear
-                && (loader == Loader::Transformers || !weight.is_of_a_tower())
+            weight.kind == Kind::Linear && (takes_towers || !weight.is_of_a_tower())
         };
         let mut chosen: Vec<_> = source.weights.iter().map(is_usual).collect();
         for pattern in &self.include {

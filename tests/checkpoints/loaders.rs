@@ -165,6 +165,18 @@ fn a_model_that_transformers_never_loads_in_fp8_is_refused() {
 }
 
 #[test]
+fn what_transformers_rearranges_gets_only_scales_that_survive_it() {
+    let of_type = |name| {
+        model_of(json!({ "model_type": name }), &[("qkv_proj", 384), ("vision_tower.wq", 128)])
+    };
+    assert_refused(&of_type("gte"), "block128", &["cuts up", "use --scheme row"], "row");
+    assert_refused(&of_type("step3p7"), "tensor", &["joins", "use --scheme row"], "row");
+    let towered = of_type("mistral_large4");
+    assert_refused(&towered, "row --include wq", &["tower", "without this --include"], "row");
+    assert_eq!(quantized(&towered, "block128").1, ["qkv_proj.weight_scale_inv"]);
+}
+
+#[test]
 fn what_loaders_keep_in_full_precision_is_left() {
     let names = ["attn.indexer.weights_proj", "attn.compressor.wkv", "attn.wkv"];
     let folder = model_of(json!({ "model_type": "deepseek_v4" }), &names.map(|name| (name, 128)));
