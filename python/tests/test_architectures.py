@@ -5,7 +5,6 @@ import random
 import re
 
 import pytest
-import torch
 from loading import assert_loads_right, run
 from safetensors import safe_open
 from tiny_models import MODEL_TYPES, tiny_model
@@ -34,8 +33,6 @@ def choices(folder):
 def test_a_checkpoint_loads_right_or_is_refused(model_type, tmp_path):
     model, out = tmp_path / "model", tmp_path / "fp8"
     tiny_model(model_type).save_pretrained(model)
-    if model_type == "qwen2_5_omni":
-        torch.save({}, model / "spk_dict.pt")
     faults = []
     for number, flags in enumerate(choices(model)):
         ran = run("quantize", model, "-o", out, "--force", *flags)

@@ -19,17 +19,17 @@ TASKS = (
 CLASS_NAMES = dict(modeling_auto.MODEL_MAPPING_NAMES)
 for task in reversed(TASKS):
     CLASS_NAMES |= getattr(modeling_auto, f"MODEL_{task}_MAPPING_NAMES")
-# These need timm or another library, or do not shrink by the rules below.
+# These need timm or another library, do not shrink by the rules below, or give no loading report.
 NOT_BUILT = """
 apertus1p5 cohere_asr_v2 cohere_compass cohere_compass_text cosmos3_edge_text cvt d_fine
-deepseek_ocr2 deimv2 diffusion_gemma dinat dory dots3_note dots3_note_text edgetam edgetam_vision_model
-efficientloftr fast_vlm fun_asr_nano gemma3n gemma3n_vision gemma4_assistant granite4_vision hiera
-higgs_audio_v2_tokenizer kolibri1_1 layoutlmv2 moonshine_streaming muse_spark muse_spark_audio
-musicgen musicgen_melody omdet-turbo pe_audio_video pe_audio_video_encoder pe_video pe_video_encoder
-perception_lm pp_ocrv5_server_det pp_ocrv6_medium_det qwen4_exp qwen4_exp_text sapiens2 sew sew-d
-t5gemma2_encoder timm_backbone timm_wrapper tvp vibevoice vibevoice_acoustic_tokenizer
-vibevoice_acoustic_tokenizer_decoder vibevoice_acoustic_tokenizer_encoder vibevoice_asr
-voxtral_realtime_text zamba
+deepseek_ocr2 deimv2 diffusion_gemma dinat dory dots3_note dots3_note_text edgetam
+edgetam_vision_model efficientloftr fast_vlm fun_asr_nano gemma3n gemma3n_vision gemma4_assistant
+granite4_vision hiera higgs_audio_v2_tokenizer kolibri1_1 layoutlmv2 moonshine_streaming muse_spark
+muse_spark_audio musicgen musicgen_melody omdet-turbo pe_audio_video pe_audio_video_encoder pe_video
+pe_video_encoder perception_lm pp_ocrv5_server_det pp_ocrv6_medium_det qwen2_5_omni qwen4_exp
+qwen4_exp_text sapiens2 sew sew-d t5gemma2_encoder timm_backbone timm_wrapper tvp vibevoice
+vibevoice_acoustic_tokenizer vibevoice_acoustic_tokenizer_decoder
+vibevoice_acoustic_tokenizer_encoder vibevoice_asr voxtral_realtime_text zamba
 """.split()
 MODEL_TYPES = sorted(CLASS_NAMES.keys() - NOT_BUILT)
 
@@ -65,7 +65,6 @@ GIVEN = {
     "speech-encoder-decoder": dict(encoder=dict(model_type="wav2vec2"), decoder=GPT2),
     "vision-encoder-decoder": dict(encoder=dict(model_type="vit"), decoder=GPT2),
     "lfm2_moe": dict(num_hidden_layers=2, layer_types=["conv", "full_attention"]),
-    "qwen2_5_omni": dict(enable_audio_output=False),
     "qwen3_omni_moe": dict(enable_audio_output=False),
     **dict.fromkeys(
         ["conditional_detr", "dab-detr", "deformable_detr", "detr", "table-transformer"], RESNET
@@ -108,7 +107,7 @@ def shrink(config):
             if limit is not None and all(type(each) is int for each in value):
                 value = [min(each, limit) for each in value]
             if len(value) in counts and re.search(
-                "layer|types|limits|pattern|intermediate_size", name
+                "layer|types|limit|pattern|intermediate_size", name
             ):
                 # One entry for each layer: keep two kinds, if there are two.
                 value = [value[0], next((each for each in value if each != value[0]), value[0])]

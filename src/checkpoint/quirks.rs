@@ -52,21 +52,23 @@ impl Quirk {
                  vit vit_mae vit_msn vivit zoedepth"
             }
             Self::Cut => {
-                "gte hrm_text jina_embeddings_v3 lara_mini molmo2 molmo2_text molmo3 molmo3_text \
-                 nomic_bert param2moe qianfan_ocr radio sapiens2 sarvam_moe"
+                "gte hrm_text jina_embeddings_v3 kimi_k25 lara_mini molmo2 molmo2_text molmo3 \
+                 molmo3_text nomic_bert param2moe qianfan_ocr sapiens2 sarvam_moe"
             }
             Self::Joined => "minimax_m3_vl step3p7",
-            Self::Tower => "kimi_k25 mistral_large4",
+            Self::Tower => "mistral_large4",
             Self::NoCompressedTensors => "blt diffusion_gemma llama4 llama4_text shieldgemma2",
             Self::Dequantized => {
-                "bark blip-2 blt d_fine dab-detr dbrx deformable_detr deimv2 diffusion_gemma \
-                 falcon grounding-dino inkling2 inkling2_loop inkling2_loop_text inkling2_text \
-                 lfm2_moe mm-grounding-dino mt5 nemotron_h pop2piano pp_doclayout_v3 rf_detr \
-                 rt_detr_v2 shieldgemma2 switch_transformers t5 tipsv2_text_model udop umt5"
+                "bark blip-2 blt cosmos3_edge d_fine dab-detr dbrx deformable_detr deimv2 \
+                 diffusion_gemma falcon grounding-dino inkling2 inkling2_loop inkling2_loop_text \
+                 inkling2_text lfm2_moe mm-grounding-dino mt5 nemotron_h pop2piano \
+                 pp_doclayout_v3 rf_detr rt_detr_v2 shieldgemma2 switch_transformers t5 \
+                 tipsv2_text_model udop umt5"
             }
             Self::Unloadable => {
                 "dinov2 dinov2_with_registers ergo ernie4_5_vl_moe gradium_phonon_tts \
-                 inkling_mm_model nemo_speechlm tipsv2_dpt tipsv2_vision_model unlimited_ocr"
+                 inkling_mm_model nemo_speechlm radio tipsv2_dpt tipsv2_vision_model \
+                 unlimited_ocr"
             }
             Self::OwnScales => "inkling2 inkling2_loop inkling2_loop_text inkling2_text",
         }
