@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Builds a folder that checks a GPU, and prints its path.
 #
-#   [PROFILE=test] scripts/gpu-check.sh [FOLDER]
+#   scripts/gpu-check.sh [FOLDER]
 #
 # Copy it to the machine with the GPU, and run `python3 FOLDER/check.py --report FILE` there. That needs
 # PyTorch and NumPy, but no Rust, no pytest and no network. See docs/cuda-check.md.
@@ -15,12 +15,6 @@ fail() {
 [ $# -le 1 ] && [[ "${1:-}" != -* ]] || fail "usage: scripts/gpu-check.sh [FOLDER]"
 command -v cargo >/dev/null || fail "cargo is missing; install Rust from https://rustup.rs"
 python3 -m pip --version >/dev/null 2>&1 || fail "pip is missing; install Python 3 with pip"
-profile=${PROFILE:-release}
-case "$profile" in
-  release) built=release ;;
-  test) built=debug ;;
-  *) fail "PROFILE is '$profile'; expected release or test" ;;
-esac
 
 root=$(CDPATH='' cd "$(dirname "$0")/.." && pwd)
 mkdir -p -- "${1:-$root/dist}" || fail "the folder ${1:-$root/dist} cannot be created"
@@ -34,9 +28,9 @@ staged=$(mktemp -d "$folder/partial.XXXXXX")
 trap 'rm -rf "$staged"' EXIT
 pip=(python3 -m pip --quiet --disable-pip-version-check)
 {
-  cargo build --locked --profile "$profile" --bin samebits
-  cp "$CARGO_TARGET_DIR/$built/samebits" "$staged"
-  MATURIN_PEP517_ARGS="--locked --profile $profile" "${pip[@]}" wheel --no-deps -w "$staged/wheels" .
+  cargo build --locked --release --bin samebits
+  cp "$CARGO_TARGET_DIR/release/samebits" "$staged"
+  MATURIN_PEP517_ARGS="--locked --profile release" "${pip[@]}" wheel --no-deps -w "$staged/wheels" .
   # All are pure Python. pytest needs the last two on Python 3.10, whichever Python runs pip here.
   "${pip[@]}" download --only-binary :all: --platform any --python-version 3.10 -d "$staged/wheels" \
     "$(grep '^pytest==' python/tests/requirements.txt)" exceptiongroup tomli
@@ -45,7 +39,7 @@ pip=(python3 -m pip --quiet --disable-pip-version-check)
 } >&2
 
 bytes=$(find "$staged" -type f -exec cat {} + | wc -c)
-[ "$profile" != release ] || [ "$bytes" -lt 50000000 ] || fail "the check has $bytes bytes: 50 MB or more"
+[ "$bytes" -lt 50000000 ] || fail "the check has $bytes bytes: 50 MB or more"
 # Only files of these names are replaced. check.py unpacks the wheels that the list names.
 (cd "$staged/wheels" && ls) >"$staged/wheels.txt"
 mv -f "$staged"/wheels/* "$staged"/{samebits,tests.zip,wheels.txt,check.py} "$folder"

@@ -39,7 +39,13 @@ fn a_sound_card_passes_every_step() {
     assert_eq!(cuda["conformance"]["passed"], samebits::conformance::suite(false).len());
     assert!(cuda["large_cases"]["passed"].as_u64().unwrap() > 10);
     assert!(cuda["bench"].as_array().unwrap().len() > 30);
-    let training = &cuda["training"];
+}
+
+#[test]
+fn a_hundred_steps_on_the_tensor_cores_give_the_digest_of_cpu() {
+    let outcome = check("90", "", "--only training");
+    assert_outcome(&outcome, (0, true, true));
+    let training = &outcome.1["backends"][0]["training"];
     assert!(training["digest"].is_string() && training["digest"] == training["cpu_digest"]);
     assert!(training["steps"] == 100 && training["settings"]["accumulate"] == "hopper");
 }
