@@ -45,6 +45,7 @@ fn a_sound_card_passes_every_step() {
 fn a_hundred_steps_on_the_tensor_cores_give_the_digest_of_cpu() {
     let outcome = check("90", "", "--only training");
     assert_outcome(&outcome, (0, true, true));
+    assert!(outcome.0.out.contains("9.0, which is no real GPU"), "{}", outcome.0.out);
     let training = &outcome.1["backends"][0]["training"];
     assert!(training["digest"].is_string() && training["digest"] == training["cpu_digest"]);
     assert!(training["steps"] == 100 && training["settings"]["accumulate"] == "hopper");

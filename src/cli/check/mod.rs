@@ -99,6 +99,12 @@ pub(super) fn run(options: &Options) -> Result<Status> {
         file::replace(&options.report, file::FileKind::CheckReport, [text.as_bytes()])
     };
 
+    for (index, name) in names.iter().enumerate() {
+        let backend = &report["backends"][index];
+        let kind = if backend["software_adapter"] == true { ", which is no real GPU" } else { "" };
+        let device = backend["device"].as_str().unwrap_or_default();
+        terminal::print(format!("{name} is {device}{kind}"))?;
+    }
     let mut unfinished = Vec::new();
     for (index, &(step, backend)) in plan.iter().enumerate() {
         let name = backend.map(|index| &*names[index]);
