@@ -1,6 +1,8 @@
 // Compiles HLSL with one of Microsoft's compilers, with the flags that wgpu gives it.
 //
 //   compile FXC|DXC PROFILE ENTRY <source >bytecode
+//
+// The exit status is 3 if the compiler refuses the source, and 2 if it cannot be used.
 
 #include <fcntl.h>
 #include <io.h>
@@ -86,5 +88,5 @@ int wmain(int count, wchar_t **arguments) {
   HRESULT status = (wcscmp(arguments[1], L"FXC") ? dxc : fxc)(source, arguments[2], arguments[3], &bytecode, &errors);
   put(errors, stderr);
   put(bytecode, stdout);
-  return FAILED(status);
+  return FAILED(status) ? 3 : 0;
 }

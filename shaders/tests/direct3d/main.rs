@@ -58,18 +58,24 @@ fn compile(shader: (Module, ModuleInfo), model: ShaderModel) -> Result<(), Strin
     let [source, bytecode, messages] =
         ["source", "bytecode", "messages"].map(|name| folder.path().join(name));
     fs::write(&source, text).unwrap();
-    let status = Command::new(program("SAMEBITS_WINE"))
-        .arg(program("SAMEBITS_COMPILE_HLSL"))
-        .args([compiler, &format!("cs_{}", model.to_str()), &entry])
-        .stdin(File::open(source).unwrap())
-        .stdout(File::create(&bytecode).unwrap())
-        .stderr(File::create(&messages).unwrap())
-        .status()
-        .expect("wine cannot be run");
-    let messages = String::from_utf8_lossy(&fs::read(messages).unwrap()).into_owned();
-    assert_ne!(status.code(), Some(2), "{compiler} cannot be used: {messages}");
-    if !status.success() {
-        return Err(format!("{status}\n{messages}"));
+    let run = || {
+        Command::new(program("SAMEBITS_WINE"))
+            .arg(program("SAMEBITS_COMPILE_HLSL"))
+            .args([compiler, &format!("cs_{}", model.to_str()), &entry])
+            .stdin(File::open(&source).unwrap())
+            .stdout(File::create(&bytecode).unwrap())
+            .stderr(File::create(&messages).unwrap())
+            .status()
+            .expect("wine cannot be run")
+            .code()
+    };
+    // Now and then wine itself fails to start, and 1 is its status alone.
+    let status = std::iter::repeat_with(run).take(3).find(|&status| status != Some(1)).flatten();
+    let messages = String::from_utf8_lossy(&fs::read(&messages).unwrap()).into_owned();
+    match status {
+        Some(0) => {}
+        Some(3) => return Err(messages),
+        _ => panic!("{compiler} cannot be used, or has crashed ({status:?}): {messages}"),
     }
     let is_marked = fs::read(bytecode).unwrap().windows(mark.len()).any(|bytes| bytes == mark);
     assert!(is_marked, "the bytecode is not that of {compiler}");
