@@ -43,6 +43,7 @@ pub(crate) fn encoding_fields(dtype: DType) -> [u32; 8] {
 #[repr(C)]
 #[derive(Debug, Clone, Copy, Pod, Zeroable)]
 pub struct Params {
+    unread: [u32; 4],
     /// The corner of the launch's box within its op.
     pub origin: [u32; 4],
     /// The size of the box.
@@ -61,5 +62,5 @@ pub struct Params {
     /// One for each binding.
     pub views: [View; MAX_BINDINGS],
     /// The fields of the kernel's `Args`. Long enough to make the block a multiple of 256 bytes.
-    pub args: [u32; 44],
+    pub args: [u32; 40],
 }

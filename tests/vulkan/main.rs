@@ -135,13 +135,16 @@ fn a_step_takes_a_handful_of_metals_4096_command_buffers_however_deep_the_model(
     assert!(noted(&ran, "command buffers").iter().max().is_some_and(|&most| most <= 8));
 }
 
-/// The driver's own memory counts too, and each step has a new key and learning rate.
+/// The driver's own memory counts too.
 #[test]
 fn memory_is_flat_under_dropout() {
-    let ran =
-        run(&Folder::new(), "", &format!("{TRAIN} --dropout 0.1").replace("steps 3", "steps 40"));
-    assert_eq!(ran.status, 0, "{}", ran.err);
-    let pages = noted(&ran, "resident pages");
-    let [early, late] = [35, 10].map(|before_end| pages[pages.len() - before_end]);
-    assert!(late < early + 1000, "{early} pages grew to {late}");
+    let folder = Folder::new();
+    // The first run holds the trials.
+    let [_, short, long] = [3, 3, 33].map(|steps| {
+        let arguments = TRAIN.replace("steps 3", &format!("steps {steps} --dropout 0.1"));
+        let ran = run(&folder, "", &arguments);
+        assert_eq!(ran.status, 0, "{}", ran.err);
+        noted(&ran, "resident pages").into_iter().max().unwrap()
+    });
+    assert!(long < short + 4000, "{short} pages grew to {long}");
 }

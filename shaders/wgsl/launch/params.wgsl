@@ -24,6 +24,8 @@ struct View {
 }
 
 struct Params {
+    // Mesa 22 may compile a shader that reads the start of a uniform block anew for each dispatch, and never free it.
+    unread: vec4u,
     // A launch covers a box of positions, which may be only a part of its op.
     origin: vec4u,
     extent: vec4u,
