@@ -115,6 +115,18 @@ fn a_gpu_that_miscompiles_is_refused_by_name_and_auto_passes_it_over() {
     assert!(!mended.err.contains("skipping"), "{}", mended.err);
 }
 
+/// The integer form has just run the same probe, so memory that is used again holds the right answer.
+#[test]
+fn a_trial_whose_only_submission_is_dropped_does_not_pass() {
+    let ran = run(&Folder::new(), "submission 11", "check --backend wgpu --only kernels");
+    let said = ran.out + &ran.err;
+    assert!(
+        said.contains("REFUSED Arithmetic (native form): the driver dropped its work"),
+        "{said}"
+    );
+    assert_eq!(ran.status, 1);
+}
+
 #[test]
 fn lack_of_memory_is_named() {
     let arguments =

@@ -5,6 +5,7 @@
 //! a submission is one pass, which takes a handful of the 4,096 command buffers that Metal allows.
 
 use std::collections::VecDeque;
+use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -67,6 +68,8 @@ pub(super) struct Stream {
     baton: wgpu::TextureView,
     /// What the baton will hold once all dispatches so far have run.
     ticket: u32,
+    /// Drawn at random. A new staging buffer may hold what another stream left there, at the same ticket.
+    mark: u32,
     backlog: Backlog,
     in_flight: VecDeque<wgpu::SubmissionIndex>,
     new_bytes_since_wait: u64,
@@ -108,6 +111,7 @@ impl Stream {
             status,
             baton,
             ticket: 0,
+            mark: RandomState::new().hash_one(()) as u32,
             backlog: Backlog::default(),
             in_flight: VecDeque::new(),
             new_bytes_since_wait: 0,
@@ -226,14 +230,16 @@ impl Stream {
         if is_idle { Ok(()) } else { self.submit_with(|_| ()).map(drop) }
     }
 
-    /// The same, with the seal and then `after` at its end. Returns the baton that the seal should see.
+    /// The same, with the seal and then `after` at its end. Returns the word that the seal should write.
     pub fn submit_with(&mut self, after: impl FnOnce(&mut wgpu::CommandEncoder)) -> Result<u32> {
         let pipeline = self.context.pipeline(Variant::plain(Kernel::Seal))?;
         let windows = self.status.windows(0..STATUS_BYTES).collect();
+        let mut params = Params::zeroed();
+        params.args[0] = self.mark;
         self.push(
             Kernel::Seal,
             Dispatch { pipeline, windows, groups: Groups::Known([1; 3]) },
-            Params::zeroed(),
+            params,
         );
 
         let Context { device, queue, .. } = &*self.context;
@@ -264,7 +270,7 @@ impl Stream {
         self.in_flight.extend(index);
         let is_full = self.in_flight.len() > SUBMISSIONS_IN_FLIGHT;
         let oldest = if is_full { self.in_flight.pop_front() } else { None };
-        self.context.poll(oldest.map_or(Wait::No, Wait::For)).map(|()| self.ticket)
+        self.context.poll(oldest.map_or(Wait::No, Wait::For)).map(|()| self.ticket ^ self.mark)
     }
 
     /// Submits, and waits until all of it has run.
