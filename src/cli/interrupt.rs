@@ -1,6 +1,7 @@
 //! Ctrl-C. The first signal asks a command to stop in good order, and a later one ends it at once.
 
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use samebits_core::{Error, Result};
@@ -9,6 +10,8 @@ use super::Status;
 
 /// `timeout` and a closing terminal send their signal twice, which is one request.
 const ECHO: Duration = Duration::from_millis(500);
+/// How long a stopping command waits for output that nobody reads.
+const PATIENCE: Duration = Duration::from_secs(1);
 
 static HAS_COME: AtomicBool = AtomicBool::new(false);
 
@@ -57,6 +60,21 @@ pub(super) fn survive_file_size_limit() {
     #[cfg(unix)]
     unsafe {
         libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+    }
+}
+
+/// Does work that may block, and stops waiting for it soon after a signal has come.
+pub(super) fn unless_stuck<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Option<T> {
+    let (sender, done) = mpsc::channel();
+    std::thread::spawn(move || sender.send(work()));
+    loop {
+        let is_last_wait = has_come();
+        match done.recv_timeout(PATIENCE) {
+            Err(RecvTimeoutError::Timeout) if !is_last_wait => {}
+            outcome => return outcome.ok(),
+        }
     }
 }
 

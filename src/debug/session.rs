@@ -177,13 +177,13 @@ impl Running {
 impl Session {
     /// Reads the config and opens the logs. No other session may have them open.
     pub fn initialize(options: &SessionOptions) -> Result<Self> {
-        Self::rehearsal(&options.config_file)?.with_logs(options)
+        Self::rehearsal(&options.config_file)?.with_logs(options, "")
     }
 
     /// With a config that is no file.
     #[cfg(feature = "cli")]
     pub(crate) fn with_config(config: &str, options: &SessionOptions) -> Result<Self> {
-        Self::start(config::parse(config.as_bytes())?, 0, None).with_logs(options)
+        Self::start(config::parse(config.as_bytes())?, 0, None).with_logs(options, "")
     }
 
     /// Reads the config, for a session that writes nothing and warns of nothing.
@@ -193,11 +193,12 @@ impl Session {
     }
 
     /// A new session that has logs. It takes this one's config, since a pipe can be read only once.
-    pub(crate) fn with_logs(&self, options: &SessionOptions) -> Result<Self> {
+    /// A `run` that has a name never adds to the logs of one that had another.
+    pub(crate) fn with_logs(&self, options: &SessionOptions, run: &str) -> Result<Self> {
         let SessionOptions { config_file, log_dir, init_training_step: step, rank, append } =
             options;
         let sections = self.while_running(|running| Ok(running.sections.clone()))?;
-        let writer = Writer::open(log_dir, *rank, (*append || *step > 0).then_some(*step))?;
+        let writer = Writer::open(log_dir, *rank, (*append || *step > 0).then_some(*step), run)?;
         let session =
             Self::start(sections.iter().map(|(it, _)| Arc::clone(it)), *step, Some(writer));
         if config_file.as_os_str().is_empty() && sections.is_empty() {

@@ -65,6 +65,12 @@ impl Trainer {
         self.steps
     }
 
+    /// One line that holds all that the run depends on.
+    #[cfg(feature = "cli")]
+    pub(crate) fn name_of_run(&self) -> String {
+        format!("{} {:?}", self.text.digest, self.config.settings())
+    }
+
     /// Runs all further passes under `session`, and steps it.
     pub fn debug(&mut self, session: Session) {
         self.session = Some(session);

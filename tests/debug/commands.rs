@@ -191,6 +191,16 @@ fn a_new_run_moves_earlier_logs_aside() {
     assert_eq!(folder.run("diff logs logs/earlier_logs/1").status, 1);
 }
 
+#[test]
+fn a_resumed_run_does_not_add_to_the_logs_of_another() {
+    let (folder, flags) = (folder(), "--sample 0 --debug-config log.yaml --log-dir logs");
+    train(&folder, &format!("--steps 1 --save state {flags}"));
+    train(&folder, &format!("--steps 3 --seed 7 {flags}"));
+    let others = folder.read("logs/samebits_logs/rank-0.jsonl");
+    train(&folder, &format!("--steps 2 --resume state {flags}"));
+    assert!(folder.read("logs/earlier_logs/2/samebits_logs/rank-0.jsonl") == others);
+}
+
 #[cfg(unix)]
 #[test]
 fn a_config_may_come_through_a_pipe_and_needs_no_temporary_folder() {

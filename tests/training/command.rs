@@ -270,6 +270,29 @@ mod signals {
     }
 
     #[test]
+    fn a_run_whose_folder_has_gone_is_saved_in_the_working_folder() {
+        let folder = Folder::new();
+        let run = Endless::start(&folder, "mkdir inner; ln -s inner/state state;", "");
+        std::fs::remove_dir_all(folder.path("inner")).unwrap();
+        assert_eq!(run.stop("TERM").0, Some(2));
+        train(&folder, &format!("--resume {} --steps 0", folder.list(".")[1]))
+            .assert_refused(&["already"]);
+    }
+
+    #[cfg(target_os = "linux")]
+    #[test]
+    fn a_signal_saves_a_run_whose_output_nobody_reads() {
+        let folder = Folder::new();
+        let mut run = Endless::start(&folder, "", "");
+        // Another writer fills the pipe, and ends when that is full.
+        let pipe = format!("/proc/{}/fd/1", run.child.id());
+        folder.shell(&format!("dd if=/dev/zero of={pipe} bs=1 oflag=nonblock"));
+        run.send("TERM");
+        assert_eq!(run.child.wait().unwrap().code(), Some(130));
+        assert_eq!(folder.list("."), ["state"]);
+    }
+
+    #[test]
     fn a_disk_without_room_for_the_state_is_found_before_the_first_step() {
         for settings in ["--recipe delayed", "--recipe none --dtype bf16"] {
             let (folder, flags) = (Folder::new(), format!("{SMALL} {settings} --steps 2"));

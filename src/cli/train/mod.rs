@@ -143,13 +143,16 @@ fn start_debugging(options: &Options, trainer: &mut Trainer) -> Result<()> {
     let rehearsal = Session::rehearsal(config)?;
     trainer.debug(rehearsal.clone());
     trainer.sample(1)?;
-    trainer.debug(rehearsal.with_logs(&SessionOptions {
-        config_file: config.clone(),
-        log_dir: options.log_dir.clone().unwrap_or_else(|| ".".into()),
-        init_training_step: trainer.steps(),
-        append: options.resume.is_some(),
-        ..SessionOptions::default()
-    })?);
+    trainer.debug(rehearsal.with_logs(
+        &SessionOptions {
+            config_file: config.clone(),
+            log_dir: options.log_dir.clone().unwrap_or_else(|| ".".into()),
+            init_training_step: trainer.steps(),
+            append: options.resume.is_some(),
+            ..SessionOptions::default()
+        },
+        &trainer.name_of_run(),
+    )?);
     Ok(())
 }
 
@@ -226,7 +229,13 @@ fn finish(
     print(&line, options.json).map(|()| Status::Done)
 }
 
+/// A reader that has stopped reading must not keep a signal from saving the run.
 fn print(line: &Value, as_json: bool) -> Result<()> {
+    let line = line.clone();
+    interrupt::unless_stuck(move || print_now(&line, as_json)).unwrap_or(Ok(()))
+}
+
+fn print_now(line: &Value, as_json: bool) -> Result<()> {
     if as_json {
         return terminal::print(line);
     }

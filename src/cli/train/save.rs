@@ -91,23 +91,28 @@ impl<'a> SaveFile<'a> {
         Ok(())
     }
 
-    /// If something else has come to the file meanwhile, the state goes beside it, and that is an error.
+    /// If the file cannot be replaced, the state goes beside it or to the working folder, and that is an error.
     pub fn save(&mut self, state: &SavedRun) -> Result<()> {
         self.room = None;
         let digest = state.digest();
-        if FileKind::State.ensure_may_replace(self.path).is_ok()
-            && self.step_of_another_run().is_none()
-        {
-            state.save(self.path)?;
-            self.own = Some(digest);
-            return Ok(());
-        }
-        let beside = self.path.with_file_name(format!("state-{}.safetensors", &digest[..16]));
-        state.save(&beside)?;
-        let why = format!(
-            "something else has written this during the run, so the state is saved as {}",
-            beside.display()
-        );
-        Err(Error::Io(why).in_file(self.path))
+        let is_ours = FileKind::State.ensure_may_replace(self.path).is_ok()
+            && self.step_of_another_run().is_none();
+        let failure = match is_ours.then(|| state.save(self.path)) {
+            Some(Ok(())) => {
+                self.own = Some(digest);
+                return Ok(());
+            }
+            Some(Err(error)) => error,
+            None => Error::Io("something else has written this during the run".into())
+                .in_file(self.path),
+        };
+        let name = format!("state-{}.safetensors", &digest[..16]);
+        let places = [self.path.with_file_name(&name), name.into()];
+        Err(match places.iter().find(|place| state.save(place).is_ok()) {
+            Some(place) => {
+                Error::Io(format!("{failure}, so the state is saved as {}", place.display()))
+            }
+            None => failure,
+        })
     }
 }

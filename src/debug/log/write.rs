@@ -79,9 +79,9 @@ fn now() -> impl std::fmt::Display {
 
 impl Writer {
     /// With `resumed_at`, it adds to the logs, and marks what they have from that step on as abandoned.
-    /// Without, it moves them aside.
-    pub fn open(folder: &Path, rank: usize, resumed_at: Option<u64>) -> Result<Self> {
-        let lock = LogFile::open(folder.join(FOLDER).join(format!(".rank-{rank}.lock")))?;
+    /// Without, or if they are known to be those of another `run`, it moves them aside.
+    pub fn open(folder: &Path, rank: usize, resumed_at: Option<u64>, run: &str) -> Result<Self> {
+        let mut lock = LogFile::open(folder.join(FOLDER).join(format!(".rank-{rank}.lock")))?;
         // A file system without locks is no reason to refuse.
         if let Err(TryLockError::WouldBlock) = lock.file.try_lock() {
             return Err(Error::Io(format!(
@@ -95,11 +95,20 @@ impl Writer {
             text("nvdlfw_inspect_statistics_logs"),
             Path::new(FOLDER).join(format!("rank-{rank}.jsonl")),
         ];
-        if resumed_at.is_none() {
+        // The lock's last line names the run that wrote last, and is empty if that had no name.
+        let mut runs = String::new();
+        lock.file
+            .read_to_string(&mut runs)
+            .map_err(|error| Error::from(error).in_file(&lock.path))?;
+        let last = runs.lines().last().unwrap_or_default();
+        if resumed_at.is_none() || !(run.is_empty() || last.is_empty() || last == run) {
             move_aside(folder, &names).map_err(|error| {
                 Error::Io(format!("the logs here cannot be moved to {EARLIER}: {error}"))
                     .in_file(folder)
             })?;
+        }
+        if last != run {
+            lock.add(&format!("{run}\n"))?;
         }
         let [messages, statistics, json] = names.map(|name| {
             let mut file = LogFile::open(folder.join(name))?;
