@@ -37,8 +37,27 @@ pub struct Folder(TempDir);
 
 pub type Stored<'a> = (&'a str, Dtype, &'a [usize], &'a [u8]);
 
+/// A script's background job ignores Ctrl-C, and so would every command that it starts. A handler is not
+/// inherited, so one that does nothing takes the place of ignoring.
+#[cfg(unix)]
+fn let_commands_hear_signals() {
+    extern "C" fn do_nothing(_: libc::c_int) {}
+    for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGTERM] {
+        // SAFETY: zeros are a valid `sigaction`, the first call only fills it, and the handler touches nothing.
+        unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(signal, std::ptr::null(), &mut action);
+            if action.sa_sigaction == libc::SIG_IGN {
+                libc::signal(signal, do_nothing as *const () as libc::sighandler_t);
+            }
+        }
+    }
+}
+
 impl Folder {
     pub fn new() -> Self {
+        #[cfg(unix)]
+        let_commands_hear_signals();
         Self(TempDir::new().unwrap())
     }
 
