@@ -47,6 +47,8 @@ def choose(backend: str | None = None, card: int | None = None) -> _native.Devic
         backend = _default()
     if backend in ("auto", "cuda") and card is None:
         card = _card_of_this_rank()
+        if backend == "auto" and card is not None:
+            return _native.Device.auto(card)
     if backend in ("auto", "cuda") and card is not None:
         backend = f"cuda:{card}"
     return _native.Device(backend)

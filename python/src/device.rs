@@ -17,8 +17,15 @@ pub fn is_host(device: &samebits::Device) -> bool {
     matches!(&*device.info().name, "cpu" | "reference")
 }
 
-/// Other names of a device that is open, such as `auto`, give the same one.
 pub fn open(name: &str) -> Result<samebits::Device> {
+    open_once(name, || samebits::Device::open(name))
+}
+
+/// Other names of a device that is open, such as `auto`, give the same one.
+fn open_once(
+    name: &str,
+    open: impl FnOnce() -> Result<samebits::Device>,
+) -> Result<samebits::Device> {
     static OPENED: Mutex<Vec<(String, samebits::Device, u32)>> = Mutex::new(Vec::new());
     let mut opened = lock(&OPENED);
     let find = |opened: &[(String, samebits::Device, u32)], name: &str| {
@@ -30,7 +37,7 @@ pub fn open(name: &str) -> Result<samebits::Device> {
     let (device, process) = match find(&opened, name) {
         Some(known) => known,
         None => {
-            let new = samebits::Device::open(name)?;
+            let new = open()?;
             let (device, process) =
                 find(&opened, &new.info().name).unwrap_or((new, std::process::id()));
             opened.push((name.into(), device.clone(), process));
@@ -74,6 +81,13 @@ impl Device {
     #[new]
     fn new(py: Python<'_>, name: &str) -> PyResult<Self> {
         run(py, || open(name).map(Self))
+    }
+
+    /// `auto`, which tries this CUDA card before the others.
+    #[staticmethod]
+    fn auto(py: Python<'_>, first_card: usize) -> PyResult<Self> {
+        let name = format!("auto for cuda:{first_card}");
+        run(py, || open_once(&name, || samebits::Device::auto(first_card)).map(Self))
     }
 
     #[getter]

@@ -37,7 +37,11 @@ def check(scratch: Path) -> int:
         *[sys.executable, "-m", "pytest", "-q", "--tb=short", f"--basetemp={scratch / 'tmp'}"],
         *[str(tests / name) for name in TESTS],
     ]
-    command = [str(HERE / "samebits"), "check", *sys.argv[1:], "--", *pytest]
+    options = sys.argv[1:]
+    # Named, so that the lack of either shows in the exit status.
+    if not any(option.partition("=")[0] == "--backend" for option in options):
+        options = ["--backend", "cuda", "--backend", "wgpu", *options]
+    command = [str(HERE / "samebits"), "check", *options, "--", *pytest]
     return subprocess.run(command, env=environment).returncode
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import subprocess
+import warnings
 from ctypes import byref, c_int32, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 
@@ -158,6 +159,40 @@ show_open_cards()
     assert run_python(program) == "0 0 0 1"
     monkeypatch.setenv("SAMEBITS_BACKEND", "cuda:2")
     assert "the last CUDA card is cuda:1" in te.is_fp8_available(return_reason=True)[1]
+
+
+@pytest.mark.parametrize(
+    "fault", [("SAMEBITS_EMULATED_DEFECT", "idle:cast"), ("SAMEBITS_CUDA_LIBRARIES", "nowhere")]
+)
+def test_auto_passes_over_the_card_of_a_rank_as_over_any(fault, monkeypatch, tmp_path):
+    monkeypatch.delenv("SAMEBITS_BACKEND")
+    monkeypatch.setenv("SAMEBITS_CUDA_CACHE", str(tmp_path))
+    monkeypatch.setenv("WGPU_BACKEND", "noop")
+    monkeypatch.setenv(*fault)
+    program = """
+import samebits, warnings
+samebits._backend._card_of_this_rank = lambda: 1
+warnings.showwarning = lambda message, *_: print(str(message).split(": ")[0])
+print(samebits.cast([1.0]), samebits.cast([2.0]))
+"""
+    assert run_python(program).splitlines() == ["skipping cuda:1", "skipping cuda", "[56] [64]"]
+
+
+def test_advice_on_speed_fails_no_test_on_another_chip(monkeypatch):
+    monkeypatch.setenv("SAMEBITS_EMULATED_SM", "89")
+    program = """
+import numpy as np, samebits, warnings
+warnings.showwarning = lambda message, *_: print(message)
+small, large = (samebits.quantize(np.ones((n, n), "f4"), backend="cpu") for n in (16, 512))
+samebits.gemm(small, small, accumulate="hopper", backend="cuda")
+samebits.gemm(large, large, accumulate="f32", backend="cuda")
+"""
+    emulated, reminder = run_python(program).splitlines()
+    assert "hopper is emulated" in emulated and "the f32 profile" in reminder
+    for notice in (emulated, reminder):
+        warnings.warn(notice, samebits.Warning, stacklevel=1)
+    with pytest.raises(samebits.Warning):
+        warnings.warn("cuda: using the slower emulating kernel", samebits.Warning, stacklevel=1)
 
 
 def test_the_oldest_nvrtc_leaves_pythons_encoding_alone(monkeypatch, tmp_path):

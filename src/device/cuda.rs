@@ -5,8 +5,12 @@ use samebits_core::{DeviceInfo, Error, Result};
 
 use super::Device;
 
-pub(super) fn cards() -> Vec<DeviceInfo> {
-    cuda::cards().unwrap_or_default().iter().map(|card| card.info().clone()).collect()
+/// It fails if a driver is there and does not work.
+pub(super) fn cards() -> Result<Vec<DeviceInfo>> {
+    if cuda::is_absent() {
+        return Ok(Vec::new());
+    }
+    Ok(cuda::cards()?.iter().map(|card| card.info().clone()).collect())
 }
 
 pub(super) fn open(index: usize) -> Result<Device> {

@@ -37,27 +37,39 @@ impl Device {
             ("cpu", Ok(None)) => Cpu::new(SimdLevel::from_env()?).map(Self::from_backend),
             ("wgpu", Ok(index)) => wgpu::open(index.unwrap_or(0)),
             ("cuda", Ok(index)) => cuda::open(index.unwrap_or(0)),
-            ("auto", Ok(None)) => {
-                // Adapters are listed only if no card opens, since that loads every graphics driver.
-                let adapters = std::iter::once_with(wgpu::adapters).flatten();
-                let adapters = adapters.filter(|adapter| !adapter.software_adapter);
-                for gpu in cuda::cards().into_iter().chain(adapters) {
-                    let vet =
-                        |device: Self| pollster::block_on(device.backend.vet()).map(|()| device);
-                    match Self::open(&gpu.name).and_then(vet) {
-                        Err(Error::Unavailable(why)) => log::warn!("skipping {}: {why}", gpu.name),
-                        Err(error @ (Error::Device(_) | Error::DeviceLost(_))) => {
-                            log::warn!("skipping {}: {error}", gpu.name)
-                        }
-                        opened => return opened,
-                    }
-                }
-                Self::open("cpu")
-            }
+            ("auto", Ok(None)) => Self::auto(0),
             _ => Err(Error::Option(format!(
                 "backend is {name:?}; expected auto, reference, cpu, wgpu, wgpu:N, cuda or cuda:N"
             ))),
         }
+    }
+
+    /// Opens `auto`, which tries this CUDA card before the others.
+    #[doc(hidden)]
+    pub fn auto(first_card: usize) -> Result<Self> {
+        let skip = |name: &str, error| {
+            match error {
+                Error::Unavailable(why) => log::warn!("skipping {name}: {why}"),
+                Error::Device(_) | Error::DeviceLost(_) => log::warn!("skipping {name}: {error}"),
+                _ => return Err(error),
+            }
+            Ok(())
+        };
+        let mut cards = cuda::cards().or_else(|error| skip("cuda", error).map(|()| Vec::new()))?;
+        if let Some(up_to_it) = cards.get_mut(..=first_card) {
+            up_to_it.rotate_right(1);
+        }
+        // Adapters are listed only if no card opens, since that loads every graphics driver.
+        let adapters = std::iter::once_with(wgpu::adapters).flatten();
+        let adapters = adapters.filter(|adapter| !adapter.software_adapter);
+        for gpu in cards.into_iter().chain(adapters) {
+            let vet = |device: Self| pollster::block_on(device.backend.vet()).map(|()| device);
+            match Self::open(&gpu.name).and_then(vet) {
+                Ok(device) => return Ok(device),
+                Err(error) => skip(&gpu.name, error)?,
+            }
+        }
+        Self::open("cpu")
     }
 
     /// Opens the backend that `SAMEBITS_BACKEND` names, or else `auto`.
@@ -68,8 +80,19 @@ impl Device {
 
     /// The names of all devices that this machine has.
     pub fn names() -> Vec<String> {
-        let gpus = wgpu::adapters().into_iter().chain(cuda::cards()).map(|gpu| gpu.name);
+        let cards = cuda::cards().unwrap_or_default();
+        let gpus = wgpu::adapters().into_iter().chain(cards).map(|gpu| gpu.name);
         ["reference".into(), "cpu".into()].into_iter().chain(gpus).collect()
+    }
+
+    /// Whether this is `cuda` or `wgpu`, and the machine has no such GPU, not even one that fails.
+    #[cfg(feature = "cli")]
+    pub(crate) fn is_absent(name: &str) -> bool {
+        match name {
+            "cuda" => cuda::cards().is_ok_and(|cards| cards.is_empty()),
+            "wgpu" => wgpu::adapters().is_empty(),
+            _ => false,
+        }
     }
 
     #[doc(hidden)]

@@ -4,8 +4,8 @@ use samebits_core::{DeviceInfo, Error, Result};
 
 use super::Device;
 
-pub(super) fn cards() -> Vec<DeviceInfo> {
-    Vec::new()
+pub(super) fn cards() -> Result<Vec<DeviceInfo>> {
+    Ok(Vec::new())
 }
 
 pub(super) fn open(_index: usize) -> Result<Device> {

@@ -123,6 +123,30 @@ fn a_step_that_does_not_finish_fails_the_check_and_the_next_one_runs() {
 }
 
 #[test]
+fn a_backend_that_does_not_open_fails_the_check_and_the_others_are_checked() {
+    let outcome = check("90", "", "--backend wgpu --backend cuda --only cublaslt");
+    assert_outcome(&outcome, (2, true, false));
+    let (ran, report) = outcome;
+    ran.assert_refused(&["did not finish: wgpu, opening"]);
+    assert!(report["unopened"]["wgpu"].as_str().unwrap().contains("no adapter"));
+    assert_eq!(report["backends"][0]["cublaslt"]["products"][0]["differing"], 0);
+}
+
+#[test]
+fn a_driver_that_does_not_start_is_not_skipped() {
+    // The emulator's cuInit fails on a chip that it does not know.
+    for (sm, driver, cause) in [("90", "11080", "too old"), ("1", "13000", "does not start")] {
+        let ran = emulated(&Folder::new(), sm, &[("SAMEBITS_EMULATED_DRIVER", driver)], "check");
+        assert!(ran.status == 2 && ran.err.contains(cause), "{}", ran.err);
+        assert!(
+            ran.err.contains("no backend opens") && !ran.err.contains("skipping cuda"),
+            "{}",
+            ran.err
+        );
+    }
+}
+
+#[test]
 fn the_tests_are_judged_by_their_status() {
     for (command, expected) in [
         ("echo fine", (0, true, true)),
@@ -144,7 +168,9 @@ fn what_cannot_be_checked_is_refused_early() {
     let no_compiler = [("SAMEBITS_CUDA_LIBRARIES", "nowhere")];
     let ran = emulated(&folder, "90", &no_compiler, "check");
     ran.assert_refused(&["NVRTC"]);
-    assert!(!ran.err.contains("skipping"), "{}", ran.err);
+    assert!(!ran.err.contains("skipping cuda"), "{}", ran.err);
+    emulated(&folder, "90", &[], "check --backend cuda --backend vulkan")
+        .assert_refused(&["expected auto"]);
     emulated(&folder, "90", &[], "check --only tests").assert_refused(&["no step"]);
     emulated(&folder, "90", &[], "check --report absent/report.json")
         .assert_refused(&["absent/report.json"]);

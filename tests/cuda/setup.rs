@@ -50,14 +50,14 @@ fn what_is_missing_or_too_old_is_named() {
 #[test]
 fn auto_passes_over_a_card_that_it_cannot_use_and_says_so() {
     let folder = with_case(CASE);
-    let ran = emulated(
-        &folder,
-        "90",
-        &[("SAMEBITS_CUDA_LIBRARIES", "nowhere")],
-        "eval --out-dir out case",
-    );
-    assert_right(&folder, &ran);
-    assert!(ran.err.contains("skipping cuda: NVRTC"), "{}", ran.err);
+    for (fault, warning) in [
+        (("SAMEBITS_CUDA_LIBRARIES", "nowhere"), "skipping cuda: NVRTC"),
+        (("SAMEBITS_EMULATED_DRIVER", "11080"), "skipping cuda: the NVIDIA driver is too old"),
+    ] {
+        let ran = emulated(&folder, "90", &[fault], "eval --out-dir out case");
+        assert_right(&folder, &ran);
+        assert!(ran.err.contains(warning), "{}", ran.err);
+    }
 }
 
 #[test]

@@ -12,6 +12,10 @@ use samebits_cuda::Target;
 /// CUDA 12.0, as the driver counts.
 const OLDEST_DRIVER: c_int = 12_000;
 
+const NO_DRIVER: &str = "no CUDA driver was found (libcuda.so.1, or nvcuda.dll); cuda needs an NVIDIA \
+    GPU with driver 525 or later";
+const NO_CARD: &str = "the CUDA driver finds no GPU; check CUDA_VISIBLE_DEVICES if it is set";
+
 /// All that this backend calls, but for `cuDriverGetVersion`.
 const FUNCTIONS: &str = "cuInit cuGetErrorString cuDeviceGetCount cuDeviceGet cuDeviceGetName \
     cuDeviceGetAttribute cuDeviceTotalMem_v2 cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 \
@@ -91,13 +95,8 @@ pub(super) fn check(what: &str, status: CUresult) -> Result<()> {
 /// Loads and starts the driver, and gives its version.
 fn start() -> Result<c_int> {
     // SAFETY: this loads NVIDIA's driver, whose initialisers ask nothing of us.
-    let library = unsafe { sys::is_culib_present().then(|| sys::culib()) }.ok_or_else(|| {
-        Error::Unavailable(
-            "no CUDA driver was found (libcuda.so.1, or nvcuda.dll); cuda needs an NVIDIA GPU with \
-             driver 525 or later"
-                .into(),
-        )
-    })?;
+    let library = unsafe { sys::is_culib_present().then(|| sys::culib()) }
+        .ok_or_else(|| Error::Unavailable(NO_DRIVER.into()))?;
     let require = |name: &str| {
         // SAFETY: the symbol is only looked up, and never used as this type.
         let found = unsafe { library.get::<*const ()>(name) }.is_ok();
@@ -120,17 +119,16 @@ fn start() -> Result<c_int> {
     // SAFETY: it takes no pointer.
     match unsafe { sys::cuInit(0) } {
         CUresult::CUDA_SUCCESS => Ok(version),
-        CUresult::CUDA_ERROR_NO_DEVICE => Err(no_card()),
+        CUresult::CUDA_ERROR_NO_DEVICE => Err(Error::Unavailable(NO_CARD.into())),
         status => {
             Err(Error::Unavailable(format!("the CUDA driver does not start: {}", describe(status))))
         }
     }
 }
 
-fn no_card() -> Error {
-    Error::Unavailable(
-        "the CUDA driver finds no GPU; check CUDA_VISIBLE_DEVICES if it is set".into(),
-    )
+/// Whether the machine has no driver, or no card for it. A driver that fails is not absent.
+pub fn is_absent() -> bool {
+    matches!(cards(), Err(Error::Unavailable(why)) if why == NO_DRIVER || why == NO_CARD)
 }
 
 /// Every card, or why there is none. `cuda:N` names the Nth.
@@ -139,9 +137,7 @@ pub fn cards() -> Result<Vec<Card>> {
     let (version, mut count) = (VERSION.clone()?, 0);
     // SAFETY: it writes one int.
     check("count its devices", unsafe { sys::cuDeviceGetCount(&mut count) })?;
-    if count == 0 {
-        return Err(no_card());
-    }
+    ensure!(count > 0, Unavailable, "{NO_CARD}");
     (0..count).map(|ordinal| card(ordinal, version as u32 / 1000)).collect()
 }
 

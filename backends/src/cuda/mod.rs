@@ -31,7 +31,7 @@ use self::admission::Admission;
 pub use self::compiler::{Compiler, Image};
 use self::context::{Context, Memory};
 pub use self::cublaslt::CublasLt;
-pub use self::driver::{Card, cards};
+pub use self::driver::{Card, cards, is_absent};
 use self::gemm::TensorCores;
 use self::launch::Modules;
 pub use self::library::set_python_path;

@@ -69,18 +69,52 @@ fn plan(options: &Options, backends: &[String]) -> Vec<(Step, Option<usize>)> {
     plan
 }
 
+/// The start of the report, and each backend that should have opened and did not, with the cause.
+fn open(named: &[String]) -> Result<(Value, Vec<(String, String)>)> {
+    let (mut backends, mut skipped, mut unopened) = (Vec::new(), json!({}), Vec::new());
+    let defaults = ["cuda", "wgpu"].map(String::from);
+    for name in if named.is_empty() { &defaults } else { named } {
+        match Task::opening(name).answer(Instant::now() + TIME_TO_OPEN) {
+            Err(why) => unopened.push((name.clone(), why)),
+            Ok(answer) => match (answer["bad_option"].as_str(), answer["absent"].as_str()) {
+                // The worker has worded the error, and this kind adds nothing to it.
+                (Some(why), _) => return Err(Error::Malformed(why.into())),
+                (_, Some(why)) if named.is_empty() => {
+                    log::warn!("skipping {name}: {why}");
+                    skipped[name] = json!(why);
+                }
+                (_, Some(why)) => unopened.push((name.clone(), why.into())),
+                _ => backends.push(answer),
+            },
+        }
+    }
+    if backends.is_empty() {
+        ensure!(
+            !unopened.is_empty(),
+            Unavailable,
+            "there is neither a CUDA card nor a wgpu adapter to check"
+        );
+        let causes = Vec::from_iter(unopened.iter().map(|(name, why)| format!("{name}: {why}")));
+        return Err(Error::Malformed(format!("no backend opens. {}", causes.join(". "))));
+    }
+    Ok((json!({ "backends": backends, "skipped": skipped, "unopened": {} }), unopened))
+}
+
 pub(super) fn run(options: &Options) -> Result<Status> {
     if options.task.is_given() {
         return worker::run(options);
     }
     let start = Instant::now();
     let limit = start + Duration::from_secs(options.time_limit.into());
-    // The worker has worded the error, and this kind adds nothing to it.
-    let mut report = Task::opening().answer(start + TIME_TO_OPEN).map_err(Error::Malformed)?;
+    let (mut report, unopened) = open(&options.backends)?;
     let backends = report["backends"].as_array().into_iter().flatten();
     let names = Vec::from_iter(backends.filter_map(|it| it["name"].as_str().map(String::from)));
     let plan = plan(options, &names);
-    ensure!(!plan.is_empty(), Option, "--only leaves no step that applies here");
+    ensure!(
+        !plan.is_empty() || !unopened.is_empty(),
+        Option,
+        "--only leaves no step that applies here"
+    );
 
     report["version"] = json!(REPORT_VERSION);
     report["samebits"] = json!(env!("CARGO_PKG_VERSION"));
@@ -106,6 +140,11 @@ pub(super) fn run(options: &Options) -> Result<Status> {
         terminal::print(format!("{name} is {device}{kind}"))?;
     }
     let mut unfinished = Vec::new();
+    for (name, why) in unopened {
+        terminal::print(format!("{name}, opening: UNFINISHED: {why}"))?;
+        report["unopened"][&name] = json!(why);
+        unfinished.push(format!("{name}, opening"));
+    }
     for (index, &(step, backend)) in plan.iter().enumerate() {
         let name = backend.map(|index| &*names[index]);
         let title = name.map_or(step.key(), |name| format!("{name}, {}", step.key()));

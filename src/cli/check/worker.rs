@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::Instant;
 
 use clap::Args;
-use samebits_core::{Error, Result, ensure};
+use samebits_core::{Error, Result};
 use serde_json::{Value, json};
 
 use super::process::{End, Process};
@@ -16,11 +16,9 @@ use crate::cli::{Status, terminal};
 
 #[derive(Args, Default)]
 pub(super) struct Task {
-    /// Open the backends, and describe them
-    #[arg(long, hide = true)]
-    worker_opens: bool,
     #[arg(long, hide = true, requires = "worker_backend")]
     worker_step: Option<Step>,
+    /// Without a step, it is opened and described
     #[arg(long, hide = true)]
     worker_backend: Option<String>,
     /// The trial to go on from, after a crash
@@ -29,8 +27,8 @@ pub(super) struct Task {
 }
 
 impl Task {
-    pub fn opening() -> Self {
-        Self { worker_opens: true, ..Self::default() }
+    pub fn opening(backend: &str) -> Self {
+        Self { worker_backend: Some(backend.into()), ..Self::default() }
     }
 
     pub fn step(step: Step, backend: &str) -> Self {
@@ -38,12 +36,11 @@ impl Task {
     }
 
     pub fn is_given(&self) -> bool {
-        self.worker_opens || self.worker_step.is_some()
+        self.worker_backend.is_some()
     }
 
     pub fn start(&self) -> Result<Worker, End> {
         let flags = [
-            self.worker_opens.then(|| "--worker-opens".into()),
             self.worker_step.map(|step| format!("--worker-step={}", step.key())),
             self.worker_backend.as_ref().map(|name| format!("--worker-backend={name}")),
             self.worker_from.map(|from| format!("--worker-from={from}")),
@@ -90,48 +87,29 @@ pub(super) fn run(options: &Options) -> Result<Status> {
         let _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
         std::process::exit(Status::Interrupted as i32)
     })?;
-    // They are dropped after the answer is sent, since that waits for their work.
-    let (task, mut devices) = (&options.task, Vec::new());
-    let answer = match task.worker_step.zip(task.worker_backend.as_ref()) {
-        None => open(&options.backends, &mut devices),
-        Some((step, name)) => Device::open(name).and_then(|device| {
-            devices.push(device.clone());
-            match step {
-                Step::Kernels => trials::hold(&device, task.worker_from),
-                _ => step.run(&device, options.size.on(&device)).map(|found| found.to_answer()),
-            }
-        }),
+    let (task, name) = (&options.task, options.task.worker_backend.as_deref().unwrap_or_default());
+    // It is dropped after the answer is sent, since that waits for its work.
+    let opened = Device::open(name);
+    let answer = match (task.worker_step, &opened) {
+        (None, Err(error @ Error::Option(_))) => Ok(json!({ "bad_option": error.to_string() })),
+        (None, Err(Error::Unavailable(why))) if Device::is_absent(name) => {
+            Ok(json!({ "absent": why }))
+        }
+        (_, Err(error)) => Err(error.clone()),
+        (None, Ok(device)) => {
+            let info = device.info();
+            Ok(
+                json!({ "name": info.name, "device": info.description, "software_adapter": info.software_adapter }),
+            )
+        }
+        (Some(Step::Kernels), Ok(device)) => trials::hold(device, task.worker_from),
+        (Some(step), Ok(device)) => {
+            step.run(device, options.size.on(device)).map(|found| found.to_answer())
+        }
     };
     send(&match answer {
         Ok(answer) => json!({ "answer": answer }),
         Err(error) => json!({ "error": error.to_string() }),
     })?;
     Ok(Status::Done)
-}
-
-/// The start of the report: the backends, and why each default one is missing.
-fn open(names: &[String], devices: &mut Vec<Device>) -> Result<Value> {
-    let mut skipped = json!({});
-    for name in names {
-        devices.push(Device::open(name)?);
-    }
-    for name in ["cuda", "wgpu"].into_iter().filter(|_| names.is_empty()) {
-        match Device::open(name) {
-            // A GPU that is there but does not open must not pass for one that was checked.
-            Err(Error::Unavailable(why)) if !Device::names().iter().any(|found| found == name) => {
-                log::warn!("skipping {name}: {why}");
-                skipped[name] = json!(why);
-            }
-            opened => devices.push(opened?),
-        }
-    }
-    ensure!(
-        !devices.is_empty(),
-        Unavailable,
-        "there is neither a CUDA card nor a wgpu adapter to check"
-    );
-    let backends = devices.iter().map(Device::info).map(|info| {
-        json!({ "name": info.name, "device": info.description, "software_adapter": info.software_adapter })
-    });
-    Ok(json!({ "backends": backends.collect::<Vec<_>>(), "skipped": skipped }))
 }
