@@ -91,6 +91,19 @@ def test_shards_experts_and_tied_heads_load(config, kind, tmp_path):
     assert_same({name: theirs[name] for name in ours}, ours)
 
 
+@pytest.mark.parametrize("model_type", ["bert", "roberta"])
+def test_a_masked_language_model_loads_for_other_tasks(model_type, tmp_path):
+    config = transformers.AutoConfig.for_model(model_type, **SMALL)
+    transformers.AutoModelForMaskedLM.from_config(config).save_pretrained(tmp_path / "model")
+    samebits("quantize", tmp_path / "model", "-o", tmp_path / "fp8", "--scheme", "row")
+    samebits("dequantize", tmp_path / "fp8", "-o", tmp_path / "back")
+    for kind in (transformers.AutoModel, transformers.AutoModelForSequenceClassification):
+        theirs, ours = (kind.from_pretrained(tmp_path / name) for name in ("fp8", "back"))
+        with torch.no_grad():
+            assert theirs(TOKENS)[0].isfinite().all()
+            assert torch.equal(theirs.base_model(TOKENS)[0], ours.base_model(TOKENS)[0])
+
+
 @pytest.mark.parametrize("left", ["vision_tower", "down_proj"])
 def test_what_is_left_is_found_although_transformers_renames_it(left, tmp_path):
     config = transformers.LlavaConfig(

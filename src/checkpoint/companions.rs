@@ -9,6 +9,7 @@ use fancy_regex::Regex;
 use samebits_core::{Error, Result};
 
 use super::compare::first_distance;
+use super::config::{self, Config};
 use super::{Source, Weight, shards};
 
 const MAX_DEPTH: usize = 4;
@@ -44,21 +45,36 @@ names! {
         | (config_sentence_transformers|modules|special_tokens_map|added_tokens
            |chat_template|normalizer|tekken|byte_maps|emoji|word_pronunciation|word_shape
            |speaker_embeddings_path)\.json
-        | tokenizer(\.[\d.]+)?\.json | tokenizer\.model\.v\w+ | (\w+_)?vocab([-_]\w+)?\.(json|txt)
+        | tokenizer(\.[\d.]+)?\.json | tokenizer\.model\.v\w+ | ((entity|source|target)_)?vocab(-src|-tgt)?\.(json|txt)
         | merges\.txt | bpe\.codes | (tokenizer|spiece|sentencepiece\.bpe)\.model | chat_template\.jinja";
     /// Likewise, but other work has such names too. They are copied, and deleted only to be overwritten.
     LIKELY_SETTINGS = r"
-        (configuration|params)\.json | dict\.txt | .+\.(model|spm|tiktoken|tokenizer|jinja)
+        configuration\.json | dict\.txt | .+\.(spm|tiktoken|tokenizer) | chat_template\w*\.jinja
+        | (.*[^a-z])?(tokenizer|spiece|sentencepiece|spm?|bpe|vocab|tiktoken)([^a-z].*)?\.model
         | (modeling|configuration|tokenization|(image_|video_)?processing|feature_extraction)_\w+\.py";
-    PAPERS = r"(readme|licen[cs]e|notice|copying|use_policy|model_?card)([-_]\w+)?(\.(md|txt|rst|pdf))?";
+    PAPERS = r"
+        (readme([-_.][a-z]{2}([-_][a-z]{2})?)? | use_policy | model_?card
+         | ((model|code|weights|third_party)[-_])?(licen[cs]e|notice|copying)s?([-_](model|code|weights))?
+        )(\.(md|txt|rst|pdf))?
+        | (?-i:LICEN[CS]E)[-_.](?!key)[\w.-]+";
+    /// These are the model's only if it names them.
+    RESOURCES = r".+\.(model|jinja) | .*vocab.*\.(json|txt)";
     /// Folders that are part of a model although they hold no weights.
     PARTS = r"\d+_\w+ | \w*(tokenizer|processor|extractor)(_\d+)? | scheduler | additional_chat_templates";
     WEIGHTS = r".+\.(safetensors|bin|pt|pth|ckpt|onnx)(\.index\.json)?";
+    /// What loaders call the weights in a model's folder.
+    MODEL_FILES = r"((diffusion_)?pytorch_|adapter_)?model([-.].*)?";
+    /// Files and folders that are named for a part of a model, and perhaps its version.
+    PART_NAMES = r"
+        (.*(projector|projection|connector|adapter|codec|vocoder|tokenizer|encoder|decoder|vae)
+         | (.*[^a-z])?(head|mtp|linear|voice|speaker|spk))s?
+        ([-_.](v?\d+|[0-9a-f]{8}|checkpoint\d+|model|weights|dict|[bf]+p?(16|32)))*
+        (\.(safetensors|bin|pt|pth|ckpt|onnx))?";
     /// The same weights for another framework, if they lie beside a safetensors file.
     TWINS = r"((diffusion_)?pytorch_)?model([-.].*)?\.(bin|pt|pth|ckpt)(\.index\..*)? | consolidated.* | .*model.*\.onnx";
     /// Files and folders of training runs, of data and of exports.
     FOREIGN = r"(.*[^a-z])?(
-        checkpoints?|ckpts?(?=[^a-z])|epoch|step|last|best|backup|old|optimizer|optim|scheduler(?=\.(pt|bin))
+        (?<![0-9a-f]{8}-)checkpoints?|ckpts?(?=[^a-z])|epoch|step|last|best|backup|old|optimizer|optim|scheduler(?=\.(pt|bin))
         |scaler|rng|states|trainer|training|train|val|valid|validation|eval|test|data|datasets?|cache
         |runs?|logs?|outputs|results|wandb|venv|original|metal|openvino|coreml|(?<!\.)onnx
         )([^a-z].*)?";
@@ -104,20 +120,24 @@ fn parent(path: &Path) -> &Path {
     path.parent().unwrap_or(path)
 }
 
+/// That of a config or of code, and otherwise nothing.
+fn text_of(path: &Path) -> String {
+    let is_short = path.metadata().is_ok_and(|status| status.len() <= MAX_SEARCHED_BYTES);
+    let is_text = path.extension().is_some_and(|ending| ending == "json" || ending == "py");
+    (is_short && is_text).then(|| fs::read_to_string(path).ok()).flatten().unwrap_or_default()
+}
+
 /// The Python files that a config names as `module.Class`, or that code imports relatively.
-fn code_named_in(folder: &Path, file: &Path) -> Vec<PathBuf> {
+fn code_named_in(file: &Path, text: &str) -> Vec<PathBuf> {
     static IN_CONFIG: LazyLock<Names> =
         LazyLock::new(|| Names::new(r"(?:.*--)?([\w.]+)\.(?-i:[A-Z])\w*"));
-    let path = folder.join(file);
-    let is_short = path.metadata().is_ok_and(|status| status.len() <= MAX_SEARCHED_BYTES);
-    let text = || is_short.then(|| fs::read_to_string(&path).ok()).flatten().unwrap_or_default();
     let mut modules = Vec::new();
     match file.extension().and_then(|ending| ending.to_str()) {
-        Some("json") => modules.extend(text().split('"').filter_map(|string| {
+        Some("json") => modules.extend(text.split('"').filter_map(|string| {
             Some(IN_CONFIG.0.captures(string).ok()??.get(1)?.as_str().to_string())
         })),
         Some("py") => {
-            for line in text().lines() {
+            for line in text.lines() {
                 let Some(import) = line.trim_start().strip_prefix("from .") else { continue };
                 let mut words = import.split([' ', ',', '(', ')']);
                 let package = words.next().unwrap_or_default();
@@ -138,6 +158,8 @@ fn code_named_in(folder: &Path, file: &Path) -> Vec<PathBuf> {
 #[derive(Debug, Default)]
 pub(super) struct Companions {
     pub copied: BTreeSet<PathBuf>,
+    /// Those of them that are weights.
+    pub weights: BTreeSet<PathBuf>,
     pub skipped: Vec<PathBuf>,
 }
 
@@ -145,7 +167,7 @@ impl Source {
     /// The shards, their index and the config.
     pub(super) fn rewritten_files(&self) -> impl Iterator<Item = &str> {
         let shards = self.files.iter().map(|(name, _)| &name[..]);
-        shards.chain(self.index.as_deref()).chain([super::config::FILE])
+        shards.chain(self.index.as_deref()).chain([config::FILE])
     }
 
     /// A link may lead anywhere, so it is followed only to what is plainly the same file: a blob of a
@@ -162,7 +184,7 @@ impl Source {
             let shard = self.path.join(&self.files[0].0).canonicalize();
             shard.is_ok_and(|shard| parent(&shard).join(file) == target)
         };
-        let is_common_name = name == super::config::FILE || PAPERS.has(&target);
+        let is_common_name = name == config::FILE || PAPERS.has(&target);
         !path.is_symlink()
             || is_blob
             || (target.file_name() == file.file_name() && (!is_common_name || is_by_the_shards()))
@@ -185,8 +207,30 @@ impl Source {
                 || shared.max_by_key(|(own, _)| own.bytes()).is_some_and(are_near))
     }
 
-    /// Weights that are neither copies of the shards nor what training leaves.
-    fn further_weights<'a>(&self, files: &'a BTreeSet<PathBuf>) -> Vec<&'a PathBuf> {
+    /// Whether a file's name or place shows it to be a part of the model. Data and training states have
+    /// the same endings.
+    fn is_a_part(&self, file: &Path) -> bool {
+        let folder = parent(file);
+        if folder == Path::new("") {
+            return PART_NAMES.has(file);
+        }
+        let is_described = || {
+            let folder = self.path.join(folder);
+            (file.extension().is_some_and(|ending| ending == "safetensors")
+                && folder.join(config::FILE).is_file())
+                || Config::read(&folder).is_ok_and(|config| config.is_a_models())
+        };
+        folder.ends_with("voices")
+            || ((MODEL_FILES.has(file) || PART_NAMES.has(file))
+                && (PARTS.has(folder) || PART_NAMES.has(folder) || is_described()))
+    }
+
+    /// Weights that are parts or are `named`, and are neither copies of the shards nor what training leaves.
+    fn further_weights<'a>(
+        &self,
+        files: &'a BTreeSet<PathBuf>,
+        named: &BTreeSet<PathBuf>,
+    ) -> Vec<&'a PathBuf> {
         let ends = |file: &Path, ending: &str| file.to_string_lossy().ends_with(ending);
         let with_safetensors: BTreeSet<_> = (files.iter())
             .filter(|file| ends(file, ".safetensors"))
@@ -202,6 +246,7 @@ impl Source {
         let (indices, mut weights): (Vec<_>, Vec<_>) = (files.iter())
             .filter(|file| WEIGHTS.has(file) && !FOREIGN.has(file) && !is_copy(file))
             .partition(|file| ends(file, ".index.json"));
+        weights.retain(|file| named.contains(*file) || self.is_a_part(file));
         let folders: BTreeSet<_> = weights.iter().map(|file| parent(file)).collect();
         weights.extend(
             indices
@@ -224,25 +269,45 @@ impl Source {
         let readable: BTreeSet<_> =
             all.iter().filter(|file| self.is_readable(file)).cloned().collect();
 
-        let weights = self.further_weights(&readable);
-        let with_weights: BTreeSet<_> =
-            weights.iter().map(|file| parent(file)).chain([Path::new("")]).collect();
-        let described = readable.iter().filter(|file| {
-            let is_of_the_model = with_weights.contains(parent(file)) || PARTS.has(parent(file));
-            is_of_the_model
-                && [&SETTINGS, &LIKELY_SETTINGS, &PAPERS].iter().any(|names| names.has(file))
-        });
-        let mut copied: BTreeSet<_> = weights.iter().copied().chain(described).cloned().collect();
-        let mut pending: Vec<_> =
-            copied.iter().cloned().chain([super::config::FILE.into()]).collect();
-        while let Some(file) = pending.pop() {
-            for code in code_named_in(&self.path, &file) {
-                let is_inside = code.components().all(|part| matches!(part, Component::Normal(_)));
-                if is_inside && readable.contains(&code) && copied.insert(code.clone()) {
-                    pending.push(code);
+        let (mut copied, mut named) = (BTreeSet::<PathBuf>::new(), BTreeSet::new());
+        let mut pending = vec![PathBuf::from(config::FILE)];
+        // What is copied may name more, so this goes on until nothing is added.
+        loop {
+            let weights = self.further_weights(&readable, &named);
+            let with_weights: BTreeSet<_> =
+                weights.iter().map(|file| parent(file)).chain([Path::new("")]).collect();
+            let described = readable.iter().filter(|file| {
+                let folder = parent(file);
+                let is_usual =
+                    [&SETTINGS, &LIKELY_SETTINGS, &PAPERS].iter().any(|names| names.has(file));
+                (is_usual && (with_weights.contains(folder) || PARTS.has(folder)))
+                    || (RESOURCES.has(file)
+                        && (named.contains(*file) || folder.ends_with("additional_chat_templates")))
+                    || (*file == Path::new(config::PARAMS) && self.config.is_mistrals)
+                    || *file == Path::new("custom_generate/generate.py")
+            });
+            let found = weights.iter().copied().chain(described);
+            pending.extend(found.filter(|file| copied.insert((*file).clone())).cloned());
+            if pending.is_empty() {
+                let skipped = all.difference(&copied).cloned().collect();
+                let weights = weights.into_iter().cloned().collect();
+                return Ok(Companions { copied, weights, skipped });
+            }
+            while let Some(file) = pending.pop() {
+                let text = text_of(&self.path.join(&file));
+                // Code may put its folder first, as in `f"{folder}/head.pt"`.
+                let paths = text
+                    .split(['"', '\'', '}'])
+                    .map(|string| parent(&file).join(string.trim_start_matches(['.', '/'])));
+                named.extend(paths.filter(|path| readable.contains(path)));
+                for code in code_named_in(&file, &text) {
+                    let is_inside =
+                        code.components().all(|part| matches!(part, Component::Normal(_)));
+                    if is_inside && readable.contains(&code) && copied.insert(code.clone()) {
+                        pending.push(code);
+                    }
                 }
             }
         }
-        Ok(Companions { skipped: all.difference(&copied).cloned().collect(), copied })
     }
 }

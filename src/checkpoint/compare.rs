@@ -2,9 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::fs::File;
+use std::io::{BufRead, BufReader};
 use std::ops::Range;
+use std::path::PathBuf;
 
-use samebits_core::{DType, Result};
+use samebits_core::{DType, Error, Result};
 
 use super::work::{Watcher, report};
 use super::{Source, Weight};
@@ -154,4 +157,34 @@ pub fn compare<'a>(
         }
         [a, _] => Ok((name, Outcome::OnlyIn(a.is_none().into()))),
     })
+}
+
+fn have_the_same_bytes(paths: [PathBuf; 2]) -> Result<bool> {
+    let [a, b] =
+        paths.map(|path| File::open(&path).map_err(|error| Error::from(error).in_file(path)));
+    let (mut a, mut b) = (BufReader::new(a?), BufReader::new(b?));
+    loop {
+        let (x, y) = (a.fill_buf()?, b.fill_buf()?);
+        let len = x.len().min(y.len());
+        if len == 0 || x[..len] != y[..len] {
+            return Ok(x.is_empty() && y.is_empty());
+        }
+        a.consume(len);
+        b.consume(len);
+    }
+}
+
+/// The files of further weights, such as a projector's, whose bytes differ. Where only one folder has
+/// the file, its index comes with it.
+pub fn compare_further(sources: [&Source; 2]) -> Result<Vec<(PathBuf, Option<usize>)>> {
+    let (a, b, mut found) =
+        (sources[0].companions()?.weights, sources[1].companions()?.weights, Vec::new());
+    for file in a.union(&b) {
+        let paths = sources.map(|source| source.path.join(file));
+        let only_in = paths.iter().position(|path| !path.is_file()).map(|absent| 1 - absent);
+        if only_in.is_some() || !have_the_same_bytes(paths)? {
+            found.push((file.clone(), only_in));
+        }
+    }
+    Ok(found)
 }

@@ -15,6 +15,8 @@ pub(super) const QUANTIZATION: &str = "quantization_config";
 pub(super) const WEIGHTS: &str = "transformers_weights";
 /// Mistral's own config, which has a quantization of its own.
 pub(super) const PARAMS: &str = "params.json";
+/// In a config of diffusers, this stands for the `model_type`.
+pub(super) const DIFFUSERS: &str = "_class_name";
 /// ModelOpt's, which has nothing else.
 const MODELOPT: &str = "hf_quant_config.json";
 /// Goes with the `quantization_config` in a file's own metadata.
@@ -97,6 +99,8 @@ pub(super) struct Config {
     pub model: Map<String, Value>,
     /// Mistral's config, if it had a quantization.
     pub params: Option<Map<String, Value>>,
+    /// Whether the folder has Mistral's config.
+    pub is_mistrals: bool,
     /// Every description of a quantization, wherever it stood.
     quantizations: Vec<Value>,
     /// The `model_type` of the model and of each of its parts.
@@ -121,7 +125,8 @@ impl Config {
         // Other programs use this name too, for anything.
         let (mut params, mut others) = (read(PARAMS).unwrap_or_default(), Vec::new());
         take_all(&mut params, &[QUANTIZATION, "quantization"], &mut others);
-        this.params = (!others.is_empty()).then_some(params);
+        this.is_mistrals = ["dim", "n_layers"].iter().all(|key| params.contains_key(*key));
+        this.params = (this.is_mistrals && !others.is_empty()).then_some(params);
         take_all(&mut read(MODELOPT)?, &["quantization"], &mut others);
         if this.quantizations.is_empty() {
             this.quantizations = others;
@@ -229,9 +234,19 @@ impl Config {
         blocks
     }
 
-    /// Whether it says that its output head shares the weight of its embedding.
+    /// Whether its output head may share the weight of its embedding. Many types do so by default.
     pub fn ties_its_head(&self) -> bool {
-        self.model.get("tie_word_embeddings").is_some_and(|tied| tied == true)
+        let key = "tie_word_embeddings";
+        let said = self.model.get(key).or_else(|| self.model.get("text_config")?.get(key));
+        said.is_none_or(|tied| tied != false)
+    }
+
+    /// Whether it is a model's. Other programs have a `config.json` too.
+    pub fn is_a_models(&self) -> bool {
+        self.is_quantized()
+            || ["model_type", "architectures", DIFFUSERS]
+                .iter()
+                .any(|key| self.model.contains_key(*key))
     }
 
     pub fn text(&self, key: &str) -> Option<&str> {

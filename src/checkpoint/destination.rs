@@ -8,9 +8,10 @@ use std::path::{Path, PathBuf};
 
 use samebits_core::{Error, Result, ensure};
 
+use super::Source;
 use super::companions::{Companions, is_setting, walk};
 use super::config::{self, Config};
-use super::{Source, shards};
+use super::shards::{self, Shards};
 use crate::file::{FileKind, TensorFile};
 
 /// What file managers leave in any folder that they show.
@@ -59,8 +60,8 @@ fn flush_folder(path: &Path) {
     let _ = File::open(path).and_then(|folder| folder.sync_all());
 }
 
-/// A folder may be replaced only if it holds a model and nothing else.
-fn ensure_only_a_model(path: &Path, written: &BTreeSet<PathBuf>) -> Result<()> {
+/// A folder may be replaced only if it holds a model and nothing else. Tells whether it holds anything.
+fn ensure_only_a_model(path: &Path, written: &BTreeSet<PathBuf>) -> Result<bool> {
     let is_in_use = std::env::current_dir()
         .and_then(fs::canonicalize)
         .is_ok_and(|working| working.starts_with(path));
@@ -68,18 +69,25 @@ fn ensure_only_a_model(path: &Path, written: &BTreeSet<PathBuf>) -> Result<()> {
     let config = Config::read(path).unwrap_or_default();
     let mut own: BTreeSet<_> = written.clone();
     let shards = shards::find(path, config.text(config::WEIGHTS)).ok();
-    // Without a config, a safetensors file may be anything.
-    if let Some(shards) = shards.as_ref().filter(|_| !config.model.is_empty()) {
+    // A safetensors file may be anything, unless a model's config or index lists it.
+    let is_listed =
+        |shards: &&Shards| shards.index.is_some() || config.text(config::WEIGHTS).is_some();
+    if let Some(shards) = shards.as_ref().filter(is_listed).filter(|_| config.is_a_models()) {
         own.extend(shards.names.iter().chain(&shards.index).map(PathBuf::from));
     }
     let folders: BTreeSet<_> = own.iter().flat_map(|file| file.ancestors().skip(1)).collect();
+    let is_a_model =
+        shards.is_some() && (config.is_a_models() || !path.join(config::FILE).exists());
     let is_own = |entry: &PathBuf| {
         let is_usual = is_setting(entry) || shards::is_usual_name(&entry.to_string_lossy());
-        shards.is_some() && (own.contains(entry) || is_usual) && !path.join(entry).is_dir()
+        is_a_model
+            && (own.contains(entry) || (is_usual && config.is_a_models()))
+            && !path.join(entry).is_dir()
     };
-    let entries = walk(path, |inner| folders.contains(inner))?;
+    let mut entries = walk(path, |inner| folders.contains(inner))?;
+    entries.retain(|entry| !LITTER.iter().any(|name| entry.ends_with(name)));
     let others: Vec<_> = (entries.iter())
-        .filter(|entry| !is_own(entry) && !LITTER.iter().any(|name| entry.ends_with(name)))
+        .filter(|entry| !is_own(entry))
         .map(|entry| entry.display().to_string())
         .collect();
     ensure!(
@@ -93,7 +101,8 @@ fn ensure_only_a_model(path: &Path, written: &BTreeSet<PathBuf>) -> Result<()> {
     let files = entries.iter().map(|entry| path.join(entry));
     files
         .filter(|file| TensorFile::open(file).is_ok())
-        .try_for_each(|file| FileKind::Weights.ensure_may_replace(&file))
+        .try_for_each(|file| FileKind::Weights.ensure_may_replace(&file))?;
+    Ok(!entries.is_empty())
 }
 
 fn ensure_replaceable(path: &Path, written: &BTreeSet<PathBuf>, force: bool) -> Result<()> {
@@ -105,10 +114,10 @@ fn ensure_replaceable(path: &Path, written: &BTreeSet<PathBuf>, force: bool) -> 
         "this is not a {0}, and a {0} is to be written",
         if is_folder { "folder" } else { "file" }
     );
-    if is_folder {
-        ensure_only_a_model(path, written)?;
-    } else {
+    if !is_folder {
         FileKind::Weights.ensure_may_replace(path)?;
+    } else if !ensure_only_a_model(path, written)? {
+        return Ok(());
     }
     ensure!(force, Io, "this exists already; --force replaces it");
     Ok(())

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use samebits_core::{Block, DType};
 
+use super::config::DIFFUSERS;
 use super::quirks::Quirk;
 use super::{Kind, Layout, Loader, Source, Split, Target, Weight};
 
@@ -36,6 +37,29 @@ fn none_is_divided<'a, K: Ord>(
         .filter(|weight| key(weight).is_some_and(|key| left.contains(&key)))
         .collect();
     none_is(&divided, |_| true, what)
+}
+
+impl Source {
+    /// What would go wrong, if it is a folder for a loader that does not read the config that we write.
+    pub(super) fn other_loader(&self) -> Option<&'static str> {
+        let has_shard = |start| self.files.iter().any(|(name, _)| name.starts_with(start));
+        let has_key = |key| self.config.model.contains_key(key);
+        if has_shard("adapter_model")
+            || (!self.has_loader() && self.path.join("adapter_config.json").exists())
+        {
+            Some(
+                "this is an adapter, whose codes PEFT would take for values; merge it into its model first, with merge_and_unload()",
+            )
+        } else if self.config.is_mistrals && (has_shard("consolidated") || !self.has_loader()) {
+            Some(
+                "this is in Mistral's own format, whose params.json would not describe the codes; quantize the model in transformers' format",
+            )
+        } else if has_key(DIFFUSERS) && !has_key("model_type") {
+            Some("this is a model of diffusers, which reads neither layout")
+        } else {
+            None
+        }
+    }
 }
 
 impl Target {

@@ -27,6 +27,16 @@ const OTHER_HEADS: [&str; 17] = [
     "score",
     "unembedding_projection",
 ];
+/// Layers that an encoder gains with such a head, with or without the name of its base before them.
+const HEAD_LAYERS: [&str; 7] = [
+    "classifier.dense",
+    "classifier.out_proj",
+    "cls.predictions.transform.dense",
+    "lm_head.dense",
+    "pooler.dense",
+    "pre_classifier",
+    "vocab_transform",
+];
 
 /// The quantized modules, spelled backwards, so that those with one ending lie together.
 struct Endings(BTreeSet<String>);
@@ -81,6 +91,12 @@ impl Source {
             .flat_map(|start| OTHER_HEADS.map(|head| format!("{start}{head}")))
             .filter(|head| is_absent(&&head[..]))
             .map(|head| fancy_regex::escape(&head).into_owned())
+            .chain(
+                HEAD_LAYERS
+                    .into_iter()
+                    .filter(|layer| !endings.has(layer))
+                    .map(|layer| format!(r"(\w+\.)?{}", fancy_regex::escape(layer))),
+            )
             .collect();
         let others = format!("({})$", others.join("|"));
         let mut ignored: Vec<_> = names.iter().map(|name| name.to_string()).collect();

@@ -20,7 +20,7 @@ mod source;
 mod work;
 mod write;
 
-pub use self::compare::{Distance, Outcome, compare};
+pub use self::compare::{Distance, Outcome, compare, compare_further};
 pub use self::destination::Destination;
 pub use self::kinds::Kind;
 pub use self::layout::{Layout, Loader, SchemeName, Target};

@@ -96,6 +96,11 @@ impl Request {
     }
 
     pub(super) fn settle(&self, source: &Source) -> Result<Settled> {
+        if let Some(why) = source.other_loader() {
+            let why =
+                format!("{why}; for a program of your own, quantize a safetensors file alone");
+            return Err(Error::Option(why).in_file(&source.path));
+        }
         if let (Loader::Transformers, Some(model)) =
             (self.loader, source.type_with(Quirk::Unloadable))
         {

@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use samebits_core::op::{FLOATS, product};
-use samebits_core::{Block, DType, Error, Result, ensure};
+use samebits_core::{Block, DType, Error, Format, Result, ensure};
 use serde_json::Value;
 
 use super::config::Config;
 use super::source::Stored;
-use super::{Weight, grid};
+use super::{Kind, Source, Weight, grid};
 use crate::file::{Metadata, TensorFile, dtype_of};
 
 /// After a tensor's name. The last two are ModelOpt's, for a stack of experts.
@@ -80,6 +80,72 @@ fn ensure_plain_metadata(metadata: &Metadata) -> Result<()> {
     })
 }
 
+fn unknown_effect(codes: &str, other: &str) -> Error {
+    Error::Malformed(format!(
+        "{codes}: it is FP8, and samebits does not know what {other} does to its values"
+    ))
+}
+
+/// The modules that hold a tensor, from its own outwards.
+fn modules_of(name: &str) -> impl Iterator<Item = &str> {
+    name.rmatch_indices('.').map(|(dot, _)| &name[..dot]).chain([""])
+}
+
+/// A scale may have any name, so a module with unscaled codes may hold only what is plainly none: a
+/// bias, further layers, and parameters that were cast to FP8 with the rest.
+fn ensure_alone<'a>(unscaled: &[&Weight], all: impl Iterator<Item = &'a Weight>) -> Result<()> {
+    let is_bias = |weight: &Weight| leaf(&weight.name).split('_').any(|word| word == "bias");
+    let is_scale = |weight: &Weight| weight.name.trim_end_matches('s').ends_with("scale");
+    let mut ranked: Vec<_> = unscaled.iter().copied().filter(|codes| !is_bias(codes)).collect();
+    // The last of a module stands for it.
+    ranked.sort_by_key(|codes| (codes.module().is_some(), codes.bytes()));
+    let holders: BTreeMap<_, _> = (ranked.into_iter())
+        .filter_map(|codes| Some((modules_of(&codes.name).next()?, codes)))
+        .collect();
+    for other in all.filter(|other| !is_bias(other)) {
+        for (depth, module) in modules_of(&other.name).enumerate() {
+            let Some(codes) = holders.get(module).filter(|codes| codes.name != other.name) else {
+                continue;
+            };
+            let (is_a_layers, is_vector) = (codes.module().is_some(), codes.shape().len() < 2);
+            let is_plain = match (depth, other.is_fp8()) {
+                (0, true) => is_vector || !(is_a_layers || is_scale(other)),
+                // Such as a batch norm's count of steps.
+                (0, false) => is_vector && !other.has_values() && other.shape().is_empty(),
+                (_, is_cast) => {
+                    is_cast
+                        || other.module().is_some()
+                        || !(is_a_layers || other.name.starts_with(&codes.name))
+                }
+            };
+            if !is_plain {
+                return Err(unknown_effect(&codes.name, &other.name));
+            }
+        }
+    }
+    Ok(())
+}
+
+impl Source {
+    /// Whether a matrix without a scale holds its format's largest code. Scaling puts one there, and no
+    /// trained layer has such a weight, although an embedding may.
+    pub(super) fn has_lost_its_scale(&self, weight: &Weight) -> Result<bool> {
+        let largest = match weight.dtype() {
+            Some(DType::Fp8(Format::E4m3)) => 0x7E,
+            Some(DType::Fp8(Format::E5m2)) => 0x7B,
+            _ => return Ok(false),
+        };
+        if weight.scale.is_none() && weight.shape().len() > 1 && weight.kind != Kind::Embedding {
+            for piece in weight.pieces() {
+                if self.bytes(weight, piece)?.iter().any(|code| code & 0x7F == largest) {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(false)
+    }
+}
+
 /// All tensors of a checkpoint, and what is known of them.
 pub(super) struct Joiner<'a> {
     pub all: &'a BTreeMap<String, Stored>,
@@ -113,7 +179,7 @@ impl<'a> Joiner<'a> {
             taken.activations.contains(&weight.name[..])
                 || (has_fp8 && self.is_of_the_cache(weight))
         });
-        self.check_unscaled(&weights)?;
+        self.check_unscaled(&weights, &dropped)?;
         Ok([weights, dropped])
     }
 
@@ -290,7 +356,7 @@ impl<'a> Joiner<'a> {
     }
 
     /// Codes are values as they are only in a checkpoint that has no trace of scales.
-    fn check_unscaled(&self, weights: &[Weight]) -> Result<()> {
+    fn check_unscaled(&self, weights: &[Weight], dropped: &[Weight]) -> Result<()> {
         let unscaled: Vec<_> =
             weights.iter().filter(|weight| weight.is_fp8() && weight.scale.is_none()).collect();
         let Some(first) = unscaled.first() else { return Ok(()) };
@@ -308,12 +374,10 @@ impl<'a> Joiner<'a> {
             .filter(|weight| !weight.is_fp8() && weight.name.contains("scale"))
             .map(|weight| (bare(&weight.name), &weight.name))
             .collect();
-        for Weight { name, .. } in unscaled.iter().copied() {
-            if let Some(stray) = strays.get(&bare(name)) {
-                return Err(Error::Malformed(format!(
-                    "{name}: it is FP8, and samebits does not know what {stray} does to its values"
-                )));
-            }
+        let stray =
+            unscaled.iter().find_map(|codes| Some((&codes.name, *strays.get(&bare(&codes.name))?)));
+        if let Some((name, stray)) = stray {
+            return Err(unknown_effect(name, stray));
         }
         let needs_one = |weight: &&&Weight| weight.module().is_some() || weight.shape().len() > 1;
         if let Some(Weight { name, .. }) = unscaled.iter().find(needs_one).filter(|_| is_expected) {
@@ -321,6 +385,7 @@ impl<'a> Joiner<'a> {
                 "{name}: it is FP8, but there is no {name}_scale or {name}_scale_inv"
             )));
         }
+        ensure_alone(&unscaled, weights.iter().chain(dropped))?;
         log::warn!(
             "FP8 tensors without a scale are read as they are: {} ({} in all)",
             first.name,

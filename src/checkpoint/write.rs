@@ -13,7 +13,7 @@ use super::request::Settled;
 use super::scales::MARKER_KEYS;
 use super::work::{Watcher, report};
 use super::{Destination, Request, Source, Split, Target, Weight};
-use crate::file::{Entry, header, stored_type, write_at};
+use crate::file::{Entry, STATE_FORMAT, header, stored_type, write_at};
 use crate::ops::statistics::is_finite;
 use crate::{Device, Tensor, convert};
 
@@ -38,6 +38,8 @@ pub struct Written {
     pub bytes: usize,
     /// Dequantized tensors that have a NaN or an infinity, as their codes or scales do.
     pub not_finite: Vec<String>,
+    /// Files of weights beside the model's, which were copied as they are.
+    pub further: Vec<PathBuf>,
     /// Files of the source that were not copied.
     pub skipped: Vec<PathBuf>,
 }
@@ -140,6 +142,9 @@ impl<'a> Plan<'a> {
             }
             return Ok(true);
         }
+        if source.has_lost_its_scale(weight)? {
+            return refuse("reaches the largest FP8 value, so it was scaled, but samebits finds no scale for it".into());
+        }
         let quantizer = target
             .map(|target| BandQuantizer::new(source, weight, target.scheme, device))
             .transpose()?;
@@ -205,6 +210,8 @@ impl<'a> Plan<'a> {
         metadata.retain(|key, _| {
             ![[QUANTIZATION, VERSION.0], MARKER_KEYS].as_flattened().contains(&&**key)
         });
+        // These would make it pass for a case file or a training state.
+        metadata.retain(|key, value| key != "op" && value != STATE_FORMAT);
         metadata.entry("format".into()).or_insert("pt".into());
         // A lone file has no config to say what its blocks are.
         if !quantization.is_null() && !self.source.has_loader() {
@@ -268,6 +275,7 @@ impl<'a> Plan<'a> {
                 self.write_shard(shard, &quantization, &out, device, watcher, &mut written)?;
             places.extend(entries.into_iter().map(|entry| (entry.name, json!(name))));
         }
+        written.further = destination.companions.weights.iter().cloned().collect();
         written.skipped = destination.companions.skipped.clone();
 
         let mut config = source.config.clone();

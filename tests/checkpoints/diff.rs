@@ -54,3 +54,17 @@ fn shards_and_layouts_make_no_difference() {
     assert!(folder.run("diff a b").out.contains("1 of 403200 elements differ, first at [600, 5]"));
     folder.run("diff a absent").assert_refused(&["absent"]);
 }
+
+#[test]
+fn further_weights_are_compared_too() {
+    let folder = model();
+    write(&folder, "model/mm_projector.bin", "one");
+    done(&folder, "quantize model -o a --scheme row");
+    done(&folder, "quantize model -o b --scheme row");
+    done(&folder, "diff a b");
+    write(&folder, "b/mm_projector.bin", "one more");
+    write(&folder, "b/vae.pt", "");
+    let ran = folder.run("diff a b");
+    let start = "mm_projector.bin: the files differ\nvae.pt: only in b\ndifferent: ";
+    assert!(ran.status == 1 && ran.out.starts_with(start), "{}", ran.out);
+}

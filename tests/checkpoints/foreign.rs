@@ -261,10 +261,65 @@ fn what_is_more_than_codes_times_scales_is_refused() {
         save(&folder, "in", tensors);
         folder.run("dequantize in -o out").assert_refused(&[message]);
     }
-    save(&folder, "awq/model.safetensors", &[("fc.weight", &codes)]);
+    save(&folder, "awq/model.safetensors", &[("fc.weight", &ones_after(0x38, &[4, 4]))]);
     assert!(
         done(&folder, "dequantize awq -o out").err.contains("without a scale are read as they are")
     );
     write(&folder, "awq/config.json", json!({ "quantization_config": { "quant_method": "awq" } }));
     folder.run("inspect awq").assert_refused(&["quantized with awq"]);
+}
+
+/// Ones, but for the first code.
+fn ones_after(first: u8, shape: &[usize]) -> HostTensor {
+    let mut bytes = vec![0x38; shape.iter().product()];
+    bytes[0] = first;
+    HostTensor { dtype: Format::E4m3.into(), shape: shape.into(), bytes }
+}
+
+#[test]
+fn codes_beside_a_scale_of_any_name_are_never_taken_for_values() {
+    let (folder, codes) = (Folder::new(), ones_after(0x38, &[4, 8]));
+    let (scale, cast) = (grid(DType::F32, &[4, 1]), ones_after(0x30, &[4, 1]));
+    for (name, other) in [
+        ("fc.weight._data", ("fc.weight._scale", &scale)),
+        ("fc._weight_qdata", ("fc._weight_scale", &scale)),
+        ("fc.float8_data", ("fc.scale", &scale)),
+        ("fc.weight", ("fc.weight_quantizer._amax", &scale)),
+        ("experts.gate_up_proj", ("experts.gate_up_scale", &scale)),
+        ("fc.kernel", ("fc.scale", &scale)),
+        ("fc.kernel", ("fc.scale", &cast)),
+        ("fc.weight", ("fc.scale", &cast)),
+        ("fc.weight", ("fc.alpha", &scale)),
+        ("fc.weight", ("fc.w_s", &scale)),
+        ("w", ("s", &scale)),
+    ] {
+        save(&folder, "in", &[(name, &codes), other]);
+        folder.run("dequantize in -o out").assert_refused(&[name, other.0]);
+    }
+    save(&folder, "in", &[("fc.weight", &ones_after(0xFE, &[4, 8]))]);
+    folder.run("dequantize in -o out").assert_refused(&["fc.weight", "finds no scale"]);
+    assert_eq!(folder.list(""), ["in"]);
+}
+
+#[test]
+fn a_model_that_was_only_cast_is_read_as_it_is() {
+    let (folder, matrix, vector) =
+        (Folder::new(), ones_after(0x38, &[2, 2]), ones_after(0x38, &[2]));
+    let float = bell(DType::F32, &[2]);
+    let tensors = [
+        ("pos_embed", &matrix),
+        ("cls_token", &vector),
+        ("block.scale_shift_table", &matrix),
+        ("block.fc.weight", &matrix),
+        ("block.fc.bias", &float),
+        ("block.attn.in_proj_weight", &matrix),
+        ("block.attn.in_proj_bias", &vector),
+        ("block.attn.key_norm.scale", &vector),
+        ("block.norm.weight", &vector),
+        ("block.last_norm.gamma", &float),
+    ];
+    save(&folder, "in", &tensors);
+    done(&folder, "dequantize in -o out --dtype f32");
+    assert_eq!(folder.load("out", "block.fc.weight").2, bytemuck::cast_slice::<f32, u8>(&[1.0; 4]));
+    assert_eq!(names_in(&folder, "out"), names_in(&folder, "in"));
 }

@@ -289,11 +289,11 @@ fn a_quantization_config_is_removed_at_any_depth() {
     write(
         &folder,
         "out/params.json",
-        json!({ "dim": 8, "quantization": { "qformat_weight": "fp8_e4m3" } }),
+        json!({ "dim": 8, "n_layers": 1, "quantization": { "qformat_weight": "fp8_e4m3" } }),
     );
     done(&folder, "dequantize out -o back");
     assert_eq!(read_json(&folder, "back/config.json"), config(json!({})));
-    assert_eq!(read_json(&folder, "back/params.json"), json!({ "dim": 8 }));
+    assert_eq!(read_json(&folder, "back/params.json"), json!({ "dim": 8, "n_layers": 1 }));
 }
 
 #[test]
@@ -315,4 +315,29 @@ fn escape_codes_in_names_and_configs_are_shown_as_text() {
         let text = ran.out + &ran.err;
         assert!(text.contains("[2J") && !text.contains('\x1b'), "{command}: {text}");
     }
+}
+
+#[test]
+fn a_head_is_tied_unless_the_config_denies_it() {
+    let modules = [("model.embed_tokens", 8), ("model.up_proj", 8), ("lm_head", 8)];
+    let flags = "row --include lm_head --layout compressed-tensors";
+    assert_refused(&model_of(json!({ "model_type": "gemma" }), &modules), flags, &["tied"], "row");
+    let untied = model_of(json!({ "model_type": "gemma", "tie_word_embeddings": false }), &modules);
+    assert!(quantized(&untied, flags).1.contains(&"lm_head.weight_scale".into()));
+}
+
+#[test]
+fn the_layers_that_an_encoder_gains_for_a_task_are_ignored_unless_they_have_codes() {
+    let is_ignored = |stored: &str, module: &str| {
+        let (config, _) =
+            quantized(&model_of(json!({ "model_type": "bert" }), &[(stored, 8)]), "row");
+        let patterns = config["ignore"].as_array().unwrap().iter();
+        patterns.filter_map(|entry| entry.as_str()?.strip_prefix("re:")).any(|pattern| {
+            fancy_regex::Regex::new(&format!("^{pattern}")).unwrap().is_match(module).unwrap()
+        })
+    };
+    for module in ["pooler.dense", "bert.pooler.dense", "classifier.out_proj"] {
+        assert!(is_ignored("bert.layer.0.output.dense", module), "{module}");
+    }
+    assert!(!is_ignored("bert.pooler.dense", "pooler.dense"));
 }

@@ -103,7 +103,11 @@ fn model() -> Folder {
         places.extend(tensors.iter().map(|(name, _)| (*name, shard)));
     }
     write(&folder, &format!("model/{INDEX}"), json!({ "weight_map": places }));
-    write(&folder, "model/config.json", json!({ "dtype": "bfloat16", "hidden_size": 64 }));
+    write(
+        &folder,
+        "model/config.json",
+        json!({ "model_type": "plain", "dtype": "bfloat16", "tie_word_embeddings": false }),
+    );
     write(&folder, "model/tokenizer.json", "{}");
     folder
 }

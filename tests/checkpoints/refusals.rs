@@ -130,3 +130,65 @@ fn nothing_is_replaced_without_force_and_the_source_never() {
     assert_eq!(folder.list("out"), ["config.json", SHARDS[0], SHARDS[1], INDEX, "tokenizer.json"]);
     assert!(folder.list("").iter().all(|name| !name.starts_with('.')));
 }
+
+#[test]
+fn a_config_does_not_make_other_work_a_model_and_an_empty_folder_needs_no_force() {
+    let folder = model();
+    for (config, files) in [
+        (json!({ "lr": 0.001 }), ["embeddings.safetensors", "medical_vocab.txt"]),
+        (json!({ "lr": 0.001 }), ["model.safetensors", "vocab.txt"]),
+        (json!({ "model_type": "old" }), ["embeddings.safetensors", "vocab.txt"]),
+        (json!({ "model_type": "old" }), ["model.safetensors", "medical_vocab.txt"]),
+    ] {
+        write(&folder, "work/config.json", config);
+        files.iter().for_each(|name| write(&folder, &format!("work/{name}"), "mine"));
+        let before = contents(&folder, "work");
+        for force in ["", " --force"] {
+            folder
+                .run(&format!("quantize model --scheme row -o work{force}"))
+                .assert_refused(&["not one model"]);
+        }
+        assert!(contents(&folder, "work") == before);
+        std::fs::remove_dir_all(folder.path("work")).unwrap();
+    }
+    std::fs::create_dir(folder.path("work")).unwrap();
+    done(&folder, "quantize model --scheme row -o work");
+    assert_eq!(folder.list("work"), folder.list("model"));
+}
+
+#[test]
+fn a_folder_whose_loader_would_not_read_our_config_is_refused() {
+    for (file, name, config, advice) in [
+        ("adapter_model", "adapter_config", json!({ "peft_type": "LORA" }), "merge it"),
+        ("consolidated", "params", json!({ "dim": 128, "n_layers": 1 }), "Mistral's own format"),
+        ("diffusion_pytorch_model", "config", json!({ "_class_name": "Flux" }), "diffusers"),
+    ] {
+        let (folder, file) = (Folder::new(), format!("in/{file}.safetensors"));
+        save(&folder, &file, &[("attn.o_proj.weight", &bell(DType::F32, &[128, 128]))]);
+        write(&folder, &format!("in/{name}.json"), config);
+        for loader in ["transformers", "vllm"] {
+            folder
+                .run(&format!("quantize in -o out --scheme row --loader {loader}"))
+                .assert_refused(&[advice, "file alone"]);
+        }
+        done(&folder, &format!("quantize {file} -o out --scheme row"));
+    }
+}
+
+#[test]
+fn an_output_passes_for_no_training_state_or_case_file() {
+    let (folder, weight) = (Folder::new(), bell(DType::F32, &[2, 32]));
+    let view =
+        safetensors::tensor::TensorView::new(Dtype::F32, vec![2, 32], &weight.bytes).unwrap();
+    for (key, value) in [("format", "samebits training state"), ("op", "cast")] {
+        let bytes = safetensors::serialize(
+            [("fc.weight", &view)],
+            Some([(key.into(), value.into())].into()),
+        );
+        std::fs::write(folder.path("in"), bytes.unwrap()).unwrap();
+        done(&folder, "quantize in -o out --scheme row --force");
+        let (_, header) = SafeTensors::read_metadata(&folder.read("out")).unwrap();
+        let metadata = header.metadata().as_ref().unwrap();
+        assert!(metadata["format"] == "pt" && !metadata.contains_key("op"));
+    }
+}

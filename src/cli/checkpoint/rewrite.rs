@@ -109,11 +109,14 @@ fn write(
         let names = listed(written.not_finite.iter().map(String::as_str));
         log::warn!("these have a NaN or an infinity, as they had in the source: {names}");
     }
-    let skipped: Vec<_> = written.skipped.iter().map(|path| path.display().to_string()).collect();
+    let [further, skipped] = [&written.further, &written.skipped]
+        .map(|paths| Vec::from_iter(paths.iter().map(|path| path.display().to_string())));
     let dropped: Vec<_> = source.dropped.iter().map(|weight| weight.name.clone()).collect();
-    for (what, names) in
-        [("dropped the scales of activations", &dropped), ("did not copy", &skipped)]
-    {
+    for (what, names) in [
+        ("dropped the scales of activations", &dropped),
+        ("copied further weights, unchanged", &further),
+        ("did not copy", &skipped),
+    ] {
         summary.extend(
             (!names.is_empty())
                 .then(|| format!("{what}: {}", listed(names.iter().map(String::as_str)))),

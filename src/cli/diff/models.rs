@@ -6,7 +6,7 @@ use samebits_core::Result;
 
 use super::{verdict, with_errors};
 use crate::Device;
-use crate::checkpoint::{Distance, Outcome, Source, compare};
+use crate::checkpoint::{Distance, Outcome, Source, compare, compare_further};
 use crate::cli::checkpoint::with_progress;
 use crate::cli::{Status, terminal};
 
@@ -33,7 +33,20 @@ pub(super) fn run(paths: [&Path; 2]) -> Result<Status> {
         different += 1;
         terminal::print(format!("{name}: {finding}"))?;
     }
-    let whole = whole.filter(|_| different > 0);
-    terminal::print(with_errors(verdict(different, outcomes.len()), whole))?;
-    Ok(Status::of_comparison(different == 0))
+    let files = compare_further([&a, &b])?;
+    for (file, only_in) in &files {
+        let finding = only_in
+            .map_or("the files differ".into(), |side| format!("only in {}", paths[side].display()));
+        terminal::print(format!("{}: {finding}", file.display()))?;
+    }
+    if different == 0 && !files.is_empty() {
+        terminal::print(format!(
+            "different: only further weights, beside {} tensors that are the same",
+            outcomes.len()
+        ))?;
+    } else {
+        let whole = whole.filter(|_| different > 0);
+        terminal::print(with_errors(verdict(different, outcomes.len()), whole))?;
+    }
+    Ok(Status::of_comparison(different == 0 && files.is_empty()))
 }
