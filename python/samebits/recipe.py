@@ -1,8 +1,10 @@
 """TransformerEngine's recipes. Each also takes `accumulate`, the chip whose sums it replays."""
 
+import json
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, fields
 from enum import Enum
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 from . import _native
@@ -14,7 +16,9 @@ __all__ = [
     "Float8BlockScaling",
     "Float8CurrentScaling",
     "Format",
+    "MMParams",
     "MXFP8BlockScaling",
+    "QParams",
     "Recipe",
 ]
 
@@ -32,15 +36,29 @@ class Format(Enum):
     HYBRID = _Largest(448, 57344)
 
 
-def _per_role(value: float | tuple[float, float, float]) -> tuple[float, float, float]:
-    return (value, value, value) if isinstance(value, int | float) else value
+@dataclass(frozen=True)
+class MMParams:
+    """Whether a chip sums a product in parts. It has no effect under `accumulate="f32"`."""
+
+    use_split_accumulator: bool = True
+
+
+@dataclass(frozen=True)
+class QParams:
+    """How one role's tensors are scaled. The last three belong to NVFP4, and must be False."""
+
+    power_2_scale: bool = False
+    amax_epsilon: float = 0.0
+    random_hadamard_transform: bool = False
+    stochastic_rounding: bool = False
+    fp4_2d_quantization: bool = False
 
 
 @dataclass
 class Recipe:
     """What all recipes have."""
 
-    _kind: ClassVar[str]
+    _kind: ClassVar[str] = ""
     _: KW_ONLY
     fp8_dpa: bool = False
     fp8_mha: bool = False
@@ -49,18 +67,52 @@ class Recipe:
 
     def __post_init__(self) -> None:
         self._build()
+        self._text()
 
-    def delayed(self) -> bool:
-        return isinstance(self, DelayedScaling)
+    def __setattr__(self, name: str, value: object) -> None:
+        self.__dict__.pop("_json", None)
+        super().__setattr__(name, value)
 
-    def float8_current_scaling(self) -> bool:
-        return isinstance(self, Float8CurrentScaling)
+    @classmethod
+    def delayed(cls) -> bool:
+        return issubclass(cls, DelayedScaling)
 
-    def mxfp8(self) -> bool:
-        return isinstance(self, MXFP8BlockScaling)
+    @classmethod
+    def float8_current_scaling(cls) -> bool:
+        return issubclass(cls, Float8CurrentScaling)
 
-    def float8_block_scaling(self) -> bool:
-        return isinstance(self, Float8BlockScaling)
+    @classmethod
+    def float8_per_tensor_scaling(cls) -> bool:
+        return issubclass(cls, DelayedScaling | Float8CurrentScaling)
+
+    @classmethod
+    def mxfp8(cls) -> bool:
+        return issubclass(cls, MXFP8BlockScaling)
+
+    @classmethod
+    def float8_block_scaling(cls) -> bool:
+        return issubclass(cls, Float8BlockScaling)
+
+    @classmethod
+    def nvfp4(cls) -> bool:
+        return False
+
+    @classmethod
+    def custom(cls) -> bool:
+        return False
+
+    def _settings(self) -> dict[str, Any]:
+        """The fields that decide the bits, as arguments of the class."""
+        if self._kind not in _CLASSES:
+            raise BadType(f"{type(self).__name__} is none of the recipes in samebits.recipe")
+        own = {each.name: getattr(self, each.name) for each in fields(_CLASSES[self._kind])}
+        if own["fp8_format"] not in (Format.E4M3, Format.HYBRID):
+            raise BadValue(
+                f"fp8_format is {own['fp8_format']!r}; expected Format.E4M3 or Format.HYBRID"
+            )
+        if self.fp8_dpa or self.fp8_mha:
+            raise Unsupported("attention is never in FP8, so fp8_dpa and fp8_mha must be False")
+        return own
 
     def _converted(self, like: Any) -> dict[str, object]:
         """The fields that the engine takes in another form."""
@@ -68,15 +120,82 @@ class Recipe:
 
     def _build(self, like: Any = None) -> _native.Recipe:
         """The engine's recipe. A custom function gets arrays of the kind of `like`."""
-        own = {each.name: getattr(self, each.name) for each in fields(self)}
-        if own.get("fp8_format") not in (Format.E4M3, Format.HYBRID):
-            raise BadValue(
-                f"fp8_format is {own.get('fp8_format')!r}; expected Format.E4M3 or Format.HYBRID"
-            )
-        if self.fp8_dpa or self.fp8_mha:
-            raise Unsupported("attention is never in FP8, so fp8_dpa and fp8_mha must be False")
+        own = self._settings()
         own["fp8_format"] = own["fp8_format"].name.lower()
         return _native.Recipe(self._kind, own | self._converted(like))
+
+    def _text(self) -> str:
+        """Canonical JSON for `_from_text`, with the default in place of a custom function."""
+        return self._json
+
+    @cached_property
+    def _json(self) -> str:
+        kind, own = _CLASSES.get(self._kind), self._settings()
+        for name, value in own.items():
+            own[name] = getattr(kind, name) if callable(value) else value
+        own |= {"class": self._kind, "fp8_format": own["fp8_format"].name}
+        if "margin" in own:
+            own["margin"] = float(own["margin"])
+        return json.dumps(own, sort_keys=True, default=lambda scalar: scalar.item())
+
+
+def _from_text(text: str) -> Recipe:
+    own = json.loads(text)
+    kind, own["fp8_format"] = _CLASSES[own.pop("class")], Format[own["fp8_format"]]
+    return kind(**{name: tuple(x) if isinstance(x, list) else x for name, x in own.items()})
+
+
+class _Role:
+    """A role's `QParams`, made from the recipe's fields until it is given its own."""
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+
+    def __get__(self, recipe: Any, owner: type) -> QParams:
+        recipe = owner if recipe is None else recipe
+        least = recipe.amax_epsilon
+        if isinstance(least, tuple | list):
+            if len(least) != 3:
+                raise BadValue(f"amax_epsilon is {least!r}; expected one number or three")
+            least = least[self._index]
+        if recipe.float8_block_scaling():
+            return QParams(not recipe.use_f32_scales, least)
+        return QParams(recipe.use_power_2_scales, least)
+
+
+@dataclass
+class _PerRole(Recipe):
+    """A recipe with TransformerEngine's settings for each role and each product."""
+
+    fp8_quant_fwd_inp = _Role(0)
+    fp8_quant_fwd_weight = _Role(1)
+    fp8_quant_bwd_grad = _Role(2)
+    _: KW_ONLY
+    fp8_gemm_fprop: MMParams = MMParams()
+    fp8_gemm_dgrad: MMParams = MMParams()
+    fp8_gemm_wgrad: MMParams = MMParams()
+
+    def _settings(self) -> dict[str, Any]:
+        own = super()._settings()
+        for name in ("fp8_gemm_fprop", "fp8_gemm_dgrad", "fp8_gemm_wgrad"):
+            given, only = own.pop(name), getattr(_CLASSES[self._kind], name)
+            if not isinstance(given, MMParams):
+                raise BadType(f"{name} is {given!r}; expected an MMParams")
+            if given != only and self.accumulate != "f32":
+                raise Unsupported(f"under a chip's profile, {name} must be {only}")
+        roles = self.fp8_quant_fwd_inp, self.fp8_quant_fwd_weight, self.fp8_quant_bwd_grad
+        if not all(isinstance(role, QParams) for role in roles):
+            raise BadType(f"the fp8_quant settings are {roles}; expected three QParams")
+        is_power = roles[0].power_2_scale
+        if any(role != QParams(is_power, role.amax_epsilon) for role in roles):
+            raise Unsupported(
+                "the three fp8_quant settings must have the same power_2_scale, and none of "
+                "NVFP4's options"
+            )
+        own["amax_epsilon"] = [float(role.amax_epsilon) for role in roles]
+        if self.float8_block_scaling():
+            return own | {"use_f32_scales": not is_power}
+        return own | {"use_power_2_scales": is_power}
 
 
 @dataclass
@@ -128,7 +247,7 @@ class DelayedScaling(Recipe):
 
 
 @dataclass
-class Float8CurrentScaling(Recipe):
+class Float8CurrentScaling(_PerRole):
     """One scale for each tensor, from its own amax.
 
     `amax_epsilon` is the least amax: one for all, or for input, weight and gradient. `margin` has
@@ -140,9 +259,7 @@ class Float8CurrentScaling(Recipe):
     use_power_2_scales: bool = False
     amax_epsilon: float | tuple[float, float, float] = 0.0
     margin: float = 0
-
-    def _converted(self, like: Any) -> dict[str, object]:
-        return {"amax_epsilon": _per_role(self.amax_epsilon)}
+    fp8_gemm_fprop: MMParams = field(default=MMParams(use_split_accumulator=False), kw_only=True)
 
 
 @dataclass
@@ -156,7 +273,7 @@ class MXFP8BlockScaling(Recipe):
 
 
 @dataclass
-class Float8BlockScaling(Recipe):
+class Float8BlockScaling(_PerRole):
     """A scale for each block of 128 elements (dim 1) or 128 x 128 (dim 2)."""
 
     _kind = "block"
@@ -169,7 +286,10 @@ class Float8BlockScaling(Recipe):
 
     def _converted(self, like: Any) -> dict[str, object]:
         dims = self.x_block_scaling_dim, self.w_block_scaling_dim, self.grad_block_scaling_dim
-        return {
-            "amax_epsilon": _per_role(self.amax_epsilon),
-            "block_scaling_dim": [str(dim) for dim in dims],
-        }
+        return {"block_scaling_dim": [str(dim) for dim in dims]}
+
+
+_CLASSES: dict[str, type[Recipe]] = {
+    each._kind: each
+    for each in (DelayedScaling, Float8CurrentScaling, MXFP8BlockScaling, Float8BlockScaling)
+}
