@@ -33,6 +33,9 @@ pub mod train;
 #[doc = include_str!("../docs/layers.md")]
 struct LayersPage;
 
+/// The number of the rules that decide every bit. Results can be compared only under the same number.
+pub const ARITHMETIC: u32 = 2;
+
 pub use half::{bf16, f16};
 pub use samebits_core::op::Reduction;
 pub use samebits_core::{

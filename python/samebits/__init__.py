@@ -19,7 +19,10 @@ from ._pow2 import (
 )
 
 __version__ = _native.version
+ARITHMETIC = _native.arithmetic
+"""The number of the rules that decide every bit. Compare results only under the same one."""
 __all__ = [
+    "ARITHMETIC",
     "Error",
     "Quantized",
     "Warning",

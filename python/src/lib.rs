@@ -1,19 +1,19 @@
 //! `samebits._native`. It is private to the package, and `_native.pyi` describes it.
 
+mod context;
 mod debug;
 mod device;
 mod export;
 mod float_mode;
 mod import;
-mod layer;
 mod loss;
-mod modules;
 mod ops;
 mod pow2;
+mod product;
 mod recipe;
 mod run;
 mod scaling_state;
-mod settings;
+mod steps;
 mod tensor;
 
 #[pyo3::pymodule]
@@ -22,17 +22,19 @@ mod _native {
 
     #[pymodule_export]
     use super::{
+        context::{Live, Setting},
         debug::Session,
         device::{Device, device_names, ensure_available},
-        layer::{Layer, Saved},
         loss::VocabularyShard,
         ops::{
             adamw, cast, cast_scaled, decode, dequantize, e8m0_scales, gemm, normal, partial_amax,
             partial_cast, quantize, unswizzle,
         },
         pow2::matmul_pow2scaled,
+        product::{KeptWeight, Product, ShardedWeight},
         recipe::Recipe,
-        settings::{Rotary, Scales},
+        scaling_state::{given_scales, scaling_tensors, update_scales},
+        steps::{Activation, Attention, Norm, Rotary, attention_geometry, bias_gradient, dropout},
         tensor::Tensor,
     };
 
@@ -41,6 +43,7 @@ mod _native {
         super::run::collect_warnings();
         let path = module.py().import("sys")?.getattr("path")?;
         samebits_backends::cuda::set_python_path(path.extract().unwrap_or_default());
+        module.add("arithmetic", samebits::ARITHMETIC)?;
         module.add("version", env!("CARGO_PKG_VERSION"))
     }
 }

@@ -134,4 +134,10 @@ impl Recipe {
         let raised = Raised::default();
         Ok(Self { recipe: run(py, || build(kind, fields, &raised))?, raised })
     }
+
+    /// For the input and the weight, as the backward pass takes them: the block, and whether scales are E8M0.
+    fn saved_layouts(&self) -> [(String, bool); 2] {
+        samebits::nn::hosted::saved_layouts(&self.recipe)
+            .map(|(block, _, scales)| (block.to_string(), scales == samebits::DType::U8))
+    }
 }

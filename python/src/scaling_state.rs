@@ -1,32 +1,73 @@
-//! A module's scaling state as the bytes of a safetensors file, which `_extra_state` holds.
+//! The state of delayed scaling, whose tensors a framework owns.
 
 use std::collections::BTreeMap;
 
+use pyo3::prelude::*;
 use safetensors::{Dtype, SafeTensors};
-use samebits::file::{self, HostTensor};
-use samebits::{DType, Device, Error, Result, Tensor};
+use samebits::nn::hosted::History;
+use samebits::recipe::{self, DelayedScaling, Direction};
+use samebits::{DType, Error, Result};
 use samebits_core::ensure;
 
-const FORMAT: &str = "samebits-scaling";
-const VERSION: &str = "1";
+use crate::device::open;
+use crate::recipe::Recipe;
+use crate::run::run;
+use crate::tensor::Tensor;
 
-/// No bytes stand for no state.
-pub fn to_bytes(tensors: &BTreeMap<String, Tensor>) -> Result<Vec<u8>> {
-    if tensors.is_empty() {
-        return Ok(Vec::new());
-    }
-    let on_host = |(name, tensor): (&String, &Tensor)| {
-        Ok((name.clone(), HostTensor::new(&tensor.to_vec::<f32>()?, tensor.shape())))
+const FORMAT: &str = "samebits-scaling";
+const VERSIONS: [&str; 2] = ["1", "2"];
+
+/// The history with the recipe's length.
+fn fitted(
+    recipe: &Recipe,
+    direction: Direction,
+    [scale, amax]: [Tensor; 2],
+) -> Result<(&DelayedScaling, History)> {
+    let recipe::Recipe::Delayed(recipe) = &recipe.recipe else {
+        return Err(Error::Option("only delayed scaling has scaling state".into()));
     };
-    let metadata =
-        [("format", FORMAT), ("version", VERSION)].map(|(key, value)| (key.into(), value.into()));
-    Ok(file::serialize(&tensors.iter().map(on_host).collect::<Result<_>>()?, &metadata.into()))
+    let history = History::new(scale.0, amax.0, direction, "")?;
+    Ok((recipe, History::fitted(Some(&history), history.scale.device(), recipe, direction)?))
 }
 
-pub fn from_bytes(bytes: &[u8], device: &Device) -> Result<BTreeMap<String, Tensor>> {
-    if bytes.is_empty() {
-        return Ok(BTreeMap::new());
-    }
+/// From the scales and their amax history: each tensor's multiplier, or 0 if it has no history.
+#[pyfunction]
+pub fn given_scales(
+    py: Python<'_>,
+    recipe: &Recipe,
+    direction: &str,
+    state: [Tensor; 2],
+) -> PyResult<Tensor> {
+    run(py, || fitted(recipe, direction.parse()?, state)?.1.given().map(Tensor))
+}
+
+/// The next scales and history, of the recipe's length, given vectors of amaxes that passes have taken.
+#[pyfunction]
+pub fn update_scales(
+    py: Python<'_>,
+    recipe: &Recipe,
+    direction: &str,
+    state: [Tensor; 2],
+    amaxes: Vec<Tensor>,
+) -> PyResult<[Tensor; 2]> {
+    let updated = run(py, || {
+        let direction = direction.parse()?;
+        let (recipe, mut history) = fitted(recipe, direction, state)?;
+        amaxes.iter().try_for_each(|amaxes| history.record(&amaxes.0))?;
+        let History { scale, amax } = history.next(recipe, direction, None)?;
+        Ok([scale, amax].map(Tensor))
+    });
+    updated.map_err(|error| recipe.cause_of(error))
+}
+
+/// The tensors of a module's `_extra_state`, which is the bytes of a safetensors file.
+#[pyfunction]
+pub fn scaling_tensors(py: Python<'_>, bytes: &[u8]) -> PyResult<BTreeMap<String, Tensor>> {
+    run(py, || from_bytes(bytes))
+}
+
+fn from_bytes(bytes: &[u8]) -> Result<BTreeMap<String, Tensor>> {
+    let device = open("cpu")?;
     let damaged = |error| {
         Error::Malformed(format!(
             "the scaling state is damaged, or is not one of samebits: {error}"
@@ -41,13 +82,13 @@ pub fn from_bytes(bytes: &[u8], device: &Device) -> Result<BTreeMap<String, Tens
     let [format, version] =
         ["format", "version"].map(|key| metadata.get(key).map_or("none", String::as_str));
     ensure!(
-        (format, version) == (FORMAT, VERSION),
+        format == FORMAT && VERSIONS.contains(&version),
         Malformed,
-        "the scaling state is {format} {version}, and this samebits reads {FORMAT} {VERSION}"
+        "the scaling state is {format} {version}, and this samebits reads {FORMAT} 1 and 2"
     );
     let upload = |(name, view): (String, safetensors::tensor::TensorView<'_>)| {
         ensure!(view.dtype() == Dtype::F32, Type, "{name} is {}; expected F32", view.dtype());
-        Ok((name, device.tensor_from_bytes(view.data(), DType::F32, view.shape())?))
+        Ok((name, Tensor(device.tensor_from_bytes(view.data(), DType::F32, view.shape())?)))
     };
     SafeTensors::deserialize(bytes).map_err(damaged)?.tensors().into_iter().map(upload).collect()
 }

@@ -1,54 +1,38 @@
-//! What layers need when a framework owns their parameters and their tape. None of it is stable.
+//! The steps of the layers, for a framework that owns the parameters and the tape. None of it is stable.
 
-use samebits_core::Result;
+use samebits_core::{Block, DType, Result};
 
+pub use super::attention::{Attention, Geometry};
+pub use super::master_weights::ShardedWeight;
 use super::optimizer::Moments;
-use super::{AdamW, Linear, LinearSaved, Pass, State};
-use crate::ops::layers::ensure_floats;
-use crate::recipe::Direction;
-use crate::{Quantized, Tensor};
+pub use super::product::{KeptWeight, Pair, Product};
+use super::{AdamW, Pass};
+use crate::Tensor;
+pub use crate::ops::layers::ensure_width;
+pub use crate::ops::layers::norm::{NormRule, bias_gradient};
+use crate::ops::layers::{dropout::ensure_probability, ensure_floats};
+pub use crate::recipe::history::History;
+pub use crate::recipe::quantizer::{Factor, Gauge};
+use crate::recipe::{Recipe, Role};
 
-#[doc(hidden)]
-impl Linear {
-    /// What [`Linear::forward`] would save, without its product.
-    pub fn saved_for(&mut self, x: &Tensor, pass: &Pass<'_>) -> Result<LinearSaved> {
-        self.prepare(x, pass).map(|(_, saved)| saved)
-    }
-
-    /// Makes every pass take the kept weight, and gives its rowwise and columnwise copy.
-    pub fn pin_kept_weight(&mut self) -> Vec<Quantized> {
-        self.fp8.is_pinned = true;
-        let copies = self.fp8.kept_weight.iter().map(|(_, copies)| copies.clone());
-        copies.flat_map(|copies| [copies.rowwise].into_iter().chain(copies.columnwise)).collect()
-    }
-
-    /// Makes passes quantize the parameter again.
-    pub fn drop_kept_weight(&mut self) {
-        (self.fp8.kept_weight, self.fp8.is_pinned) = (None, false);
-    }
+/// `x` under the pass's next mask, plus `residual`. It is its own gradient.
+pub fn dropout(
+    x: &Tensor,
+    probability: f64,
+    residual: Option<&Tensor>,
+    pass: &mut Pass<'_>,
+) -> Result<Tensor> {
+    ensure_probability("hidden_dropout", probability)?;
+    residual.iter().try_for_each(|it| ensure_floats("dropout", "the residual", it, x.shape()))?;
+    crate::ops::layers::dropout::dropout(x, pass.draw_mask(probability), residual)
 }
 
-#[doc(hidden)]
-impl State<'_> {
-    /// Each product's delayed scales for its input and weight, if it has any.
-    pub fn forward_scales(&self) -> Vec<Option<Tensor>> {
-        let histories = self
-            .products
-            .iter()
-            .map(|(_, product)| &product.histories.by_direction[Direction::Forward as usize]);
-        histories.map(|history| history.as_ref().map(|history| history.scale.clone())).collect()
-    }
-
-    /// Goes back to earlier [`State::forward_scales`], to repeat a pass.
-    pub fn rewind(&mut self, scales: &[Option<Tensor>]) {
-        for ((_, product), scale) in self.products.iter_mut().zip(scales) {
-            if let (Some(history), Some(scale)) =
-                (&mut product.histories.by_direction[Direction::Forward as usize], scale)
-            {
-                history.scale = scale.clone();
-            }
-        }
-    }
+/// The blocks of the factors that the backward pass takes, with the types of their codes and scales.
+pub fn saved_layouts(recipe: &Recipe) -> Pair<(Block, DType, DType)> {
+    [Role::Input, Role::Weight].map(|role| {
+        let scheme = recipe.quantizer(role).scheme;
+        (scheme.block.transposed(), scheme.format.into(), scheme.scale_rule.scale_dtype())
+    })
 }
 
 #[doc(hidden)]

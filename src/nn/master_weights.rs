@@ -4,48 +4,113 @@ use samebits_core::op::{Scaling, ensure_dtype};
 use samebits_core::{Block, DType, Result, Tiling, ensure};
 
 use super::Linear;
+use super::product::KeptWeight;
 use crate::ops::layers::ensure_floats;
 use crate::ops::quantize::{shard_amax, shard_codes, stored_scale};
-use crate::recipe::quantizer::Copies;
-use crate::recipe::{Recipe, Role};
+use crate::recipe::quantizer::{Copies, Gauge};
+use crate::recipe::{Direction, Recipe, Role};
 use crate::{Quantized, Tensor, convert, dequantize};
 
-impl Linear {
-    fn weight_tilings(&self, recipe: &Recipe) -> Result<Vec<(Block, Tiling)>> {
-        recipe.validate()?;
+/// The steps behind [`Linear`]'s methods, for a weight that no layer of ours holds.
+#[derive(Debug, Clone)]
+pub struct ShardedWeight {
+    /// How it is quantized.
+    pub recipe: Recipe,
+    /// Outputs and inputs.
+    pub shape: [usize; 2],
+    /// That of the weight, and not of its master.
+    pub dtype: DType,
+    /// The multiplier that delayed scaling has for it.
+    pub given: Option<Tensor>,
+}
+
+impl ShardedWeight {
+    fn tilings(&self) -> Result<Vec<(Block, Tiling)>> {
+        self.recipe.validate()?;
         let [rows, cols] = self.shape;
-        let blocks = recipe.quantizer(Role::Weight).blocks().into_iter();
+        let blocks = self.recipe.quantizer(Role::Weight).blocks().into_iter();
         blocks.map(|block| Ok((block, Tiling::new(block, rows, cols)?))).collect()
     }
 
     /// Rounded to the layer's type first, as the weight itself would be.
     fn rounded(&self, master: &Tensor) -> Result<Tensor> {
         ensure_floats("a master shard", "it", master, &[master.len()])?;
-        convert(master, self.params_dtype())
+        convert(master, self.dtype)
     }
 
     /// Each copy's block, with its multipliers or E8M0 scales.
-    fn weight_factors(
-        &mut self,
-        recipe: &Recipe,
-        amax: &Tensor,
-    ) -> Result<Vec<(Block, Tiling, Tensor)>> {
-        let (tilings, mut first) = (self.weight_tilings(recipe)?, 0);
-        ensure_floats(
-            "master weights",
-            "the reduced amax",
-            amax,
-            &[tilings.iter().map(|(_, tiling)| tiling.blocks()).sum()],
-        )?;
+    fn factors(&self, amax: &Tensor) -> Result<Vec<(Block, Tiling, Tensor)>> {
+        let (tilings, mut first) = (self.tilings()?, 0);
+        let blocks = tilings.iter().map(|(_, tiling)| tiling.blocks()).sum();
+        ensure_floats("master weights", "the reduced amax", amax, &[blocks])?;
         let factors = tilings.into_iter().map(|(block, tiling)| {
-            let factors = match recipe {
-                Recipe::Delayed(delayed) => self.fp8.histories.multiplier(delayed, Role::Weight)?,
-                _ => recipe.quantizer(Role::Weight).factors(&amax.slice(first, &tiling.grid())?)?,
+            let amax = amax.slice(first, &tiling.grid())?;
+            let factors = match &self.recipe {
+                Recipe::Delayed(recipe) => {
+                    recipe.multiplier(Role::Weight, self.given.as_ref(), &amax)?
+                }
+                recipe => recipe.quantizer(Role::Weight).factors(&amax)?,
             };
             first += tiling.blocks();
             Ok((block, tiling, factors))
         });
         factors.collect()
+    }
+
+    /// See [`Linear::partial_weight_amax`].
+    pub fn partial_amax(&self, master: &Tensor, start: usize) -> Result<Tensor> {
+        let (values, tilings) = (self.rounded(master)?, self.tilings()?);
+        let grids = tilings
+            .iter()
+            .map(|&(_, tiling)| shard_amax(&values, start, tiling)?.reshape(&[tiling.blocks()]));
+        Tensor::join_columns(&grids.collect::<Result<Vec<_>>>()?)
+    }
+
+    /// See [`Linear::cast_weight_shard`].
+    pub fn codes(&self, master: &Tensor, start: usize, amax: &Tensor) -> Result<Vec<Tensor>> {
+        let values = self.rounded(master)?;
+        let format = self.recipe.quantizer(Role::Weight).scheme.format;
+        let codes = |(_, tiling, factors): (_, _, Tensor)| {
+            let scaling = Scaling::Given { factors: factors.input(), amax: None };
+            shard_codes(&values, start, tiling, format, scaling)
+        };
+        self.factors(amax)?.into_iter().map(codes).collect()
+    }
+
+    /// From each vector of codes, gathered from all ranks.
+    pub fn gathered(&self, amax: &Tensor, codes: &[Tensor]) -> Result<KeptWeight> {
+        let (quantizer, factors) = (self.recipe.quantizer(Role::Weight), self.factors(amax)?);
+        ensure!(
+            codes.len() == factors.len(),
+            Shape,
+            "this recipe has {} copies of a weight, and {} were given",
+            factors.len(),
+            codes.len()
+        );
+        let (format, mut copies) = (quantizer.scheme.format, Vec::new());
+        for ((block, _, factors), codes) in factors.into_iter().zip(codes) {
+            let types = [format.into(), DType::U8];
+            ensure_dtype("master weights", "the gathered codes", codes.dtype(), &types)?;
+            let codes = codes.reinterpret(format)?.reshape(&self.shape)?;
+            copies.push(Quantized::new(codes, stored_scale(&factors)?, block)?);
+        }
+        let copies = Copies { rowwise: copies[0].clone(), columnwise: copies.pop() };
+        Ok(KeptWeight { quantizer, copies })
+    }
+}
+
+impl KeptWeight {
+    /// The rowwise copy, and the columnwise one if it has that.
+    pub fn copies(&self) -> impl Iterator<Item = &Quantized> {
+        [&self.copies.rowwise].into_iter().chain(&self.copies.columnwise)
+    }
+}
+
+impl Linear {
+    fn sharded(&self, recipe: &Recipe) -> Result<ShardedWeight> {
+        let [_, Gauge { given, .. }] = self.fp8.histories.gauges(Direction::Forward)?;
+        let (shape, dtype) = (self.shape, self.params_dtype());
+        Ok(ShardedWeight { recipe: recipe.clone(), shape, dtype, given })
     }
 
     /// The first of three steps for a sharded master weight: this rank's part of the amax of every block,
@@ -57,11 +122,7 @@ impl Linear {
         master: &Tensor,
         start: usize,
     ) -> Result<Tensor> {
-        let (values, tilings) = (self.rounded(master)?, self.weight_tilings(recipe)?);
-        let grids = tilings
-            .iter()
-            .map(|&(_, tiling)| shard_amax(&values, start, tiling)?.reshape(&[tiling.blocks()]));
-        Tensor::join_columns(&grids.collect::<Result<Vec<_>>>()?)
+        self.sharded(recipe)?.partial_amax(master, start)
     }
 
     /// The second step: the shard's codes, given the reduced `amax`. There is a rowwise vector, and a
@@ -73,18 +134,7 @@ impl Linear {
         start: usize,
         amax: &Tensor,
     ) -> Result<Vec<Tensor>> {
-        let (values, format) =
-            (self.rounded(master)?, recipe.quantizer(Role::Weight).scheme.format);
-        let codes = |(_, tiling, factors): (_, _, Tensor)| {
-            shard_codes(
-                &values,
-                start,
-                tiling,
-                format,
-                Scaling::Given { factors: factors.input(), amax: None },
-            )
-        };
-        self.weight_factors(recipe, amax)?.into_iter().map(codes).collect()
+        self.sharded(recipe)?.codes(master, start, amax)
     }
 
     /// The third step: takes each vector of codes, gathered from all ranks, as the kept weight. Passes
@@ -96,40 +146,19 @@ impl Linear {
         amax: &Tensor,
         codes: &[Tensor],
     ) -> Result<()> {
-        let (quantizer, factors) =
-            (recipe.quantizer(Role::Weight), self.weight_factors(recipe, amax)?);
         ensure!(
-            codes.len() == factors.len(),
-            Shape,
-            "this recipe has {} copies of a weight, and {} were given",
-            factors.len(),
-            codes.len()
+            codes.iter().all(|codes| codes.is_on(&self.fp8.histories.device)),
+            WrongDevice,
+            "the gathered codes are not on the layer's device"
         );
-        let (format, mut copies) = (quantizer.scheme.format, Vec::new());
-        for ((block, _, factors), codes) in factors.into_iter().zip(codes) {
-            ensure_dtype(
-                "master weights",
-                "the gathered codes",
-                codes.dtype(),
-                &[format.into(), DType::U8],
-            )?;
-            ensure!(
-                codes.is_on(&self.fp8.histories.device),
-                WrongDevice,
-                "the gathered codes are not on the layer's device"
-            );
-            copies.push(Quantized::new(
-                codes.reinterpret(format)?.reshape(&self.shape)?,
-                stored_scale(&factors)?,
-                block,
-            )?);
+        let kept = self.sharded(recipe)?.gathered(amax, codes)?;
+        self.set_weight(&dequantize(&kept.copies.rowwise, self.params_dtype())?)?;
+        if let Recipe::Delayed(recipe) = recipe {
+            let amax = Some(convert(amax, DType::F32)?);
+            let gauges = [Gauge::default(), Gauge { given: None, amax }];
+            self.fp8.histories.record(recipe, Direction::Forward, &gauges)?;
         }
-        self.set_weight(&dequantize(&copies[0], self.params_dtype())?)?;
-        if let Recipe::Delayed(delayed) = recipe {
-            self.fp8.histories.record(delayed, Role::Weight, amax)?;
-        }
-        self.fp8.kept_weight =
-            Some((quantizer, Copies { rowwise: copies[0].clone(), columnwise: copies.pop() }));
+        self.fp8.kept_weight = Some(kept);
         Ok(())
     }
 }

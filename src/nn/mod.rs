@@ -26,7 +26,8 @@
 mod attention;
 mod embedding;
 pub(crate) mod generator;
-mod hosted;
+#[doc(hidden)]
+pub mod hosted;
 mod layer_norm_linear;
 mod linear;
 mod master_weights;
@@ -37,6 +38,7 @@ pub(crate) mod optimizer;
 mod options;
 mod parameter;
 mod pass;
+mod product;
 mod scale_update;
 mod state;
 mod transformer;

@@ -2,7 +2,7 @@
 
 use samebits_core::{Result, ensure};
 
-use super::attention::{AttentionSaved, Geometry};
+use super::attention::{Attention, AttentionSaved, Geometry};
 use super::{
     AttentionOptions, Generator, LayerOptions, Linear, LinearSaved, Norm, NormSaved, Pass, State,
 };
@@ -30,26 +30,8 @@ pub struct MultiheadAttention {
 pub struct MultiheadAttentionSaved {
     norm: Option<NormSaved>,
     qkv: LinearSaved,
-    attention: AttentionSaved,
+    attention: (Attention, AttentionSaved),
     proj: LinearSaved,
-}
-
-fn geometry(hidden: usize, heads: usize, options: &LayerOptions) -> Result<Geometry> {
-    let groups = options.num_gqa_groups.unwrap_or(heads);
-    ensure!(heads > 0, Option, "attention needs at least one head");
-    ensure!(
-        groups > 0 && heads.is_multiple_of(groups),
-        Option,
-        "{heads} heads cannot share {groups} heads of keys and values equally"
-    );
-    ensure!(
-        options.kv_channels.is_some() || hidden.is_multiple_of(heads),
-        Option,
-        "a hidden size of {hidden} does not divide into {heads} heads"
-    );
-    let head_size = options.kv_channels.unwrap_or(hidden / heads);
-    ensure!(head_size > 0, Option, "the size of a head is 0");
-    Ok(Geometry { heads, groups, head_size })
 }
 
 impl MultiheadAttention {
@@ -61,7 +43,7 @@ impl MultiheadAttention {
         options: &LayerOptions,
         generator: &mut Generator,
     ) -> Result<Self> {
-        let geometry = geometry(hidden, heads, options)?;
+        let geometry = Geometry::new(hidden, heads, options)?;
         let [queries, keys, values] = geometry.widths();
         let fused = [("", queries.saturating_add(keys).saturating_add(values))];
         let apart = [("query", queries), ("key", keys), ("value", values)];
@@ -146,15 +128,18 @@ impl MultiheadAttention {
         let (normalized, norm) =
             self.layer_norm.as_ref().map(|norm| norm.forward(x)).transpose()?.unzip();
         let (projected, qkv) = self.qkv.forward(normalized.as_ref().unwrap_or(x), pass)?;
-        let (context, attention) =
-            self.geometry.attend(&self.regroup(projected, false)?, options, self.dropout, pass)?;
+        let (projected, rotary) = (self.regroup(projected, false)?, options.rotary.clone());
+        let core = Attention::new(self.geometry, &projected, rotary, self.dropout, pass)?;
+        let (context, saved) =
+            core.forward(&projected, options.causal, options.padding.as_ref())?;
         let (y, proj) = self.proj.forward(&context, pass)?;
-        Ok((y, MultiheadAttentionSaved { norm, qkv, attention, proj }))
+        Ok((y, MultiheadAttentionSaved { norm, qkv, attention: (core, saved), proj }))
     }
 
     /// The gradient of the input.
     pub fn backward(&mut self, saved: &MultiheadAttentionSaved, dy: &Tensor) -> Result<Tensor> {
-        let dqkv = saved.attention.backward(&self.proj.backward(&saved.proj, dy)?)?;
+        let (core, attention) = &saved.attention;
+        let dqkv = core.backward(attention, &self.proj.backward(&saved.proj, dy)?)?;
         let dx = self.qkv.backward(&saved.qkv, &self.regroup(dqkv, true)?)?;
         match self.layer_norm.as_mut().zip(saved.norm.as_ref()) {
             Some((norm, saved)) => norm.backward(saved, &dx),

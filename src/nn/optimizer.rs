@@ -158,7 +158,7 @@ impl AdamW {
             } else {
                 (convert(&weight, dtype)?, Some(weight))
             };
-            parameter.gradient = None;
+            (parameter.gradient, parameter.changes) = (None, parameter.changes + 1);
             self.moments.insert(name, moments);
         }
         Ok(())

@@ -45,9 +45,6 @@ pub struct LayerOptions {
     pub fuse_qkv_params: bool,
     /// Whether that weight has its rows group by group, or all queries first. By default, by group.
     pub qkv_weight_interleaved: bool,
-    /// Leaves weights unset, for a framework that lends its own to each pass.
-    #[doc(hidden)]
-    pub lends_weights: bool,
 }
 
 impl Default for LayerOptions {
@@ -69,7 +66,6 @@ impl Default for LayerOptions {
             output_layernorm: false,
             fuse_qkv_params: false,
             qkv_weight_interleaved: true,
-            lends_weights: false,
         }
     }
 }

@@ -13,6 +13,8 @@ pub struct Parameter {
     pub(super) gradient: Option<Tensor>,
     /// The f32 value behind a 16-bit one, once an optimizer has stepped it.
     pub(super) master: Option<Tensor>,
+    /// How often the value has been replaced. It tells one step from the next.
+    pub(super) changes: u64,
 }
 
 pub(super) fn as_type(tensor: Tensor, dtype: DType) -> Result<Tensor> {
@@ -23,7 +25,7 @@ impl Parameter {
     /// From f32, bf16 or f16 values.
     pub fn new(value: Tensor) -> Result<Self> {
         ensure_floats("a parameter", "its value", &value, value.shape())?;
-        Ok(Self { value, gradient: None, master: None })
+        Ok(Self { value, gradient: None, master: None, changes: 0 })
     }
 
     /// What layers compute with.
@@ -41,6 +43,7 @@ impl Parameter {
     pub fn set_value(&mut self, value: Tensor) -> Result<()> {
         self.ensure_fits("the new value", &value)?;
         (self.value, self.master) = (as_type(value, self.value.dtype())?, None);
+        self.changes += 1;
         Ok(())
     }
 

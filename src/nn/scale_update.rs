@@ -10,7 +10,8 @@ use crate::recipe::{Direction, Recipe};
 
 impl State<'_> {
     /// Sets the next scales from the amaxes that the passes since the last update have recorded, and
-    /// rolls the histories. Only delayed scaling has anything to update.
+    /// rolls the histories. Only delayed scaling has anything to update. If a step leaves this out, the
+    /// next one fails.
     pub fn update_scales(&mut self, recipe: &Recipe, direction: Direction) -> Result<()> {
         self.update(recipe, direction, None)
     }
@@ -67,12 +68,13 @@ impl State<'_> {
                 reduced.is_some() || product.histories.by_direction[direction as usize].is_some();
             let row = reduced.map(|reduced| reduced.slice(index * slots, &[slots])).transpose()?;
             let next = has_run.then(|| {
-                product.histories.get(recipe, direction)?.updated(recipe, direction, row.as_ref())
+                product.histories.get(recipe, direction)?.next(recipe, direction, row.as_ref())
             });
             updated.push(next.transpose()?);
         }
         for ((_, product), next) in self.products.iter_mut().zip(updated) {
             product.histories.by_direction[direction as usize] = next;
+            product.waiting_since[direction as usize] = None;
         }
         Ok(())
     }

@@ -9,7 +9,6 @@ use super::Parameter;
 use super::linear::Fp8State;
 use super::parameter::as_type;
 use crate::Tensor;
-use crate::ops::layers::ensure_floats;
 use crate::recipe::Direction;
 use crate::recipe::history::History;
 
@@ -24,11 +23,6 @@ pub struct State<'a> {
 
 fn missing(name: &str) -> Error {
     Error::Malformed(format!("there is no tensor {name:?}"))
-}
-
-fn history_names(prefix: &str, direction: Direction) -> [String; 2] {
-    let suffix = if direction == Direction::Forward { "fwd" } else { "bwd" };
-    [format!("{prefix}scale_{suffix}"), format!("{prefix}amax_history_{suffix}")]
 }
 
 impl<'a> State<'a> {
@@ -83,15 +77,14 @@ impl<'a> State<'a> {
     }
 
     /// Only the state of delayed scaling.
-    #[doc(hidden)]
-    pub fn scaling(&self) -> BTreeMap<String, Tensor> {
+    fn scaling(&self) -> BTreeMap<String, Tensor> {
         let mut tensors = BTreeMap::new();
         for (prefix, product) in &self.products {
             for (&direction, history) in
                 Direction::ALL.iter().zip(product.histories.by_direction.clone())
             {
                 let parts = history.into_iter().flat_map(|History { scale, amax }| [scale, amax]);
-                tensors.extend(history_names(prefix, direction).into_iter().zip(parts));
+                tensors.extend(direction.names(prefix).into_iter().zip(parts));
             }
         }
         tensors
@@ -119,6 +112,7 @@ impl<'a> State<'a> {
                 value,
                 gradient: None,
                 master: master.filter(|_| dtype != DType::F32),
+                changes: 0,
             });
         }
         self.load_scaling(tensors)?;
@@ -127,12 +121,11 @@ impl<'a> State<'a> {
     }
 
     /// The inverse of [`State::scaling`].
-    #[doc(hidden)]
-    pub fn load_scaling(&mut self, mut tensors: BTreeMap<String, Tensor>) -> Result<()> {
+    fn load_scaling(&mut self, mut tensors: BTreeMap<String, Tensor>) -> Result<()> {
         let mut histories = Vec::new();
         for (prefix, product) in &self.products {
             let mut take = |direction: Direction| {
-                let [scale_name, amax_name] = history_names(prefix, direction);
+                let [scale_name, amax_name] = direction.names(prefix);
                 let (scale, amax) = match (tensors.remove(&scale_name), tensors.remove(&amax_name))
                 {
                     (None, None) => return Ok(None),
@@ -141,20 +134,12 @@ impl<'a> State<'a> {
                         amax.ok_or_else(|| missing(&amax_name))?,
                     ),
                 };
-                let shapes: [&[usize]; 2] =
-                    [&[direction.slots()], &[amax.as_matrix()[0].max(1), direction.slots()]];
-                for ((name, tensor), shape) in
-                    [(&scale_name, &scale), (&amax_name, &amax)].into_iter().zip(shapes)
-                {
-                    ensure_dtype("delayed scaling", name, tensor.dtype(), &[DType::F32])?;
-                    ensure_floats("delayed scaling", name, tensor, shape)?;
-                    ensure!(
-                        tensor.is_on(&product.histories.device),
-                        WrongDevice,
-                        "{name} is not on its layer's device"
-                    );
-                }
-                Ok(Some(History { scale, amax }))
+                ensure!(
+                    [&scale, &amax].iter().all(|tensor| tensor.is_on(&product.histories.device)),
+                    WrongDevice,
+                    "{scale_name} or {amax_name} is not on its layer's device"
+                );
+                History::new(scale, amax, direction, prefix).map(Some)
             };
             histories.push([take(Direction::Forward)?, take(Direction::Backward)?]);
         }
@@ -163,6 +148,7 @@ impl<'a> State<'a> {
         }
         for ((_, product), histories) in self.products.iter_mut().zip(histories) {
             (product.histories.by_direction, product.kept_weight) = (histories, None);
+            product.waiting_since = [None; 2];
         }
         Ok(())
     }

@@ -94,10 +94,10 @@ impl Tensor {
 
     /// The elements of at least one piece, one piece after another, in `shape`.
     pub(crate) fn join_flat<'a>(
-        pieces: impl Iterator<Item = &'a Self>,
+        pieces: impl IntoIterator<Item = &'a Self>,
         shape: &[usize],
     ) -> Result<Self> {
-        let pieces: Vec<_> = pieces.collect();
+        let pieces: Vec<_> = pieces.into_iter().collect();
         if let [only] = pieces[..] {
             return only.reshape(shape);
         }

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use samebits_core::loss_math::power_of_two;
 use samebits_core::op::Per;
-use samebits_core::{Accumulate, Error, Function, Result, ensure, named_enum};
+use samebits_core::{Accumulate, DType, Error, Function, Result, ensure, named_enum};
 
-use super::Fp8Format;
+use super::{Fp8Format, Role};
 use crate::ops::layers::ensure_floats;
 use crate::ops::terms::Terms;
 use crate::{Tensor, math};
@@ -80,8 +80,8 @@ impl fmt::Debug for ScaleFunction {
     }
 }
 
-/// One scale for each tensor, from its amax in earlier steps. Call
-/// [`State::update_scales`](crate::nn::State::update_scales) after each pass.
+/// One scale for each tensor, from its amax in earlier steps, or from its own while there are none. Call
+/// [`State::update_scales`](crate::nn::State::update_scales) in each step.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct DelayedScaling {
@@ -120,6 +120,20 @@ impl DelayedScaling {
     pub(super) fn room(&self) -> f32 {
         power_of_two(self.margin.floor() as i32)
             * math::exp((self.margin - self.margin.floor()) * LN_2) as f32
+    }
+
+    /// The multiplier that a history has `given`, or else the one for the tensor's own amax.
+    pub(crate) fn multiplier(
+        &self,
+        role: Role,
+        given: Option<&Tensor>,
+        amax: &Tensor,
+    ) -> Result<Tensor> {
+        let target = self.fp8_format.of(role).max_value() / self.room();
+        let own = Terms::of(Function::Multiplier, amax).constants([target]);
+        let own = own.store(DType::F32, &[1, 1])?;
+        let Some(given) = given else { return Ok(own) };
+        Terms::of(Function::Choose, given).each(given).each(&own).store_like(&own)
     }
 
     pub(crate) fn validate(&self) -> Result<()> {

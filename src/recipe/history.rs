@@ -1,20 +1,28 @@
 //! The state of delayed scaling. It stays on the device.
 
-use samebits_core::op::{Per, Scaling};
-use samebits_core::{Block, DType, Format, Function, Output, Result, Tiling};
+use samebits_core::op::{Per, ensure_dtype};
+use samebits_core::{Block, DType, Function, Result};
 
+use super::quantizer::Gauge;
 use super::{AmaxAlgorithm, DelayedScaling, Direction, Role};
 use crate::ops::copy::Strided;
 use crate::ops::layers::ensure_floats;
-use crate::ops::quantize::shard_codes;
 use crate::ops::terms::Terms;
 use crate::{Device, Tensor, amax, convert};
 
 impl Direction {
     /// The tensors of one product: input, weight and output; or the gradients of output and input. The
     /// last of each is never quantized, and only keeps TransformerEngine's shapes.
-    pub(crate) fn slots(self) -> usize {
+    #[doc(hidden)]
+    pub fn slots(self) -> usize {
         if self == Self::Forward { 3 } else { 2 }
+    }
+
+    /// What the scales and the history are saved as.
+    #[doc(hidden)]
+    pub fn names(self, prefix: &str) -> [String; 2] {
+        let suffix = if self == Self::Forward { "fwd" } else { "bwd" };
+        [format!("{prefix}scale_{suffix}"), format!("{prefix}amax_history_{suffix}")]
     }
 
     fn role(self) -> Role {
@@ -22,27 +30,95 @@ impl Direction {
     }
 }
 
-impl Role {
-    fn place(self) -> (Direction, usize) {
-        match self {
-            Self::Input => (Direction::Forward, 0),
-            Self::Weight => (Direction::Forward, 1),
-            Self::Gradient => (Direction::Backward, 0),
-        }
-    }
+/// `amaxes`, with 0 for each that is not finite.
+fn finite(amaxes: &Tensor) -> Result<Tensor> {
+    let zero_or_nan = Terms::of(Function::Blend, amaxes).each(None).store_like(amaxes)?;
+    Terms::of(Function::Choose, &zero_or_nan).each(None).each(amaxes).store_like(amaxes)
 }
 
 /// The scales of some tensors, and their amaxes: [length, tensors]. The first row is being gathered, and
 /// the others run from the oldest to the latest.
 #[derive(Debug, Clone)]
-pub(crate) struct History {
+pub struct History {
+    /// The multipliers.
     pub scale: Tensor,
+    /// The amaxes.
     pub amax: Tensor,
 }
 
 impl History {
-    /// The next state. `reduced` replaces the first row.
-    pub fn updated(
+    /// From saved tensors, whose names start with `prefix`.
+    pub fn new(scale: Tensor, amax: Tensor, direction: Direction, prefix: &str) -> Result<Self> {
+        let shapes: [&[usize]; 2] =
+            [&[direction.slots()], &[amax.as_matrix()[0].max(1), direction.slots()]];
+        for ((name, tensor), shape) in
+            direction.names(prefix).iter().zip([&scale, &amax]).zip(shapes)
+        {
+            ensure_dtype("delayed scaling", name, tensor.dtype(), &[DType::F32])?;
+            ensure_floats("delayed scaling", name, tensor, shape)?;
+        }
+        Ok(Self { scale, amax })
+    }
+
+    /// `old` or an empty one, with the recipe's length. It keeps its first row, and the latest others.
+    pub fn fitted(
+        old: Option<&Self>,
+        device: &Device,
+        recipe: &DelayedScaling,
+        direction: Direction,
+    ) -> Result<Self> {
+        let (length, slots) = (recipe.amax_history_len, direction.slots());
+        if let Some(old) = old.filter(|old| old.amax.shape()[0] == length) {
+            return Ok(old.clone());
+        }
+        let mut amax = device.zeros(DType::F32, &[length, slots])?;
+        let Some(old) = old else {
+            return Ok(Self { scale: device.tensor(&vec![1f32; slots], &[slots])?, amax });
+        };
+        let old_length = old.amax.shape()[0];
+        let (kept, row) = (length.min(old_length) - 1, |index| Strided::rows(index * slots, slots));
+        for (rows, from, to) in [(1, 0, 0), (kept, old_length - kept, length - kept)] {
+            amax.copy_box([1, 1, rows, slots], row(to), &old.amax, row(from))?;
+        }
+        Ok(Self { scale: old.scale.clone(), amax })
+    }
+
+    /// Each tensor's multiplier, or 0 if no amax has led to one.
+    pub fn given(&self) -> Result<Tensor> {
+        let [length, slots] = self.amax.as_matrix();
+        let is_known = match length {
+            // This keeps no amax, so only a scale that has left 1 tells of one.
+            1 => {
+                let terms = Terms::of(Function::Product, &self.scale).each(&self.scale);
+                terms.constants([-1.0]).store_like(&self.scale)?
+            }
+            _ => amax(&self.amax.slice(slots, &[length - 1, slots])?, Block::Column)?,
+        };
+        Terms::of(Function::Choose, &is_known).each(&self.scale).each(None).store_like(&self.scale)
+    }
+
+    /// Raises the start of the first row by a vector of finite amaxes.
+    pub fn record(&mut self, amaxes: &Tensor) -> Result<()> {
+        let (count, row) = (amaxes.len().min(self.scale.len()), Strided::rows(0, 0));
+        ensure_floats("delayed scaling", "the amaxes", amaxes, &[count])?;
+        let both = [self.amax.slice(0, &[count])?, amaxes.clone()];
+        let raised = amax(&Tensor::join_flat(&both, &[2, count])?, Block::Column)?;
+        self.amax.copy_box([1, 1, 1, count], row, &raised, row)
+    }
+
+    /// The next state, with no amax that is not finite. `reduced` replaces the first row.
+    pub fn next(
+        &self,
+        recipe: &DelayedScaling,
+        direction: Direction,
+        reduced: Option<&Tensor>,
+    ) -> Result<Self> {
+        let cleaned = Self { scale: self.scale.clone(), amax: finite(&self.amax)? };
+        cleaned.updated(recipe, direction, reduced.map(finite).transpose()?.as_ref())
+    }
+
+    /// TransformerEngine's update.
+    pub(crate) fn updated(
         &self,
         recipe: &DelayedScaling,
         direction: Direction,
@@ -114,57 +190,44 @@ impl Histories {
         Self { device: device.clone(), by_direction: [None, None] }
     }
 
-    /// A history of another length keeps its first row, and the latest of the others.
     pub fn get(&mut self, recipe: &DelayedScaling, direction: Direction) -> Result<&mut History> {
-        let (length, slots) = (recipe.amax_history_len, direction.slots());
         let stored = &mut self.by_direction[direction as usize];
-        let history = match stored.as_ref().map(|history| (history, history.amax.shape()[0])) {
-            Some((history, old_length)) if old_length == length => history.clone(),
-            Some((history, old_length)) => {
-                let (mut amax, kept) =
-                    (self.device.zeros(DType::F32, &[length, slots])?, length.min(old_length) - 1);
-                for (rows, from, to) in [(1, 0, 0), (kept, old_length - kept, length - kept)] {
-                    amax.copy_box(
-                        [1, 1, rows, slots],
-                        Strided::rows(to * slots, slots),
-                        &history.amax,
-                        Strided::rows(from * slots, slots),
-                    )?;
-                }
-                History { scale: history.scale.clone(), amax }
-            }
-            None => History {
-                scale: self.device.tensor(&vec![1f32; slots], &[slots])?,
-                amax: self.device.zeros(DType::F32, &[length, slots])?,
-            },
-        };
+        let history = History::fitted(stored.as_ref(), &self.device, recipe, direction)?;
         Ok(stored.insert(history))
     }
 
-    /// A tensor's multiplier, as a grid of one.
-    pub fn multiplier(&mut self, recipe: &DelayedScaling, role: Role) -> Result<Tensor> {
-        let (direction, slot) = role.place();
-        self.get(recipe, direction)?.scale.slice(slot, &[1, 1])
+    /// Those of the first tensors of this direction.
+    pub fn gauges<const N: usize>(&self, direction: Direction) -> Result<[Gauge; N]> {
+        let given =
+            self.by_direction[direction as usize].as_ref().map(History::given).transpose()?;
+        Gauge::each_of(given.as_ref())
     }
 
-    /// The codes of `x` under `multiplier`. The same pass raises its amax.
-    pub fn codes(
+    pub fn record(
         &mut self,
         recipe: &DelayedScaling,
-        role: Role,
-        x: &Tensor,
-        multiplier: &Tensor,
-    ) -> Result<Tensor> {
-        let ((direction, slot), [rows, cols]) = (role.place(), x.as_matrix());
-        let format: Format = recipe.fp8_format.of(role);
-        let amax = Output { len: 1, ..self.get(recipe, direction)?.amax.output()?.skip(slot) };
-        let scaling = Scaling::Given { factors: multiplier.input(), amax: Some(amax) };
-        shard_codes(x, 0, Tiling::new(Block::Tensor, rows, cols)?, format, scaling)
+        direction: Direction,
+        gauges: &[Gauge],
+    ) -> Result<()> {
+        let amaxes = Gauge::amaxes(gauges, &self.device)?;
+        self.get(recipe, direction)?.record(&amaxes)
+    }
+}
+
+impl Gauge {
+    /// One for each of the first multipliers that a history has [`given`](History::given).
+    pub fn each_of<const N: usize>(given: Option<&Tensor>) -> Result<[Self; N]> {
+        let mut gauges = std::array::from_fn(|_| Self::default());
+        for (slot, gauge) in gauges.iter_mut().enumerate() {
+            gauge.given = given.map(|given| given.slice(slot, &[1, 1])).transpose()?;
+        }
+        Ok(gauges)
     }
 
-    /// Raises a tensor's amax by that of `x`.
-    pub fn record(&mut self, recipe: &DelayedScaling, role: Role, x: &Tensor) -> Result<()> {
-        let largest = amax(x, Block::Tensor)?;
-        self.codes(recipe, role, &largest, &largest).map(drop)
+    /// Their amaxes as a vector, with 0 for each that has not been taken or is not finite.
+    pub fn amaxes(gauges: &[Self], device: &Device) -> Result<Tensor> {
+        let zero = || device.zeros(DType::F32, &[1]);
+        let each = gauges.iter().map(|gauge| gauge.amax.clone().map_or_else(zero, Ok));
+        finite(&Tensor::join_flat(&each.collect::<Result<Vec<_>>>()?, &[gauges.len()])?)
     }
 }

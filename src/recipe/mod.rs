@@ -163,7 +163,7 @@ impl Default for Float8BlockScaling {
     }
 }
 
-/// Any recipe. Each converts into this, and the default is delayed scaling.
+/// Any recipe. Each converts into this, and the default is current scaling.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub enum Recipe {
@@ -213,7 +213,7 @@ recipes!(
 
 impl Default for Recipe {
     fn default() -> Self {
-        DelayedScaling::default().into()
+        Float8CurrentScaling::default().into()
     }
 }
 

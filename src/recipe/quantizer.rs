@@ -2,9 +2,7 @@
 
 use samebits_core::{Block, DType, Function, Result, ScaleRule};
 
-use super::history::Histories;
 use super::{BlockDim, Recipe, Role};
-use crate::ops::quantize::stored_scale;
 use crate::ops::terms::Terms;
 use crate::{Operand, Quantized, Scheme, Tensor, amax, quantize, quantize_with, scales};
 
@@ -24,26 +22,37 @@ pub(crate) struct Copies {
     pub columnwise: Option<Quantized>,
 }
 
+/// What delayed scaling knows of one tensor. Each is one f32.
+#[derive(Debug, Clone, Default)]
+pub struct Gauge {
+    /// The multiplier from its history. That is 0 or missing if it has no history.
+    pub given: Option<Tensor>,
+    /// Its amax, once a pass has taken that.
+    pub amax: Option<Tensor>,
+}
+
 /// One side of a product.
 #[derive(Debug, Clone)]
-pub(crate) enum Factor {
+pub enum Factor {
+    /// In high precision.
     Plain(Tensor),
+    /// In FP8.
     Fp8(Quantized),
 }
 
 impl Factor {
-    pub fn operand(&self) -> Operand<'_> {
+    pub(crate) fn operand(&self) -> Operand<'_> {
         match self {
             Self::Plain(tensor) => tensor.into(),
             Self::Fp8(quantized) => quantized.into(),
         }
     }
 
-    pub fn quantized(&self) -> Option<&Quantized> {
+    pub(crate) fn quantized(&self) -> Option<&Quantized> {
         if let Self::Fp8(quantized) = self { Some(quantized) } else { None }
     }
 
-    pub fn dtype(&self) -> DType {
+    pub(crate) fn dtype(&self) -> DType {
         match self {
             Self::Plain(tensor) => tensor.dtype(),
             Self::Fp8(quantized) => quantized.codes().dtype(),
@@ -122,14 +131,19 @@ impl Recipe {
         role: Role,
         x: &Tensor,
         wanted: bool,
-        histories: &mut Histories,
+        gauge: &mut Gauge,
     ) -> Result<Copies> {
-        let quantizer = self.quantizer(role);
+        let (quantizer, original) = (self.quantizer(role), x);
+        // x + 0 · x turns Inf, which a cast would saturate, into NaN, which every product hands on.
+        let marked = (role == Role::Gradient)
+            .then(|| Terms::of(Function::Blend, x).each(x).constants([1.0, 0.0]).store_like(x))
+            .transpose()?;
+        let x = marked.as_ref().unwrap_or(x);
         let rowwise = match self {
             Self::Delayed(recipe) => {
-                let multiplier = histories.multiplier(recipe, role)?;
-                let codes = histories.codes(recipe, role, x, &multiplier)?;
-                Quantized::new(codes, stored_scale(&multiplier)?, Block::Tensor)?
+                let amax = gauge.amax.insert(amax(original, Block::Tensor)?);
+                let multiplier = recipe.multiplier(role, gauge.given.as_ref(), amax)?;
+                quantize_with(x, quantizer.scheme.format, Block::Tensor, &multiplier, None)?
             }
             _ => quantizer.in_blocks(x, quantizer.scheme.block)?,
         };

@@ -8,7 +8,9 @@ use samebits_core::{Accumulate, DType, Error, Result, ensure, named_enum};
 
 use crate::file::Metadata;
 use crate::nn::{Activation, Normalization};
-use crate::recipe::{Float8BlockScaling, Float8CurrentScaling, MXFP8BlockScaling, Recipe};
+use crate::recipe::{
+    DelayedScaling, Float8BlockScaling, Float8CurrentScaling, MXFP8BlockScaling, Recipe,
+};
 
 named_enum! {
     /// A recipe with its default settings.
@@ -104,7 +106,7 @@ impl Config {
             "hidden is {hidden}, which does not give each of {heads} heads an even size, as rotary positions need"
         );
         let config = Self {
-            recipe: choice(settings, "recipe", RecipeName::Delayed)?,
+            recipe: choice(settings, "recipe", RecipeName::Current)?,
             accumulate: choice(settings, "accumulate", Accumulate::F32)?,
             dtype: choice(settings, "dtype", Precision::F32)?,
             seed: number(settings, "seed", 0, 0..=u64::MAX)?,
@@ -132,9 +134,9 @@ impl Config {
     }
 
     pub(super) fn recipe(&self) -> Option<Recipe> {
-        let recipe = match self.recipe {
+        let recipe: Recipe = match self.recipe {
             RecipeName::None => return None,
-            RecipeName::Delayed => Recipe::default(),
+            RecipeName::Delayed => DelayedScaling::default().into(),
             RecipeName::Current => Float8CurrentScaling::default().into(),
             RecipeName::Mxfp8 => MXFP8BlockScaling::default().into(),
             RecipeName::Block => Float8BlockScaling::default().into(),

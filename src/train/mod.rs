@@ -127,7 +127,6 @@ impl Trainer {
 
     /// The mean loss on text that training never sees. The run is left as it is.
     pub fn held_out_loss(&self) -> Result<f32> {
-        // A copy, since a pass under delayed scaling records amaxes.
         let (mut model, mut total, mut count) = (self.model.clone(), 0.0, 0);
         for windows in self.text.held_out_batches([self.config.sequence, self.config.batch])? {
             let (logits, _) =

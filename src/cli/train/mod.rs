@@ -37,7 +37,7 @@ macro_rules! settings {
 }
 
 settings! {
-    /// none, delayed, current, mxfp8 or block [default: delayed]
+    /// none, delayed, current, mxfp8 or block [default: current]
     recipe = "R",
     /// f32, hopper, ada or blackwell [default: f32]
     accumulate = "P",

@@ -79,14 +79,16 @@ impl Activation {
             .constants(self.functions().1)
     }
 
-    pub(crate) fn apply(self, x: &Tensor) -> Result<Tensor> {
+    #[doc(hidden)]
+    pub fn apply(self, x: &Tensor) -> Result<Tensor> {
         let (shape, [_, cols], [function, _]) =
             (self.output_shape(x)?, x.as_matrix(), self.functions().0);
         let gate = self.is_gated().then_some(x);
         self.terms(function, x).laid(gate, Strided::rows(cols / 2, cols)).store(x.dtype(), &shape)
     }
 
-    pub(crate) fn gradient(self, x: &Tensor, dy: &Tensor) -> Result<Tensor> {
+    #[doc(hidden)]
+    pub fn gradient(self, x: &Tensor, dy: &Tensor) -> Result<Tensor> {
         ensure_floats("activation", "the gradient", dy, &self.output_shape(x)?)?;
         let ([_, cols], [function, slope]) = (x.as_matrix(), self.functions().0);
         let (mut dx, second_half) =

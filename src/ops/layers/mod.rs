@@ -25,7 +25,7 @@ pub(crate) fn ensure_floats(op: &str, name: &str, tensor: &Tensor, shape: &[usiz
 }
 
 /// Fails unless `x` is f32, bf16 or f16 with `width` in its last dimension.
-pub(crate) fn ensure_width(op: &str, x: &Tensor, width: usize) -> Result<()> {
+pub fn ensure_width(op: &str, x: &Tensor, width: usize) -> Result<()> {
     ensure_dtype(op, "the input", x.dtype(), FLOATS)?;
     ensure!(
         x.shape().last() == Some(&width),

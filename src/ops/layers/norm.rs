@@ -21,9 +21,12 @@ named_enum! {
 
 /// All that decides a norm, but for its parameters.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct NormRule {
+pub struct NormRule {
+    /// Its kind.
     pub normalization: Normalization,
+    /// What is added to the variance.
     pub eps: f64,
+    /// Whether it multiplies by 1 + gamma.
     pub zero_centered_gamma: bool,
 }
 
@@ -38,6 +41,7 @@ pub struct NormSaved {
 }
 
 impl NormRule {
+    /// Whether it is possible.
     pub fn validate(&self) -> Result<()> {
         ensure!(
             (0.0..=f64::from(f32::MAX)).contains(&self.eps),
@@ -48,6 +52,14 @@ impl NormRule {
         Ok(())
     }
 
+    /// What a pass over `x` has saved, from its [`NormSaved::statistics`].
+    pub fn saved(&self, x: &Tensor, gamma: &Tensor, statistics: [Tensor; 2]) -> NormSaved {
+        let ([mean, factor], gamma_offset) = (statistics, f32::from(self.zero_centered_gamma));
+        let mean = (self.normalization == Normalization::LayerNorm).then_some(mean);
+        NormSaved { x: x.clone(), gamma: gamma.clone(), gamma_offset, mean, factor }
+    }
+
+    /// The output, of the input's shape.
     pub fn apply(
         &self,
         x: &Tensor,
@@ -71,6 +83,12 @@ impl NormRule {
 }
 
 impl NormSaved {
+    /// Each row's mean, unless it is RMSNorm, and its factor.
+    #[doc(hidden)]
+    pub fn statistics(self) -> (Option<Tensor>, Tensor) {
+        (self.mean, self.factor)
+    }
+
     fn terms(&self, function: Function) -> Terms<'_> {
         Terms::of(function, &self.x).per_row(&self.mean).per_row(&self.factor)
     }
@@ -80,7 +98,8 @@ impl NormSaved {
     }
 
     /// The gradient of the input, and the f32 gradient of gamma.
-    pub(crate) fn gradients(&self, dy: &Tensor) -> Result<[Tensor; 2]> {
+    #[doc(hidden)]
+    pub fn gradients(&self, dy: &Tensor) -> Result<[Tensor; 2]> {
         ensure_floats("norm", "the gradient", dy, self.x.shape())?;
         let weighted_dy =
             Terms::of(Function::Dot, dy).per_column(&self.gamma).constants([self.gamma_offset]);
@@ -104,6 +123,6 @@ impl NormSaved {
 }
 
 /// The f32 gradient of a bias that was added to each row.
-pub(crate) fn bias_gradient(dy: &Tensor) -> Result<Tensor> {
+pub fn bias_gradient(dy: &Tensor) -> Result<Tensor> {
     Terms::of(Function::Sum, dy).total(Per::Column)
 }
