@@ -1,5 +1,6 @@
 """TransformerEngine's debug API. A session covers every `samebits.torch` module of the process."""
 
+import itertools
 import os
 import sys
 from collections.abc import Sequence
@@ -8,10 +9,17 @@ from typing import Any
 from . import _native
 from ._errors import Error, Unsupported, whole
 
-__all__ = ["end_debug", "initialize", "set_tensor_reduction_group", "step"]
+__all__ = [
+    "end_debug",
+    "infer_and_assign_layer_names",
+    "initialize",
+    "set_tensor_reduction_group",
+    "step",
+]
 
 _session: _native.Session | None = None
 _group: Any = None
+_unnamed = itertools.count(1)
 
 
 def _distributed() -> Any:
@@ -28,26 +36,55 @@ def initialize(
     *,
     default_logging_enabled: bool = True,
     tb_writer: None = None,
+    statistics_logger: None = None,
 ) -> None:
     """Reads the config and opens this rank's logs. Every feature is built in, and always logs.
 
     With an `init_training_step` past 0, a run resumes and adds to the logs in `log_dir`. Otherwise
     they move to `earlier_logs/N` there. A `config_file` that does not exist is an error.
     """
-    global _session
+    global _session, _unnamed
     if _session is not None:
         raise Error("debugging is already initialized; call end_debug() first")
-    if tb_writer is not None:
-        raise Unsupported("there is no TensorBoard log; `samebits report` plots the statistics")
+    if tb_writer is not None or statistics_logger is not None:
+        raise Unsupported("there is no other log than ours; `samebits report` plots the statistics")
     rank = _distributed().get_rank() if _distributed() else int(os.environ.get("RANK", "0"))
     _session = _native.Session(
         config_file or "", log_dir, whole("init_training_step", init_training_step), rank
     )
+    _unnamed = itertools.count(1)
+    if _distributed():
+        from .torch import _ranks
+
+        _ranks.watch()
 
 
-def set_tensor_reduction_group(group: Any) -> None:
+def infer_and_assign_layer_names(model: Any) -> None:
+    """Names each module of samebits by its path, such as `model.layers.1.self_attention.proj`.
+
+    It takes a model, or a list of them. A `layer_number` replaces a layer's index in its list.
+    """
+    from torch import nn
+
+    from .torch._module import Module
+
+    def assign(module: nn.Module, path: str) -> None:
+        if isinstance(module, Module):
+            module.name = path
+        for name, child in module.named_children():
+            number = getattr(child, "layer_number", None)
+            is_numbered = isinstance(module, nn.ModuleList) and number is not None
+            assign(child, f"{path}.{number if is_numbered else name}")
+
+    for each in model if isinstance(model, list | tuple) else [model]:
+        assign(each if isinstance(each, nn.Module) else each.module, "model")
+
+
+def set_tensor_reduction_group(group: Any, layer_name: None = None) -> None:
     """The ranks whose statistics `step` merges. By default, all."""
     global _group
+    if layer_name is not None:
+        raise Unsupported("all layers have the same reduction group")
     _group = group
 
 

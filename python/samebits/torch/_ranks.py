@@ -1,15 +1,16 @@
-"""Collectives in which an error on one rank raises on all of them."""
+"""Collectives that raise on every rank if one fails or cannot come."""
 
 import contextlib
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from .._errors import Error
-from . import _channel
+from .._errors import BadValue, Error
+from . import _meeting, _pulse
+from ._pulse import watch as watch
 
 T = TypeVar("T")
 Group: TypeAlias = Any
@@ -18,12 +19,24 @@ Handle: TypeAlias = Callable[[], Group]
 
 
 def size(group: Group) -> int:
-    return dist.get_world_size(group) if dist.is_available() and dist.is_initialized() else 1
+    if not _pulse.has_peers():
+        return 1
+    if (count := dist.get_world_size(group)) < 0:
+        raise BadValue(f"rank {dist.get_rank()} is not in the process group that it was given")
+    return count
+
+
+def rank(group: Group) -> int:
+    return dist.get_rank(group) if size(group) > 1 else 0
+
+
+def _resolved(group: Group) -> Group:
+    return dist.group.WORLD if group is None else group
 
 
 def handle(group: Group) -> Handle:
     """One for each group. It is weak, so that destroying a group ends its threads."""
-    return weakref.ref(dist.group.WORLD if group is None else group)
+    return weakref.ref(_resolved(group))
 
 
 def group_of(handle: Handle) -> Group:
@@ -33,31 +46,43 @@ def group_of(handle: Handle) -> Group:
 
 
 def _groups_told(error: BaseException) -> list[int]:
-    """The groups whose ranks all have this error."""
+    """The groups whose ranks all get this error."""
     told: list[int] = vars(error).setdefault("_samebits_told", [])
     return told
 
 
+def _meet(group: Group, step: str) -> None:
+    try:
+        _meeting.meet(_resolved(group), step)
+    except BaseException as error:
+        _groups_told(error).append(id(_resolved(group)))
+        raise
+
+
+def tell(group: Group, step: str, error: BaseException) -> None:
+    """Makes the other ranks' next call raise, unless they know already. It does not wait."""
+    # The caller raises its own error, also if the others have gone.
+    with contextlib.suppress(Exception):
+        if size(group) > 1 and id(_resolved(group)) not in _groups_told(error):
+            _groups_told(error).append(id(_resolved(group)))
+            _meeting.fail(_resolved(group), step, error)
+
+
 def gather(group: Group, step: str, work: Callable[[], T]) -> list[T]:
     """Each rank's small result of `work`, in rank order."""
-    if size(group) <= 1:
+    if size(group) == 1:
         return [work()]
-    value, failure = None, None
     try:
         value = work()
-    except Exception as error:
-        failure = error
-    report = step, failure and f"{type(failure).__name__}: {failure}", value
-    reports = _channel.all_gather(handle(group)(), report)
-    for rank, (its_step, message, _) in enumerate(reports):
-        if failure is None and message is not None:
-            failure = Error(f"rank {rank} of the group failed in {its_step}: {message}")
-    if failure is None and len(steps := sorted({report[0] for report in reports})) > 1:
-        failure = Error(f"the ranks are in different calls: {', '.join(steps)}")
-    if failure is not None:
-        _groups_told(failure).append(id(handle(group)()))
-        raise failure
-    return [report[2] for report in reports]
+    except BaseException as error:
+        tell(group, step, error)
+        raise
+    _meet(group, step)
+    values: list[Any] = [None] * size(group)
+    # Gloo's threads cannot write to tensors that were made in inference mode.
+    with torch.inference_mode(False):
+        dist.all_gather_object(values, value, group)
+    return values
 
 
 def together(group: Group, step: str, work: Callable[[], T]) -> T:
@@ -67,24 +92,18 @@ def together(group: Group, step: str, work: Callable[[], T]) -> T:
     return results[0]
 
 
-def tell(group: Group, step: str, error: Exception) -> None:
-    """Makes the other ranks' next `gather` raise, unless they know already."""
-
-    def fail() -> None:
-        raise error
-
-    if id(handle(group)()) not in _groups_told(error):
-        # The caller raises its own error, also if the others have gone.
-        with contextlib.suppress(Exception):
-            gather(group, step, fail)
+def _wire(device: torch.device, backends: dict[str, str]) -> torch.device:
+    """Where a tensor must be for the group to move it. Gloo goes through the host anyway."""
+    if backends.get(device.type, "gloo") != "gloo":
+        return device
+    return torch.device("cpu" if "cpu" in backends else next(iter(backends)))
 
 
-def reduce(tensor: torch.Tensor, operation: Any, group: Group) -> torch.Tensor:
+def reduce(tensor: torch.Tensor, operation: Literal["max", "sum"], group: Group) -> torch.Tensor:
     """All ranks' maximum, or their sum of integers. Neither depends on order."""
-    if size(group) <= 1:
+    if size(group) == 1:
         return tensor
-    # NCCL moves only CUDA tensors, and every other backend the host's.
-    is_nccl = "nccl" in dist.get_backend(group)
-    wire = tensor.cpu() if not is_nccl else tensor if tensor.is_cuda else tensor.cuda()
-    dist.all_reduce(wire, operation, group)
+    wire = tensor.to(_wire(tensor.device, _pulse.backends(group)))
+    _meet(group, f"the {operation} of {wire.numel()} {wire.dtype} on {wire.device.type}")
+    dist.all_reduce(wire, {"max": dist.ReduceOp.MAX, "sum": dist.ReduceOp.SUM}[operation], group)
     return wire.to(tensor.device)
