@@ -7,7 +7,9 @@ mod cache;
 pub mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
+pub mod fork;
 pub mod retrial;
+mod threads;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod trial;
 #[cfg(feature = "wgpu")]

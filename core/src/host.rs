@@ -1,5 +1,6 @@
 //! Buffers in host memory, for the backends that compute there.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytemuck::Pod;
@@ -48,6 +49,12 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Tells a forked child from its parent. A browser has no processes.
+pub fn process_id() -> u32 {
+    if cfg!(target_family = "wasm") { 0 } else { std::process::id() }
+}
+
+/// Nobody waits for it: its holder may be a thread that a fork has left behind.
 type Pool = Mutex<Vec<Vec<u64>>>;
 
 /// Words rather than bytes, so that every element type is aligned.
@@ -61,7 +68,7 @@ impl Drop for Storage {
         if !(POOLED_FROM_BYTES..=POOL_BYTES).contains(&size_of_val(&self.words[..])) {
             return;
         }
-        let mut pool = lock(&self.pool);
+        let Ok(mut pool) = self.pool.try_lock() else { return };
         pool.push(std::mem::take(&mut self.words));
         while pool.iter().map(|words| size_of_val(&words[..])).sum::<usize>() > POOL_BYTES {
             pool.remove(0);
@@ -74,20 +81,21 @@ impl Drop for Storage {
 pub struct HostMemory {
     pool: Arc<Pool>,
     fault: Mutex<Option<Error>>,
+    /// Until then a read takes no lock, so a forked child inherits none.
+    has_had_fault: AtomicBool,
 }
 
 impl HostMemory {
     /// A buffer with unspecified contents.
     pub fn allocate(&self, device: DeviceId, bytes: usize) -> Result<Buffer> {
         let len = bytes.div_ceil(size_of::<u64>());
-        let recycled = {
-            let mut pool = lock(&self.pool);
+        let recycled = self.pool.try_lock().ok().and_then(|mut pool| {
             pool.iter().rposition(|words| words.len() == len).map(|index| pool.remove(index))
-        };
+        });
         let words = match recycled {
             Some(words) => words,
             None => zeroed(len).or_else(|_| {
-                lock(&self.pool).clear();
+                self.pool.try_lock().iter_mut().for_each(|pool| pool.clear());
                 zeroed(len)
             })?,
         };
@@ -96,13 +104,16 @@ impl HostMemory {
 
     /// Keeps the first bad label or scale for the next read, as a GPU must.
     pub fn record(&self, fault: Option<Error>) {
-        let mut first = lock(&self.fault);
-        *first = first.take().or(fault);
+        let Some(fault) = fault else { return };
+        lock(&self.fault).get_or_insert(fault);
+        self.has_had_fault.store(true, Ordering::Release);
     }
 
     /// Copies out, unless a fault is waiting.
     pub fn read(&self, source: Input<'_>, destination: &mut [u8]) -> Result<()> {
-        if let Some(fault) = lock(&self.fault).take() {
+        if self.has_had_fault.load(Ordering::Acquire)
+            && let Some(fault) = lock(&self.fault).take()
+        {
             return Err(fault);
         }
         destination.copy_from_slice(slice(source)?);

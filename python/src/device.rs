@@ -4,9 +4,11 @@ use std::sync::Mutex;
 
 use dlpark::python::from_dlpack;
 use pyo3::prelude::*;
-use samebits::{Error, Result};
+use samebits::Result;
 use samebits_backends::cuda::{Cuda, cards};
-use samebits_core::host::lock;
+use samebits_backends::fork::{PerProcess, Published};
+use samebits_core::ensure;
+use samebits_core::host::{lock, process_id};
 
 use crate::import;
 use crate::run::run;
@@ -21,35 +23,49 @@ pub fn open(name: &str) -> Result<samebits::Device> {
     open_once(name, || samebits::Device::open(name))
 }
 
+#[derive(Clone)]
+struct Opened {
+    alias: String,
+    device: samebits::Device,
+    process: u32,
+}
+
+static OPENED: Published<Vec<Opened>> = Published::empty();
+
+fn find(name: &str) -> Option<&'static Opened> {
+    OPENED.get()?.iter().find(|it| it.alias == name || it.device.info().name == name)
+}
+
 /// Other names of a device that is open, such as `auto`, give the same one.
 fn open_once(
     name: &str,
     open: impl FnOnce() -> Result<samebits::Device>,
 ) -> Result<samebits::Device> {
-    static OPENED: Mutex<Vec<(String, samebits::Device, u32)>> = Mutex::new(Vec::new());
-    let mut opened = lock(&OPENED);
-    let find = |opened: &[(String, samebits::Device, u32)], name: &str| {
-        opened
-            .iter()
-            .find(|(alias, device, _)| alias == name || device.info().name == name)
-            .map(|(_, device, process)| (device.clone(), *process))
-    };
-    let (device, process) = match find(&opened, name) {
-        Some(known) => known,
+    static OPENING: PerProcess<Mutex<()>> = PerProcess::unused();
+    let known = match find(name) {
+        Some(known) => known.clone(),
         None => {
-            let new = open()?;
-            let (device, process) =
-                find(&opened, &new.info().name).unwrap_or((new, std::process::id()));
-            opened.push((name.into(), device.clone(), process));
-            (device, process)
+            let _turn = lock(OPENING.get());
+            find(name).cloned().map_or_else(|| open().map(|new| register(name, new)), Ok)?
         }
     };
-    if process != std::process::id() && !is_host(&device) {
-        return Err(Error::Unavailable(format!(
-            "{name} was opened before this process was forked; start it with spawn"
-        )));
-    }
-    Ok(device)
+    ensure!(
+        is_host(&known.device) || known.process == process_id(),
+        Unavailable,
+        "{name} was opened before this process was forked; start it with spawn"
+    );
+    Ok(known.device)
+}
+
+/// Only one thread at a time may call it.
+fn register(alias: &str, device: samebits::Device) -> Opened {
+    let opened = match find(&device.info().name) {
+        Some(known) => Opened { alias: alias.into(), ..known.clone() },
+        None => Opened { alias: alias.into(), device, process: process_id() },
+    };
+    let old = OPENED.get();
+    OPENED.replace(old, old.into_iter().flatten().chain([&opened]).cloned().collect());
+    opened
 }
 
 #[pyfunction]
@@ -108,6 +124,10 @@ impl Device {
         dtype: Option<&str>,
     ) -> PyResult<Tensor> {
         let lent = from_dlpack(capsule.as_borrowed(), None, None)?;
-        run(py, || import::tensor(lent, dtype.map(dtype_named).transpose()?, &self.0).map(Tensor))
+        run(py, || {
+            // By its name, so that a forked child is refused its parent's GPU.
+            let device = open(self.name())?;
+            import::tensor(lent, dtype.map(dtype_named).transpose()?, &device).map(Tensor)
+        })
     }
 }

@@ -1,17 +1,21 @@
 //! Every call into the engine: without the GIL, and with its errors and warnings as Python's.
 
-use std::sync::{Arc, LazyLock, Mutex};
+use std::cell::RefCell;
+use std::sync::Mutex;
 
 use pyo3::prelude::*;
-use rayon::{ThreadPool, ThreadPoolBuilder};
 use samebits::{Error, Result};
+use samebits_backends::fork::PerProcess;
 use samebits_core::host::lock;
 
 use crate::float_mode;
 
-static WARNINGS: Mutex<Vec<String>> = Mutex::new(Vec::new());
-/// The process that first called the engine.
-static FIRST_PROCESS: LazyLock<u32> = LazyLock::new(std::process::id);
+thread_local! {
+    /// Those of the call that this thread is in, if it is in one.
+    static WARNINGS: RefCell<Option<Vec<String>>> = const { RefCell::new(None) };
+}
+/// Those of the engine's own threads. They are about the process, so the next call to end tells them.
+static UNCLAIMED: PerProcess<Mutex<Vec<String>>> = PerProcess::unused();
 
 pub fn collect_warnings() {
     struct Collector;
@@ -22,7 +26,11 @@ pub fn collect_warnings() {
 
         fn log(&self, record: &log::Record<'_>) {
             if self.enabled(record.metadata()) {
-                lock(&WARNINGS).push(record.args().to_string());
+                let warning = record.args().to_string();
+                WARNINGS.with_borrow_mut(|warnings| match warnings {
+                    Some(warnings) => warnings.push(warning),
+                    None => lock(UNCLAIMED.get()).push(warning),
+                });
             }
         }
 
@@ -31,23 +39,6 @@ pub fn collect_warnings() {
     if log::set_logger(&Collector).is_ok() {
         log::set_max_level(log::LevelFilter::Warn);
     }
-}
-
-/// A forked process has none of its parent's threads, so it needs its own.
-fn pool_after_fork() -> Result<Option<Arc<ThreadPool>>> {
-    static POOLS: Mutex<Vec<(u32, Arc<ThreadPool>)>> = Mutex::new(Vec::new());
-    let process = std::process::id();
-    if process == *FIRST_PROCESS {
-        return Ok(None);
-    }
-    let mut pools = lock(&POOLS);
-    if pools.last().is_none_or(|(owner, _)| *owner != process) {
-        let pool = ThreadPoolBuilder::new().build().map_err(|error| {
-            Error::Unavailable(format!("cpu cannot start its threads: {error}"))
-        })?;
-        pools.push((process, Arc::new(pool)));
-    }
-    Ok(pools.last().map(|(_, pool)| Arc::clone(pool)))
 }
 
 fn kind_of(error: &Error) -> &'static str {
@@ -69,13 +60,11 @@ pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
 }
 
 pub fn run<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
-    let outcome = py.detach(|| {
-        float_mode::with_default(|| match pool_after_fork()? {
-            Some(pool) => pool.install(work),
-            None => work(),
-        })
-    });
-    let warnings = std::mem::take(&mut *lock(&WARNINGS));
+    // A recipe's function may call the engine from inside a call.
+    let outer = WARNINGS.replace(Some(Vec::new()));
+    let outcome = py.detach(|| float_mode::with_default(work));
+    let mut warnings = WARNINGS.replace(outer).unwrap_or_default();
+    warnings.append(&mut lock(UNCLAIMED.get()));
     for warning in warnings {
         py.import("samebits._errors")?.call_method1("warn", (warning,))?;
     }

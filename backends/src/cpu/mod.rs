@@ -22,14 +22,13 @@ mod source;
 mod statistics;
 mod sum_rows;
 
-use std::sync::OnceLock;
-
 use fearless_simd::Level;
 use samebits_core::host::{self, HostMemory};
 use samebits_core::op::{self, Checked};
-use samebits_core::{Backend, Buffer, DeviceId, DeviceInfo, Error, Pending, Result};
+use samebits_core::{Backend, Buffer, DeviceId, DeviceInfo, Pending, Result};
 
 pub use self::simd::SimdLevel;
+use crate::threads;
 
 /// Elements that pass through a stack buffer at once; small enough to stay in the L1 cache.
 const RUN: usize = 1024;
@@ -47,8 +46,7 @@ pub struct Cpu {
 impl Cpu {
     /// A backend that uses the given instruction set.
     pub fn new(simd: SimdLevel) -> Result<Self> {
-        start_threads()?;
-        let threads = rayon::current_num_threads();
+        let threads = threads::run(|| Ok(rayon::current_num_threads()))?;
         let plural = if threads == 1 { "" } else { "s" };
         Ok(Self {
             id: DeviceId::unique(),
@@ -57,25 +55,6 @@ impl Cpu {
             memory: HostMemory::default(),
         })
     }
-}
-
-/// Starts rayon's threads unless they run already. Left to itself, rayon panics if it cannot.
-fn start_threads() -> Result<()> {
-    static STARTED: OnceLock<Result<()>> = OnceLock::new();
-    // A browser has no threads to give, and there rayon works on the caller's by itself.
-    if cfg!(target_family = "wasm") {
-        return Ok(());
-    }
-    let start = || {
-        let refusal = rayon::ThreadPoolBuilder::new().build_global().err();
-        // A refusal without a cause means that the pool exists.
-        refusal.as_ref().and_then(std::error::Error::source).map_or(Ok(()), |cause| {
-            Err(Error::Unavailable(format!(
-                "cpu cannot start its threads: {cause}; set RAYON_NUM_THREADS lower"
-            )))
-        })
-    };
-    STARTED.get_or_init(start).clone()
 }
 
 impl Backend for Cpu {
@@ -107,54 +86,54 @@ impl Backend for Cpu {
     }
 
     fn copy(&self, op: Checked<op::StridedCopy<'_>>) -> Result<()> {
-        copy::copy(op.into_inner())
+        threads::run(|| copy::copy(op.into_inner()))
     }
 
     fn cast(&self, op: Checked<op::Cast<'_>>) -> Result<()> {
-        cast::cast(self.level, op.into_inner(), &self.memory)
+        threads::run(|| cast::cast(self.level, op.into_inner(), &self.memory))
     }
 
     fn amax(&self, op: Checked<op::Amax<'_>>) -> Result<()> {
-        amax::amax(self.level, op.into_inner())
+        threads::run(|| amax::amax(self.level, op.into_inner()))
     }
 
     fn scales(&self, op: Checked<op::Scales<'_>>) -> Result<()> {
-        scales::scales(self.level, op.into_inner())
+        threads::run(|| scales::scales(self.level, op.into_inner()))
     }
 
     fn quantize(&self, op: Checked<op::Quantize<'_>>) -> Result<()> {
-        quantize::quantize(self.level, op.into_inner())
+        threads::run(|| quantize::quantize(self.level, op.into_inner()))
     }
 
     fn dequantize(&self, op: Checked<op::Dequantize<'_>>) -> Result<()> {
-        dequantize::dequantize(self.level, op.into_inner())
+        threads::run(|| dequantize::dequantize(self.level, op.into_inner()))
     }
 
     fn gemm(&self, op: Checked<op::Gemm<'_>>) -> Result<()> {
-        gemm::gemm(self.level, op.into_inner())
+        threads::run(|| gemm::gemm(self.level, op.into_inner()))
     }
 
     fn cross_entropy(&self, op: Checked<op::CrossEntropy<'_>>) -> Result<()> {
-        loss::cross_entropy(self.level, op.into_inner(), &self.memory)
+        threads::run(|| loss::cross_entropy(self.level, op.into_inner(), &self.memory))
     }
 
     fn loss_totals(&self, op: Checked<op::LossTotals<'_>>) -> Result<()> {
-        loss::totals(self.level, op.into_inner(), &self.memory)
+        threads::run(|| loss::totals(self.level, op.into_inner(), &self.memory))
     }
 
     fn map(&self, op: Checked<op::Map<'_>>) -> Result<()> {
-        map::map(self.level, op.into_inner())
+        threads::run(|| map::map(self.level, op.into_inner()))
     }
 
     fn fold(&self, op: Checked<op::Fold<'_>>) -> Result<()> {
-        map::fold(self.level, op.into_inner())
+        threads::run(|| map::fold(self.level, op.into_inner()))
     }
 
     fn sum_rows(&self, op: Checked<op::SumRows<'_>>) -> Result<()> {
-        sum_rows::sum_rows(self.level, op.into_inner())
+        threads::run(|| sum_rows::sum_rows(self.level, op.into_inner()))
     }
 
     fn statistics(&self, op: Checked<op::Statistics<'_>>) -> Result<()> {
-        statistics::statistics(self.level, op.into_inner())
+        threads::run(|| statistics::statistics(self.level, op.into_inner()))
     }
 }

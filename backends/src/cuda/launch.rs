@@ -106,7 +106,10 @@ impl Modules {
 
     /// On all cores. One that fails gives its error when it is used.
     pub fn load_all(&self, variants: &[Variant]) {
-        variants.par_iter().for_each(|variant| drop(self.digest(variant)));
+        let _ = crate::threads::run(|| {
+            variants.par_iter().for_each(|variant| drop(self.digest(variant)));
+            Ok(())
+        });
     }
 
     fn get<T>(&self, variant: &Variant, part: impl FnOnce(&Module) -> T) -> Result<T> {
