@@ -10,7 +10,7 @@ watch_every_layer:
       tensors: [activation, weight, gradient]
     LogFp8TensorStats:
       enabled: True
-      stats: [underflows%, overflows%, mse, mxfp8_underflows%]
+      stats: [underflows%, mse, mxfp8_underflows%]
       tensors: [activation, weight, gradient]
     LogTensorDigest:
       enabled: True

@@ -6,8 +6,10 @@ use samebits::{Block, DType, Device, Format, Result, dequantize, quantize_with};
 
 fn main() -> Result<()> {
     let (device, format) = (Device::from_env()?, Format::E4m3);
-    let mut multiplier = 1.0f32;
-    for size in [0.01f32, 0.01, 0.04, 0.04] {
+    let sizes = [0.01f32, 0.01, 0.04, 0.04];
+    // The first step has no earlier one, so it takes its own amax.
+    let mut multiplier = format.max_value() / sizes[0];
+    for size in sizes {
         let x = device.tensor(&[size, -size / 3.0, size / 7.0], &[3])?;
         let mut amax = device.zeros(DType::F32, &[])?;
         let given = device.tensor(&[multiplier], &[])?;

@@ -39,6 +39,10 @@ impl Session {
         run(py, || self.0.step_merged(&partials))
     }
 
+    fn count_layers_of(&self, py: Python<'_>, partials: Vec<Vec<u8>>) -> PyResult<()> {
+        run(py, || self.0.count_layers_of(&partials))
+    }
+
     fn end(&self, py: Python<'_>) {
         py.detach(|| self.0.end());
     }

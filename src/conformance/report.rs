@@ -36,5 +36,5 @@ pub async fn as_json(outcomes: &[(&Device, &Failures)], cases: usize) -> Value {
     }
     let identical = outcomes.iter().all(|(_, failures)| failures.is_empty());
     let release = env!("CARGO_PKG_VERSION");
-    json!({ "version": 1, "samebits": release, "cases": cases, "backends": backends, "identical": identical })
+    json!({ "version": 1, "samebits": release, "arithmetic": crate::ARITHMETIC, "cases": cases, "backends": backends, "identical": identical })
 }

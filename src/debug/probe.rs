@@ -8,7 +8,7 @@ use super::Session;
 use super::config::{Change, Section};
 use super::inspect::Inspection;
 use super::names::{Gemm, Prefix, Quantization, Stat, Subject};
-use crate::recipe::quantizer::{Copies, Factor};
+use crate::recipe::quantizer::{Copies, Factor, infinities_as_nan};
 use crate::recipe::{Float8BlockScaling, Float8CurrentScaling, MXFP8BlockScaling, Recipe, Role};
 use crate::{Quantized, Scheme, Tensor, dequantize, quantize};
 
@@ -74,21 +74,30 @@ fn copy_of(
     quantizer.in_blocks(x, if columnwise { block.transposed() } else { block })
 }
 
-fn fake_quantized(x: &Tensor, scheme: Scheme) -> Result<Tensor> {
-    dequantize(&quantize(x, scheme)?, x.dtype())
+/// As under a recipe, a gradient that is not finite stays so.
+fn quantized(subject: Subject, x: &Tensor, scheme: Scheme) -> Result<Quantized> {
+    match subject {
+        Subject::Gradient | Subject::Dgrad | Subject::Wgrad => {
+            quantize(&infinities_as_nan(x)?, scheme)
+        }
+        _ => quantize(x, scheme),
+    }
+}
+
+fn fake_quantized(subject: Subject, x: &Tensor, scheme: Scheme) -> Result<Tensor> {
+    dequantize(&quantized(subject, x, scheme)?, x.dtype())
 }
 
 impl Probe {
     /// Whether any product is left in FP8 under `recipe`, which must suit the config.
     pub fn allows(&self, recipe: &Recipe) -> Result<bool> {
         let (active, layer) = (prefix_of(recipe), &self.layer);
-        let needs_delayed =
-            self.section.changes.iter().any(|change| change.2 == Change::PerTensorScaling);
         ensure!(
-            active == Prefix::Delayed || !needs_delayed,
+            matches!(active, Prefix::Delayed | Prefix::Current) || !self.section.changes_scaling(),
             Option,
-            "{layer}: PerTensorScaling needs delayed scaling, and the recipe is {active}"
+            "{layer}: PerTensorScaling needs delayed or current scaling, and the recipe is {active}"
         );
+        self.session.note_fp8(layer);
         Ok(!Gemm::ALL.iter().all(|gemm| self.section.disabled.contains(gemm)))
     }
 
@@ -134,7 +143,7 @@ impl Probe {
         if let Some(&(.., Change::FakeQuant(scheme))) =
             self.section.changes.iter().find(|change| change.1 == subject)
         {
-            *x = fake_quantized(x, scheme)?;
+            *x = fake_quantized(subject, x, scheme)?;
         }
         Ok(())
     }
@@ -207,18 +216,16 @@ impl Probe {
         let change =
             self.section.changes.iter().find(|change| (change.0, change.1) == (gemm, subject));
         Ok(match (change.map(|change| change.2), recipe.zip(subject.role())) {
-            (Some(Change::FakeQuant(scheme)), _) => Some(Factor::Plain(fake_quantized(x, scheme)?)),
-            (Some(Change::PerTensorScaling), Some((recipe, role))) => Some(Factor::Fp8(quantize(
+            (Some(Change::FakeQuant(scheme)), _) => {
+                Some(Factor::Plain(fake_quantized(subject, x, scheme)?))
+            }
+            (Some(Change::PerTensorScaling), Some((recipe, role))) => Some(Factor::Fp8(quantized(
+                subject,
                 x,
                 Scheme::new(recipe.quantizer(role).scheme.format, Block::Tensor, ScaleRule::F32),
             )?)),
-            (Some(Change::PerTensorScaling), None) => {
-                self.session.warn_once(format!(
-                    "{}: PerTensorScaling is skipped, because it is not in FP8",
-                    self.layer
-                ));
-                None
-            }
+            // A pass without FP8 has no scale to replace.
+            (Some(Change::PerTensorScaling), None) => None,
             (None, _) => self.section.disabled.contains(&gemm).then(|| Factor::Plain(x.clone())),
         })
     }

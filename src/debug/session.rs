@@ -1,10 +1,11 @@
 //! A config, its logs, and the statistics of the current step.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use samebits_core::host::lock;
+use samebits_core::host::{lock, process_id};
 use samebits_core::{Error, Result, ensure};
 use serde_json::{Value, json};
 
@@ -69,10 +70,11 @@ impl Pool {
 
 #[derive(Debug)]
 struct Running {
-    /// Each with whether its fate has been told: it has matched a layer, or has been warned of.
-    sections: Vec<(Arc<Section>, bool)>,
     layers: HashMap<Arc<str>, Option<Arc<Section>>>,
-    unnamed_modules: usize,
+    /// The layers of all ranks, each with whether it has run in FP8. There are none to keep once every
+    /// section is known to act.
+    met: Option<BTreeMap<String, bool>>,
+    has_stepped: bool,
     iteration: u64,
     pending: Vec<(Arc<str>, Subject, Inspection)>,
     seen_weights: HashSet<Arc<str>>,
@@ -82,11 +84,21 @@ struct Running {
     writer: Option<Writer>,
 }
 
+#[derive(Debug)]
+struct Shared {
+    sections: Vec<Arc<Section>>,
+    unnamed_modules: AtomicUsize,
+    has_ended: AtomicBool,
+    /// Only this one takes the lock, and logs. A forked child's passes are changed all the same.
+    process: u32,
+    running: Mutex<Option<Running>>,
+}
+
 /// Debugging, from [`initialize`](Self::initialize) to [`end`](Self::end). Clones are handles to the same
 /// session.
 #[derive(Debug, Clone)]
 pub struct Session {
-    running: Arc<Mutex<Option<Running>>>,
+    shared: Arc<Shared>,
     /// The tensors that this handle's passes may log.
     logs: &'static [Subject],
 }
@@ -100,28 +112,54 @@ impl Running {
         }
     }
 
-    fn section_of(&mut self, layer: &str) -> Result<Option<Arc<Section>>> {
-        let mut found: Option<Arc<Section>> = None;
-        for (section, is_told) in &mut self.sections {
-            if !section.matches(layer)? {
-                continue;
-            }
-            if let Some(first) = found {
-                let [first, second] = [&first, &*section]
-                    .map(|section| format!("{:?} (line {})", section.name, section.line));
-                return Err(Error::Option(format!(
-                    "the layer {layer:?} is selected by two sections of the config, {first} and {second}"
-                )));
-            }
-            (found, *is_told) = (Some(Arc::clone(section)), true);
+    /// The section of a layer that has just run. `find` is asked only once.
+    fn meet(
+        &mut self,
+        layer: &Arc<str>,
+        find: impl FnOnce() -> Result<Option<Arc<Section>>>,
+    ) -> Result<Option<Arc<Section>>> {
+        if let Some(known) = self.layers.get(layer) {
+            return Ok(known.clone());
         }
+        let found = find()?;
         let fate = found
             .as_ref()
             .map_or("no section".into(), |section| format!("the section {:?}", section.name));
         if let Some(writer) = &mut self.writer {
             writer.message("INFO", &format!("the layer {layer:?} is selected by {fate}"));
         }
+        self.layers.insert(Arc::clone(layer), found.clone());
+        self.count(layer, false);
         Ok(found)
+    }
+
+    fn count(&mut self, layer: &str, is_fp8: bool) {
+        if let Some(met) = &mut self.met {
+            *met.entry(layer.into()).or_default() |= is_fp8;
+        }
+    }
+
+    /// A rank's [`Session::partial`]. Its layers count from here on.
+    fn read_partial(&mut self, rank: usize, bytes: &[u8]) -> Result<Value> {
+        let partial = serde_json::from_slice::<Value>(bytes)
+            .ok()
+            .filter(|partial| partial["version"] == PARTIAL_VERSION)
+            .ok_or_else(|| unreadable(rank))?;
+        for (layer, is_fp8) in partial["layers"].as_object().into_iter().flatten() {
+            self.count(layer, *is_fp8 == true);
+        }
+        Ok(partial)
+    }
+
+    /// Fails for as long as some part of the config has acted on no layer.
+    fn judge(&mut self, sections: &[Arc<Section>]) -> Result<()> {
+        let is_first = !std::mem::replace(&mut self.has_stepped, true);
+        // A loop may step at its top, before any pass.
+        if let Some(met) = self.met.as_ref().filter(|met| !(is_first && met.is_empty())) {
+            sections.iter().try_for_each(|section| section.ensure_acts_on(met))?;
+            self.met = None;
+        }
+        Ok(())
     }
 
     /// Reads what is pending, with one read for each run of inspections on one device.
@@ -151,17 +189,6 @@ impl Running {
     }
 
     fn write_and_advance(&mut self, pool: &Pool) -> Result<()> {
-        let has_layers = !self.layers.is_empty();
-        let untold = self.sections.iter_mut().filter(|(_, is_told)| has_layers && !*is_told);
-        let unmatched: Vec<_> =
-            untold.map(|(section, is_told)| (*is_told = true, Arc::clone(section)).1).collect();
-        for section in unmatched {
-            let mut names: Vec<_> = self.layers.keys().map(|name| format!("{name:?}")).collect();
-            names.sort();
-            let (Section { name, line, .. }, examples) =
-                (&*section, names[..names.len().min(4)].join(", "));
-            self.warn_once(format!("the section {name:?} (line {line}) matches no layer; layers have names such as {examples}"));
-        }
         let step = self.iteration;
         (self.iteration, self.pool) = (step.saturating_add(1), Pool::default());
         self.seen_weights.clear();
@@ -171,6 +198,28 @@ impl Running {
             key: key.clone(),
             value: tally.value(),
         }))
+    }
+}
+
+fn unreadable(rank: usize) -> Error {
+    Error::Malformed(format!("the statistics of rank {rank} are not what Session::partial gives"))
+}
+
+impl Shared {
+    fn section_of(&self, layer: &str) -> Result<Option<Arc<Section>>> {
+        let mut found: Option<&Arc<Section>> = None;
+        for section in &self.sections {
+            if section.matches(layer)?
+                && let Some(first) = found.replace(section)
+            {
+                let [first, second] = [first, section]
+                    .map(|section| format!("{:?} (line {})", section.name, section.line));
+                return Err(Error::Option(format!(
+                    "the layer {layer:?} is selected by two sections of the config, {first} and {second}"
+                )));
+            }
+        }
+        Ok(found.cloned())
     }
 }
 
@@ -197,10 +246,9 @@ impl Session {
     pub(crate) fn with_logs(&self, options: &SessionOptions, run: &str) -> Result<Self> {
         let SessionOptions { config_file, log_dir, init_training_step: step, rank, append } =
             options;
-        let sections = self.while_running(|running| Ok(running.sections.clone()))?;
+        let sections = &self.shared.sections;
         let writer = Writer::open(log_dir, *rank, (*append || *step > 0).then_some(*step), run)?;
-        let session =
-            Self::start(sections.iter().map(|(it, _)| Arc::clone(it)), *step, Some(writer));
+        let session = Self::start(sections.clone(), *step, Some(writer));
         if config_file.as_os_str().is_empty() && sections.is_empty() {
             session.warn_once("the debug config is missing, so no feature runs".into());
         } else if sections.is_empty() {
@@ -217,9 +265,9 @@ impl Session {
         writer: Option<Writer>,
     ) -> Self {
         let running = Running {
-            sections: sections.into_iter().map(|section| (section.into(), false)).collect(),
             layers: HashMap::new(),
-            unnamed_modules: 0,
+            met: Some(BTreeMap::new()),
+            has_stepped: false,
             iteration,
             pending: Vec::new(),
             seen_weights: HashSet::new(),
@@ -227,14 +275,30 @@ impl Session {
             warnings: HashSet::new(),
             writer,
         };
-        Self { running: Arc::new(Mutex::new(Some(running))), logs: Subject::ALL }
+        let shared = Shared {
+            sections: sections.into_iter().map(Into::into).collect(),
+            unnamed_modules: AtomicUsize::new(0),
+            has_ended: AtomicBool::new(false),
+            process: process_id(),
+            running: Mutex::new(Some(running)),
+        };
+        Self { shared: Arc::new(shared), logs: Subject::ALL }
+    }
+
+    fn is_inherited(&self) -> bool {
+        self.shared.process != process_id()
     }
 
     fn with<T>(&self, work: impl FnOnce(&mut Running) -> T) -> Option<T> {
-        lock(&self.running).as_mut().map(work)
+        if self.is_inherited() { None } else { lock(&self.shared.running).as_mut().map(work) }
     }
 
     fn while_running<T>(&self, work: impl FnOnce(&mut Running) -> Result<T>) -> Result<T> {
+        ensure!(
+            !self.is_inherited(),
+            Option,
+            "this debug session was started before the process was forked; end it, and start another"
+        );
         self.with(work).unwrap_or_else(|| Err(Error::Option("this debug session has ended".into())))
     }
 
@@ -252,12 +316,13 @@ impl Session {
     }
 
     /// Writes the statistics of this iteration, and starts the next. It waits for the device only if
-    /// something was logged.
+    /// something was logged. It fails if a section, or an entry in its `layers`, has selected no layer.
     pub fn step(&self) -> Result<()> {
         self.while_running(|running| {
             running.collect()?;
             let pool = std::mem::take(&mut running.pool);
-            running.write_and_advance(&pool)
+            running.write_and_advance(&pool)?;
+            running.judge(&self.shared.sections)
         })
     }
 
@@ -266,25 +331,19 @@ impl Session {
         self.while_running(|running| {
             running.collect()?;
             let tallies = running.pool.tallies.iter().map(|(Key { layer, tensor, stat }, tally)| json!([layer, tensor, stat, tally.to_json()]));
-            Ok(json!({ "version": PARTIAL_VERSION, "iteration": running.iteration, "tallies": tallies.collect::<Vec<_>>() }).to_string().into())
+            Ok(json!({ "version": PARTIAL_VERSION, "iteration": running.iteration, "layers": running.met, "tallies": tallies.collect::<Vec<_>>() }).to_string().into())
         })
     }
 
     /// [`Session::step`], with every rank's [`Session::partial`], in rank order, in place of its own
-    /// statistics. Weights count as copies of each other, and all other tensors are pooled.
+    /// statistics. Weights count as copies of each other, and all other tensors are pooled. A section
+    /// need select a layer on only one of the ranks.
     pub fn step_merged(&self, partials: &[impl AsRef<[u8]>]) -> Result<()> {
         self.while_running(|running| {
             let mut pool = Pool::default();
             for (rank, bytes) in partials.iter().enumerate() {
-                let unreadable = || {
-                    Error::Malformed(format!(
-                        "the statistics of rank {rank} are not what Session::partial gives"
-                    ))
-                };
-                let partial = serde_json::from_slice::<Value>(bytes.as_ref())
-                    .ok()
-                    .filter(|partial| partial["version"] == PARTIAL_VERSION)
-                    .ok_or_else(unreadable)?;
+                let partial = running.read_partial(rank, bytes.as_ref())?;
+                let unreadable = || unreadable(rank);
                 let (theirs, ours) = (&partial["iteration"], running.iteration);
                 ensure!(
                     *theirs == ours,
@@ -301,32 +360,46 @@ impl Session {
                 }
             }
             running.pending.clear();
-            running.write_and_advance(&pool)
+            running.write_and_advance(&pool)?;
+            running.judge(&self.shared.sections)
+        })
+    }
+
+    /// Counts the layers in other ranks' [`Session::partial`] as having run, and leaves their statistics.
+    /// Call it before the first step, if that does not merge all stages of a pipeline.
+    pub fn count_layers_of(&self, partials: &[impl AsRef<[u8]>]) -> Result<()> {
+        self.while_running(|running| {
+            let mut partials = partials.iter().enumerate();
+            partials
+                .try_for_each(|(rank, bytes)| running.read_partial(rank, bytes.as_ref()).map(drop))
         })
     }
 
     /// Closes the logs, and drops what no step has written. Passes then ignore the session. It may be
     /// repeated, and happens anyway when the last handle is dropped.
     pub fn end(&self) {
-        *lock(&self.running) = None;
+        self.shared.has_ended.store(true, Ordering::Relaxed);
+        if !self.is_inherited() {
+            *lock(&self.shared.running) = None;
+        }
     }
 
     /// The layer's probe, if a section selects it.
     pub(crate) fn probe(&self, name: &LayerName) -> Result<Option<Probe>> {
-        let probe = self.with(|running| {
-            let module = name.module.get_or_init(|| {
-                running.unnamed_modules += 1;
-                format!("Layer_{}", running.unnamed_modules)
-            });
-            let layer: Arc<str> = format!("{module}{}", name.path).into();
-            let section = match running.layers.get(&layer) {
-                Some(section) => section.clone(),
-                None => running.section_of(&layer)?,
-            };
-            running.layers.insert(Arc::clone(&layer), section.clone());
-            Ok(section.map(|section| Probe { session: self.clone(), section, layer }))
+        if self.shared.has_ended.load(Ordering::Relaxed) {
+            return Ok(None);
+        }
+        let module = name.module.get_or_init(|| {
+            format!("Layer_{}", self.shared.unnamed_modules.fetch_add(1, Ordering::Relaxed) + 1)
         });
-        probe.unwrap_or(Ok(None))
+        let layer: Arc<str> = format!("{module}{}", name.path).into();
+        let find = || self.shared.section_of(&layer);
+        let section = self.with(|running| running.meet(&layer, find)).unwrap_or_else(find)?;
+        Ok(section.map(|section| Probe { session: self.clone(), section, layer }))
+    }
+
+    pub(super) fn note_fp8(&self, layer: &str) {
+        self.with(|running| running.count(layer, true));
     }
 
     /// The current iteration, unless this tensor is not to be logged now whatever its schedule.

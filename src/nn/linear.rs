@@ -161,7 +161,7 @@ impl Linear {
         let (product, mut gauges) = (Product::new(pass, &self.name)?, Pair::<Gauge>::default());
         let recording = match &pass.precision {
             Precision::Fp8(Recipe::Delayed(recipe)) => {
-                gauges = self.fp8.histories.gauges(Direction::Forward)?;
+                gauges = self.fp8.histories.gauges(recipe, Direction::Forward)?;
                 (!pass.is_inference).then_some(recipe)
             }
             Precision::Calibrating(recipe) => Some(recipe),
@@ -206,7 +206,7 @@ impl Linear {
         let dy = dy.reshape(&dy.as_matrix())?;
         let (delayed, mut gauges) = match saved.product.backward_recipe() {
             Some(Recipe::Delayed(recipe)) => {
-                (Some(recipe), self.fp8.histories.gauges(Direction::Backward)?)
+                (Some(recipe), self.fp8.histories.gauges(recipe, Direction::Backward)?)
             }
             _ => (None, [Gauge::default()]),
         };

@@ -108,7 +108,10 @@ impl KeptWeight {
 
 impl Linear {
     fn sharded(&self, recipe: &Recipe) -> Result<ShardedWeight> {
-        let [_, Gauge { given, .. }] = self.fp8.histories.gauges(Direction::Forward)?;
+        let [_, Gauge { given, .. }] = match recipe {
+            Recipe::Delayed(recipe) => self.fp8.histories.gauges(recipe, Direction::Forward)?,
+            _ => Default::default(),
+        };
         let (shape, dtype) = (self.shape, self.params_dtype());
         Ok(ShardedWeight { recipe: recipe.clone(), shape, dtype, given })
     }

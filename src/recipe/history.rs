@@ -92,7 +92,8 @@ impl History {
                 let terms = Terms::of(Function::Product, &self.scale).each(&self.scale);
                 terms.constants([-1.0]).store_like(&self.scale)?
             }
-            _ => amax(&self.amax.slice(slots, &[length - 1, slots])?, Block::Column)?,
+            // An Inf, which arithmetic 1 let in, has kept the scale from following.
+            _ => finite(&amax(&self.amax.slice(slots, &[length - 1, slots])?, Block::Column)?)?,
         };
         Terms::of(Function::Choose, &is_known).each(&self.scale).each(None).store_like(&self.scale)
     }
@@ -197,9 +198,14 @@ impl Histories {
     }
 
     /// Those of the first tensors of this direction.
-    pub fn gauges<const N: usize>(&self, direction: Direction) -> Result<[Gauge; N]> {
-        let given =
-            self.by_direction[direction as usize].as_ref().map(History::given).transpose()?;
+    pub fn gauges<const N: usize>(
+        &self,
+        recipe: &DelayedScaling,
+        direction: Direction,
+    ) -> Result<[Gauge; N]> {
+        recipe.validate()?;
+        let given = |old| History::fitted(Some(old), &self.device, recipe, direction)?.given();
+        let given = self.by_direction[direction as usize].as_ref().map(given).transpose()?;
         Gauge::each_of(given.as_ref())
     }
 

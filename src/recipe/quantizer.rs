@@ -40,6 +40,11 @@ pub enum Factor {
     Fp8(Quantized),
 }
 
+/// x + 0 · x, for a gradient. A cast would saturate Inf, while every product hands NaN on.
+pub(crate) fn infinities_as_nan(x: &Tensor) -> Result<Tensor> {
+    Terms::of(Function::Blend, x).each(x).constants([1.0, 0.0]).store_like(x)
+}
+
 impl Factor {
     pub(crate) fn operand(&self) -> Operand<'_> {
         match self {
@@ -134,10 +139,7 @@ impl Recipe {
         gauge: &mut Gauge,
     ) -> Result<Copies> {
         let (quantizer, original) = (self.quantizer(role), x);
-        // x + 0 · x turns Inf, which a cast would saturate, into NaN, which every product hands on.
-        let marked = (role == Role::Gradient)
-            .then(|| Terms::of(Function::Blend, x).each(x).constants([1.0, 0.0]).store_like(x))
-            .transpose()?;
+        let marked = (role == Role::Gradient).then(|| infinities_as_nan(x)).transpose()?;
         let x = marked.as_ref().unwrap_or(x);
         let rowwise = match self {
             Self::Delayed(recipe) => {

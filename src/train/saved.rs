@@ -7,13 +7,14 @@ use pollster::block_on;
 use samebits_core::{DType, Error, Result, ensure};
 
 use super::{Config, Text, Trainer};
-use crate::Device;
 use crate::digest::Digest;
 use crate::file::{self, HostTensor, Metadata, STATE_FORMAT, TensorFile, Tensors};
 use crate::nn::Generator;
 use crate::recipe::Recipe;
+use crate::{ARITHMETIC, Device};
 
 const VERSION: &str = "1";
+const ARITHMETIC_KEY: &str = "arithmetic";
 const OPTIMIZER: &str = "optimizer.";
 /// The keys that are not settings.
 const KEYS: [&str; 5] = ["format", "version", "step", "draws", "text"];
@@ -23,6 +24,8 @@ const KEYS: [&str; 5] = ["format", "version", "step", "draws", "text"];
 pub struct SavedRun {
     metadata: Metadata,
     tensors: Tensors,
+    /// It is no part of the digest, so a run that a new number leaves as it was keeps its digest.
+    arithmetic: u32,
 }
 
 impl Trainer {
@@ -73,7 +76,7 @@ impl Trainer {
         ];
         let mut metadata = self.config.settings();
         metadata.extend(KEYS.map(String::from).into_iter().zip(values));
-        Ok(SavedRun { metadata, tensors })
+        Ok(SavedRun { metadata, tensors, arithmetic: ARITHMETIC })
     }
 }
 
@@ -90,6 +93,17 @@ impl SavedRun {
         digest.hex()
     }
 
+    /// The [`ARITHMETIC`] of the release that saved it.
+    pub fn arithmetic(&self) -> u32 {
+        self.arithmetic
+    }
+
+    /// The same from a file's metadata, if that is of a state and has a number or none.
+    pub(crate) fn arithmetic_in(metadata: &Metadata) -> Option<u32> {
+        metadata.get("format").filter(|format| *format == STATE_FORMAT)?;
+        metadata.get(ARITHMETIC_KEY).map_or(Some(1), |number| number.parse().ok())
+    }
+
     /// What the state in `path` records of itself, going by its header alone.
     pub fn step_and_digest_in(path: &Path) -> Option<[String; 2]> {
         let mut metadata = TensorFile::open(path).ok()?.metadata;
@@ -99,7 +113,7 @@ impl SavedRun {
 
     /// Writes the file, which appears whole or not at all. A run that has diverged replaces nothing.
     pub fn save(&self, path: &Path) -> Result<()> {
-        // A 16-bit weight has an f32 master, and an amax may be infinite.
+        // A 16-bit weight has an f32 master, and an amax of arithmetic 1 may be infinite.
         let floats = self
             .tensors
             .iter()
@@ -119,6 +133,7 @@ impl SavedRun {
         }
         let mut metadata = self.metadata.clone();
         metadata.insert("digest".into(), self.digest());
+        metadata.insert(ARITHMETIC_KEY.into(), self.arithmetic.to_string());
         file::save(path, &self.tensors, &metadata)
     }
 
@@ -139,13 +154,20 @@ impl SavedRun {
                 "the state has version {:?}, and this samebits reads version {VERSION}",
                 value("version")
             );
-            metadata.remove("digest");
+            let known = |number: &u32| (1..=ARITHMETIC).contains(number);
+            let arithmetic = Self::arithmetic_in(&metadata).filter(known).ok_or_else(|| {
+                Error::Malformed(format!(
+                    "the state has arithmetic {:?}, and this samebits knows 1 to {ARITHMETIC}",
+                    value(ARITHMETIC_KEY)
+                ))
+            })?;
+            metadata.retain(|key, _| key != "digest" && key != ARITHMETIC_KEY);
             let tensors = file
                 .entries
                 .keys()
                 .map(|name| Ok((name.clone(), file.tensor(name)?)))
                 .collect::<Result<_>>()?;
-            let run = Self { metadata, tensors };
+            let run = Self { metadata, tensors, arithmetic };
             ensure!(
                 run.digest() == value("digest"),
                 Malformed,

@@ -117,7 +117,7 @@ fn a_step_that_does_not_finish_fails_the_check_and_the_next_one_runs() {
         assert!(
             report["unfinished"] == "cuda, training" && report["tests"]["command"][0] == "true"
         );
-        assert!(report["version"] == 1);
+        assert!(report["version"] == 1 && report["arithmetic"] == samebits::ARITHMETIC);
         assert!(report["skipped"]["wgpu"].as_str().unwrap().contains("no adapter"));
     }
 }

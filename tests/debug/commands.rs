@@ -82,7 +82,16 @@ fn diff_names_where_two_runs_part() {
     std::fs::write(folder.path("unfit.yaml"), for_all(mixed)).unwrap();
     folder
         .run(&format!("{TRAIN} --recipe mxfp8 --debug-config unfit.yaml --log-dir a"))
-        .assert_refused(&["needs delayed scaling"]);
+        .assert_refused(&["needs delayed or current scaling"]);
+    folder
+        .run(&format!("{TRAIN} --recipe none --debug-config unfit.yaml --log-dir a"))
+        .assert_refused(&["unfit.yaml: ", "no layer that has run in FP8"]);
+    std::fs::write(folder.path("idle.yaml"), for_all(mixed).replace("[all]", "[fc1, fc3]"))
+        .unwrap();
+    folder
+        .run(&format!("{TRAIN} --debug-config idle.yaml --log-dir a --save unwritten"))
+        .assert_refused(&["idle.yaml: ", r#"the type "fc3" selects no layer"#]);
+    assert!(!folder.path("unwritten").exists() && !folder.path("a/earlier_logs").exists());
     assert_eq!(folder.run("diff a resumed").status, 0, "a refused run keeps the earlier logs");
     folder.run("diff a .").assert_refused(&["not a log folder"]);
     folder.run("diff a state").assert_refused(&["state", "expected a log folder"]);
@@ -168,6 +177,23 @@ fn logs_of_different_lengths_are_different() {
                         different: 0 of 2 values that both have, and 1 that one lacks\n";
         assert_eq!((ran.status, &ran.out[..]), (1, expected));
     }
+}
+
+#[test]
+fn diff_names_another_arithmetic_as_the_cause() {
+    let folder = Folder::new();
+    let lines = [0, 1].map(|step| (step, "fc", "max", json!(1)));
+    write_log(&folder, &lines, "");
+    std::fs::rename(folder.path("logs"), folder.path("old")).unwrap();
+    for (value, arithmetic, has_cause) in [(7, 2, true), (7, 1, false), (1, 2, false)] {
+        let line = json!({"step": 1, "layer": "fc", "tensor": "gradient", "stat": "max", "value": value, "arithmetic": arithmetic});
+        write_log(&folder, &lines[..1], &line.to_string());
+        let ran = folder.run("diff old logs");
+        assert_eq!(ran.status, i32::from(value != 1));
+        assert_eq!(ran.out.contains("the cause: arithmetic 1 against arithmetic 2"), has_cause);
+    }
+    assert_eq!(folder.run("report logs -o page.html").status, 0);
+    assert!(String::from_utf8(folder.read("page.html")).unwrap().contains("arithmetic 1 and 2."));
 }
 
 #[test]

@@ -108,6 +108,8 @@ fn a_mistake_is_named_with_its_line_and_the_nearest_name() {
             "layer_name_regex_pattern: '*fc'",
             "line 4: this is not a valid pattern",
         ),
+        ("freq: 1", "freq: 1\n      freq: 2", r#"line 13: "freq" is on line 12 too"#),
+        ("freq: 1", "freq: 5\n      start_end_list: [[1, 4]]", "`freq` divides none"),
         ("  layers:", "\tlayers:", "this is not valid YAML"),
     ] {
         assert_refused(&CONFIG.replace(right, wrong), expected);
@@ -118,6 +120,16 @@ fn a_mistake_is_named_with_its_line_and_the_nearest_name() {
         ("LogFp8TensorStats: {stats: [mse], tensors: [output]}", "output is never quantized"),
         ("FakeQuant: {gemms: [fprop], quant_format: E4M3}", r#"the nearest is "FP8E4M3""#),
         ("DisableFP8GEMM: {}", "needs `gemms`"),
+        ("DisableFP8GEMM: {gemms: []}", "this list is empty"),
+        ("LogTensorStats: {stats: []}", "this list is empty"),
+        ("LogTensorStats: {tensors_struct: [{tensor: weight, stats: []}]}", "this list is empty"),
+        ("LogTensorDigest: {tensors: []}", "this list is empty"),
+        ("LogTensorDigest: {gemms: [fprop], tensors: [gradient]}", "selects nothing"),
+        (
+            "FakeQuant: {gemms: [wgrad], tensors: [weight], quant_format: FP8E4M3}",
+            "selects nothing",
+        ),
+        ("PerTensorScaling: {gemms: [fprop], tensors: [gradient]}", "selects nothing"),
         (
             "FakeQuant: {gemms: [dgrad], quant_format: FP8E4M3}, PerTensorScaling: {gemms: [dgrad]}",
             "both change gradient in dgrad",

@@ -1,6 +1,8 @@
 //! What each feature changes in a `Linear`'s three products.
 
-use samebits::recipe::{DelayedScaling, Float8CurrentScaling, MXFP8BlockScaling};
+use samebits::recipe::{
+    DelayedScaling, Direction, Float8CurrentScaling, MXFP8BlockScaling, Recipe,
+};
 use samebits::{
     Block, Format, GemmOptions, Operand, ScaleRule, Scheme, dequantize, gemm, quantize,
 };
@@ -97,29 +99,59 @@ fn the_struct_forms_override_the_feature_and_the_first_entry_wins() {
     assert_eq!(under(feature, delayed()), expected);
 }
 
+/// The same after a step on far smaller values, so that delayed scaling clips inputs and gradients.
+fn stale_results(mut pass: Pass<'_>) -> [String; 3] {
+    let (mut layer, recipe) = (linear(&cpu(), "layer", 70, 33), DelayedScaling::default().into());
+    let small = |len| cpu().tensor(&vec![0.4375f32; len], &[len]).unwrap();
+    let (_, saved) = layer.forward(&small(70), &mut delayed()).unwrap();
+    layer.backward(&saved, &small(33)).unwrap();
+    Direction::ALL.iter().for_each(|&it| layer.state().update_scales(&recipe, it).unwrap());
+    layer.state().parameters()[0].1.set_gradient(None).unwrap();
+    let (y, saved) = layer.forward(&bell(&cpu(), 1, &[40, 70]), &mut pass).unwrap();
+    let dx = layer.backward(&saved, &bell(&cpu(), 2, &[40, 33])).unwrap();
+    let dw = layer.state().parameters()[0].1.gradient().unwrap().clone();
+    [y, dx, dw].map(|result| result.digest().unwrap())
+}
+
+#[test]
+fn a_changed_gradient_that_is_not_finite_stays_so() {
+    let dy = cpu().tensor(&[f32::INFINITY, 1.0], &[1, 2]).unwrap();
+    for feature in [
+        "FakeQuant: {gemms: [dgrad, wgrad], quant_format: FP8E4M3}",
+        "FakeQuant: {gemms: [dgrad, wgrad], tensors: [dgrad, wgrad], quant_format: FP8E5M2}",
+        "PerTensorScaling: {gemms: [dgrad, wgrad]}",
+    ] {
+        let pass = delayed().debug(&Logging::of(feature).session);
+        let [.., dx, dw] = six_tensors(&bell(&cpu(), 1, &[1, 3]), &dy, pass);
+        assert!(!doubles(&dx)[0].is_finite() && !doubles(&dw)[0].is_finite(), "{feature}");
+    }
+}
+
 #[test]
 fn per_tensor_scaling_gives_the_bits_of_current_scaling() {
     let (stale, current) =
-        (results(delayed()), results(Pass::fp8(Float8CurrentScaling::default())));
-    assert_eq!(under("PerTensorScaling: {gemms: [fprop, dgrad, wgrad]}", delayed()), current);
-    let [fprop, dgrad, wgrad] = under(
-        "PerTensorScaling: {gemms: [fprop, wgrad], tensors: [activation, weight]}",
-        delayed(),
-    );
+        (stale_results(delayed()), results(Pass::fp8(Float8CurrentScaling::default())));
+    let fixed = |features| stale_results(delayed().debug(&Logging::of(features).session));
+    let everywhere = "PerTensorScaling: {gemms: [fprop, dgrad, wgrad]}";
+    assert_eq!(fixed(everywhere), current);
+    assert_eq!(under(everywhere, Pass::fp8(Recipe::default())), current);
+    let [fprop, dgrad, wgrad] =
+        fixed("PerTensorScaling: {gemms: [fprop, wgrad], tensors: [activation, weight]}");
     assert_eq!([&fprop, &dgrad], [&current[0], &stale[1]]);
     assert!(wgrad != stale[2] && wgrad != current[2]);
 
     let logs = Logging::of("PerTensorScaling: {gemms: [fprop]}");
     assert_eq!(results(Pass::default().debug(&logs.session)), results(Pass::default()));
-    assert!(logs.messages().contains("WARNING - layer: PerTensorScaling is skipped"));
+    let error = logs.session.step().unwrap_err().to_string();
+    assert!(error.contains("no layer that has run in FP8, as PerTensorScaling needs"), "{error}");
+    results(delayed().debug(&logs.session));
+    logs.session.step().unwrap();
     let mut pass = Pass::fp8(MXFP8BlockScaling::default()).debug(&logs.session);
     let error =
         linear(&cpu(), "fc", 4, 4).forward(&bell(&cpu(), 1, &[4, 4]), &mut pass).unwrap_err();
-    assert!(
-        error
-            .to_string()
-            .contains("fc: PerTensorScaling needs delayed scaling, and the recipe is mxfp8")
-    );
+    assert!(error.to_string().contains(
+        "fc: PerTensorScaling needs delayed or current scaling, and the recipe is mxfp8"
+    ));
 }
 
 #[test]
@@ -150,11 +182,15 @@ fn fake_quantization_rounds_a_named_result_and_takes_every_listed_product_out_of
 fn fp8_statistics_show_the_effect_of_a_fix() {
     let scales = |fix: &str| {
         let logs = Logging::of(&format!("LogFp8TensorStats: {{stats: [scale_inv_max]}}, {fix}"));
-        tensors(delayed().debug(&logs.session));
+        stale_results(delayed().debug(&logs.session));
         logs.session.step().unwrap();
         logs.listed(&["tensor", "value"])
     };
-    assert_eq!(scales("DisableFP8GEMM: {gemms: [dgrad, wgrad]}"), ["activation 1.0", "weight 1.0"]);
-    let fixed = scales("PerTensorScaling: {gemms: [fprop], tensors: [weight]}");
-    assert!(fixed[0] == "activation 1.0" && fixed[1].starts_with("weight 0.000"), "{fixed:?}");
+    let (stale, kept) =
+        ("activation 0.0009765625", scales("DisableFP8GEMM: {gemms: [dgrad, wgrad]}"));
+    assert!(kept.len() == 2 && kept[0] == stale, "{kept:?}");
+    let fixed = scales("PerTensorScaling: {gemms: [fprop], tensors: [activation]}");
+    let amax = doubles(&bell(&cpu(), 1, &[40, 70])).iter().fold(0.0, |amax, x| x.abs().max(amax));
+    let scale: f64 = fixed[0].strip_prefix("activation ").unwrap().parse().unwrap();
+    assert!((scale * 448.0 / amax - 1.0).abs() < 1e-6 && fixed[1] == kept[1], "{fixed:?}");
 }

@@ -112,12 +112,9 @@ fn layers_are_selected_by_pattern_or_by_part_of_their_name() {
         for module in [0, 2, 3] {
             run(module, None, pass(true).debug(&logs.session));
         }
-        logs.session.step().unwrap();
-        assert_eq!(
-            logs.messages().contains("WARNING - the section \"s\" (line 1) matches no layer"),
-            logs.lines().is_empty()
-        );
-        logs.listed(&["layer"]).join(" ")
+        logs.session
+            .step()
+            .map_or_else(|error| error.to_string(), |()| logs.listed(&["layer"]).join(" "))
     };
     assert_eq!(
         selected("layer_types: [all]"),
@@ -130,6 +127,60 @@ fn layers_are_selected_by_pattern_or_by_part_of_their_name() {
     );
     assert_eq!(selected("layer_numbers: [1, 3-9]"), "Layer_1 Layer_3.linear_qkv Layer_3.proj");
     assert_eq!(selected("layer_numbers: 2, layer_types: [fc1, proj]"), "Layer_2.fc1");
-    assert_eq!(selected("exact_layer_names: [Layer_1, Layer_2]"), "Layer_1");
-    assert_eq!(selected("layer_types: [decoder]"), "");
+    assert_eq!(selected("exact_layer_names: [Layer_1, Layer_3.qkv]"), "Layer_1 Layer_3.linear_qkv");
+    for (layers, idle) in [
+        ("exact_layer_names: [Layer_1, Layer_2]", r#"the name "Layer_2""#),
+        ("layer_types: [decoder]", r#"the type "decoder""#),
+        ("layer_types: [fc1, porj]", r#"the type "porj""#),
+        ("layer_types: []", "`layers`"),
+        ("layer_numbers: [1, 4-9]", "the range 4-9"),
+        ("layer_numbers: [1], layer_types: [fc1]", "`layers`"),
+        ("layer_name_regex_pattern: ^fc", r#"the pattern "^fc""#),
+    ] {
+        let (error, cause) =
+            (selected(layers), format!(r#""s" (line 1), {idle} selects no layer"#));
+        assert!(error.contains(&cause) && error.contains("Layer_2.fc1"), "{error}");
+    }
+}
+
+#[test]
+fn both_of_transformer_engines_names_for_the_qkv_product_match() {
+    for name in ["m.layernorm_linear_qkv", "m.layernorm_qkv"] {
+        for layers in [
+            "layer_types: [layernorm_qkv]",
+            "layer_types: [layernorm_linear_qkv]",
+            "exact_layer_names: [m.layernorm_qkv]",
+            "exact_layer_names: [m.layernorm_linear_qkv]",
+            r"layer_name_regex_pattern: 'm\.(layernorm_qkv|fc1)$'",
+            "layer_name_regex_pattern: '^(?!.*proj)'",
+        ] {
+            assert_eq!(logged_of([name, "m.proj"], layers), [name], "{layers}");
+        }
+        for excluded in ["layernorm_qkv", "layernorm_linear_qkv"] {
+            let layers = format!("layer_name_regex_pattern: '^(?!.*{excluded})'");
+            assert_eq!(logged_of([name, "m.proj"], &layers), ["m.proj"]);
+        }
+    }
+}
+
+fn logged_of(names: [&str; 2], layers: &str) -> Vec<String> {
+    let config = for_all("LogTensorDigest: {tensors: [weight]}");
+    let logs = Logging::start(config.replace("layer_types: [all]", layers)).unwrap();
+    names.iter().for_each(|name| drop(run(0, Some(name), pass(true).debug(&logs.session))));
+    logs.session.step().unwrap();
+    logs.listed(&["layer"])
+}
+
+#[test]
+fn a_config_like_bionemos_logs_every_product_and_its_three_results() {
+    let config = for_all("LogTensorStats: {stats: [max], tensors: [dgrad, wgrad, fprop]}");
+    let logs = Logging::start(config.replace("[all]", "[layernorm_qkv, proj, fc1, fc2]")).unwrap();
+    run(4, Some("m"), pass(true).debug(&logs.session));
+    logs.session.step().unwrap();
+    let results = |layer| ["dgrad", "output", "wgrad"].map(|tensor| format!("{layer} {tensor}"));
+    let mut expected: Vec<_> = MODULES[4].iter().flat_map(results).collect();
+    let mut found = logs.listed(&["layer", "tensor"]);
+    expected.sort();
+    found.sort();
+    assert_eq!(found, expected);
 }

@@ -114,3 +114,42 @@ fn a_layer_in_two_sections_is_an_error() {
         "{error}"
     );
 }
+
+#[test]
+fn a_section_needs_a_layer_on_only_one_rank() {
+    let stages = |types: &str| {
+        ["first", "second"].map(|name| {
+            let logs =
+                Logging::start(for_all("LogTensorDigest: {}").replace("[all]", types)).unwrap();
+            forward(&logs.session, name).unwrap();
+            logs
+        })
+    };
+    let partials = |ranks: &[Logging; 2]| ranks.each_ref().map(|it| it.session.partial().unwrap());
+    for (types, is_right) in
+        [("[second]", true), ("[first, second]", true), ("[first, third]", false)]
+    {
+        let ranks = stages(types);
+        let gathered = partials(&ranks);
+        for rank in &ranks {
+            assert_eq!(rank.session.step_merged(&gathered).is_ok(), is_right, "{types}");
+        }
+    }
+    let ranks = stages("[second]");
+    ranks[0].session.count_layers_of(&partials(&ranks)).unwrap();
+    ranks[0].session.step().unwrap();
+    assert!(ranks[0].lines().is_empty());
+}
+
+#[test]
+fn a_loop_may_step_at_its_top_and_a_model_without_layers_is_an_error() {
+    let logs = logging_min("");
+    logs.session.step().unwrap();
+    for _ in 0..2 {
+        assert!(
+            logs.session.step().unwrap_err().to_string().contains("no layer of samebits has run")
+        );
+    }
+    forward(&logs.session, "layer").and_then(|()| logs.session.step()).unwrap();
+    assert_eq!(logs.listed(&["step", "arithmetic"]), ["3 2"]);
+}

@@ -91,7 +91,10 @@ fn a_state_loads_whole_or_not_at_all() {
     let device = cpu();
     let (mut trained, mut fresh) = (linear(&device, 4, 3), linear(&device, 4, 3));
     let (y, saved) = trained
-        .forward(&device.tensor(&[2f32; 4], &[4]).unwrap(), &mut Pass::fp8(Recipe::default()))
+        .forward(
+            &device.tensor(&[2f32; 4], &[4]).unwrap(),
+            &mut Pass::fp8(DelayedScaling::default()),
+        )
         .unwrap();
     trained.backward(&saved, &y).unwrap();
     AdamW::default().step(trained.state()).unwrap();

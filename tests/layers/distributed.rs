@@ -5,11 +5,11 @@ use samebits::recipe::{DelayedScaling, Direction, Recipe, combine_amax};
 use samebits::{DType, convert};
 
 use crate::common::{cpu, every_backend};
-use crate::{bell, digests, doubles, error, every_recipe, with};
+use crate::{bell, digests, doubles, error, every_recipe, update, with};
 
 #[test]
 fn reduced_amaxes_give_the_scales_of_the_whole_batch() {
-    let (device, recipe) = (cpu(), Recipe::default());
+    let (device, recipe) = (cpu(), Recipe::from(DelayedScaling::default()));
     let mut whole =
         LayerNormMLP::new(&device, 8, 20, &LayerOptions::default(), &mut Generator::new(1))
             .unwrap();
@@ -100,7 +100,7 @@ fn sharded_master_weights_give_the_unsharded_bits_on_every_backend() {
                         .forward(&x, &mut Pass::fp8(recipe.clone()).is_first_microbatch(is_first))
                         .unwrap();
                     let dx = layer.backward(&saved, &y).unwrap();
-                    layer.state().update_scales(&recipe, Direction::Forward).unwrap();
+                    update(layer, &recipe);
                     (
                         y.digest().unwrap(),
                         dx.digest().unwrap(),

@@ -18,7 +18,7 @@ use samebits::conformance::data::{Data, floats};
 use samebits::file::HostTensor;
 use samebits::nn::{Generator, LayerOptions, Linear, State};
 use samebits::recipe::{
-    DelayedScaling, Float8BlockScaling, Float8CurrentScaling, MXFP8BlockScaling, Recipe,
+    DelayedScaling, Direction, Float8BlockScaling, Float8CurrentScaling, MXFP8BlockScaling, Recipe,
 };
 use samebits::{DType, Device, Tensor};
 use samebits_core::Random;
@@ -48,6 +48,12 @@ fn every_recipe() -> [Recipe; 4] {
 
 fn linear(device: &Device, inputs: usize, outputs: usize) -> Linear {
     Linear::new(device, inputs, outputs, &LayerOptions::default(), &mut Generator::new(7)).unwrap()
+}
+
+fn update(layer: &mut Linear, recipe: &Recipe) {
+    for &direction in Direction::ALL {
+        layer.state().update_scales(recipe, direction).unwrap();
+    }
 }
 
 fn digests(state: State<'_>) -> BTreeMap<String, String> {

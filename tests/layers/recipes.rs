@@ -6,8 +6,8 @@ use samebits::{
     Accumulate, Block, DType, Format, GemmOptions, ScaleRule, Scheme, Tensor, gemm, quantize,
 };
 
-use crate::common::{NearestCode, block_of, cpu, fp8_value};
-use crate::{bell, doubles, error, every_recipe, gradient_of, linear, with};
+use crate::common::{NearestCode, block_of, cpu, every_backend, fp8_value};
+use crate::{bell, doubles, error, every_recipe, gradient_of, linear, update, with};
 
 const ROWS: usize = 150;
 const INPUTS: usize = 140;
@@ -145,6 +145,50 @@ fn current_scaling() {
 }
 
 #[test]
+fn the_default_is_current_scaling() {
+    assert_quantizes(Recipe::default(), hybrid([TENSOR; 3]), None);
+}
+
+#[test]
+fn delayed_scaling_without_a_history() {
+    assert_quantizes(DelayedScaling::default(), hybrid([TENSOR; 3]), None);
+}
+
+#[test]
+fn a_gradient_that_is_not_finite_stays_so_on_every_backend() {
+    let recipes = every_recipe().into_iter().flat_map(|recipe| {
+        [Accumulate::F32, Accumulate::Hopper].map(|it| recipe.clone().with_accumulate(it))
+    });
+    for recipe in recipes {
+        for (device, bad) in every_backend()
+            .iter()
+            .flat_map(|it| [f32::INFINITY, f32::NEG_INFINITY, f32::NAN].map(|bad| (it, bad)))
+        {
+            let (mut layer, x) = (linear(device, 4, 3), bell(device, 1, DType::F32, &[2, 4]));
+            let dy = device.tensor(&[1.0, bad, 2.0, 3.0, 4.0, 5.0], &[2, 3]).unwrap();
+            // The second pass has a history.
+            for _ in 0..2 {
+                layer.state().parameters()[0].1.set_gradient(None).unwrap();
+                let [_, dx, dw] = run(&mut layer, &x, &dy, Pass::fp8(recipe.clone()));
+                let [dx, dw] = [dx, dw].map(|tensor| doubles(&tensor));
+                // All that has the element as a factor: a row of each.
+                assert!(
+                    dx[..4].iter().chain(&dw[4..8]).all(|value| !value.is_finite()),
+                    "{bad} under {recipe:?} on {device:?}"
+                );
+                run(
+                    &mut layer,
+                    &x,
+                    &bell(device, 2, DType::F32, &[2, 3]),
+                    Pass::fp8(recipe.clone()),
+                );
+                update(&mut layer, &recipe);
+            }
+        }
+    }
+}
+
+#[test]
 fn mxfp8() {
     assert_quantizes(MXFP8BlockScaling::default(), [MX; 3], None);
     let recipe = with(|recipe: &mut MXFP8BlockScaling| {
@@ -222,6 +266,7 @@ fn a_later_microbatch_reuses_the_quantized_weight() {
             |layer: &mut Linear, pass| run(layer, &x, &dy, pass).map(|tensor| doubles(&tensor));
         let microbatch = |is_first| Pass::fp8(recipe.clone()).is_first_microbatch(is_first);
         let [y, dx, dw] = step(&mut layer, microbatch(true));
+        update(&mut layer, &recipe);
         layer.state().parameters()[0]
             .1
             .set_value(bell(x.device(), 9, DType::F32, &[OUTPUTS, INPUTS]))

@@ -1,5 +1,6 @@
 //! `samebits train`, as users run it.
 
+use samebits::train::SavedRun;
 use serde_json::Value;
 
 use crate::SMALL;
@@ -80,6 +81,30 @@ fn a_state_of_version_1_still_goes_on_to_its_digest() {
 }
 
 #[test]
+fn a_state_records_its_arithmetic_and_diff_names_another_as_the_cause() {
+    let folder = Folder::new();
+    std::fs::write(folder.path("old"), include_bytes!("../fixtures/state-v1.safetensors")).unwrap();
+    let kept = last(train(&folder, "--resume old --steps 3 --save same"));
+    assert!(kept["digest"].as_str().unwrap().starts_with("a7f733f3389f7ccf"), "{kept}");
+    last(train(&folder, "--resume old --steps 4 --save new"));
+    let arithmetic = |name| SavedRun::load(&folder.path(name)).unwrap().arithmetic();
+    assert_eq!([arithmetic("old"), arithmetic("new")], [1, 2]);
+    let cause = "the cause: arithmetic 1 against arithmetic 2";
+    for (pair, status, has_cause) in
+        [("old new", 1, true), ("same new", 1, false), ("old same", 0, false)]
+    {
+        let ran = folder.run(&format!("diff {pair}"));
+        assert_eq!((ran.status, ran.out.contains(cause)), (status, has_cause), "{}", ran.out);
+    }
+
+    let (mut bytes, key) = (folder.read("new"), br#""arithmetic":"2"#);
+    let at = bytes.windows(key.len()).position(|found| found == key).unwrap();
+    bytes[at + key.len() - 1] = b'3';
+    std::fs::write(folder.path("later"), bytes).unwrap();
+    train(&folder, "--resume later").assert_refused(&["later: ", "has arithmetic \"3\""]);
+}
+
+#[test]
 fn any_bytes_are_a_text_and_too_few_are_an_error() {
     let folder = Folder::new();
     let utf16: Vec<u8> =
@@ -154,7 +179,7 @@ fn a_damaged_or_mismatched_state_is_refused_by_name() {
     }
     std::fs::write(folder.path("other"), [b'x'; 500]).unwrap();
     for (flags, cause) in [
-        ("--recipe mxfp8", "--recipe delayed, not mxfp8"),
+        ("--recipe mxfp8", "--recipe current, not mxfp8"),
         ("--hidden 30", "--hidden 24, not 30"),
         ("--text other", "not trained on other"),
         ("--steps 2", "at step 3 already"),

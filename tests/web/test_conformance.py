@@ -101,6 +101,7 @@ def test_without_webgpu_it_says_so_and_runs_on_the_cpu(visit, native, only):
     report = report_of(page)
     assert (report["backends"][0]["name"], report["filter"]) == ("cpu", only)
     assert re.fullmatch(r"\d+\.\d+\.\d+", report["samebits"])
+    assert report["arithmetic"] == 2
     assert_has_native_digests(page, native)
 
 

@@ -181,7 +181,7 @@ fn print_json(reports: &[(Device, Vec<Timing>)]) -> Result<()> {
         json!({ "name": info.name, "device": info.description, "software_adapter": info.software_adapter, "kernels": kernels })
     });
     terminal::print_json(
-        &json!({ "threads": rayon::current_num_threads(), "backends": backends.collect::<Vec<_>>() }),
+        &json!({ "arithmetic": crate::ARITHMETIC, "threads": rayon::current_num_threads(), "backends": backends.collect::<Vec<_>>() }),
     )
 }
 

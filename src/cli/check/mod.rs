@@ -118,6 +118,7 @@ pub(super) fn run(options: &Options) -> Result<Status> {
 
     report["version"] = json!(REPORT_VERSION);
     report["samebits"] = json!(env!("CARGO_PKG_VERSION"));
+    report["arithmetic"] = json!(crate::ARITHMETIC);
     report["threads"] = json!(rayon::current_num_threads());
     report["identical"] = json!(true);
     report["complete"] = json!(false);

@@ -66,6 +66,11 @@ pub(super) fn run(paths: [&Path; 2]) -> Result<Status> {
     if let Some(pair @ Pair { key, ours, theirs: Some(theirs), .. }) = &first {
         terminal::print(format!("the runs part at {}", place(pair)))?;
         terminal::print(format!("{}: {ours} against {theirs}", key.stat))?;
+        // A resumed run may have had another number for a while.
+        let [ours, theirs] = [&a, &b].map(|logs| &logs[&pair.rank].arithmetic);
+        let mut numbers =
+            ours.range(..=pair.step).filter_map(|(step, &a)| Some([a, *theirs.get(step)?]));
+        numbers.rfind(|[a, b]| a != b).map_or(Ok(()), super::print_cause)?;
     }
     let mut unmatched = 0;
     for (path, ours, theirs) in [(left, &a, &b), (right, &b, &a)] {

@@ -14,6 +14,7 @@ use super::{Status, terminal};
 use crate::checkpoint::{Distance, is_model_folder};
 use crate::conformance::{Difference, Elements};
 use crate::file::TensorFile;
+use crate::train::SavedRun;
 
 #[derive(Args)]
 pub(super) struct Options {
@@ -25,6 +26,16 @@ pub(super) struct Options {
 
 fn with_errors(finding: impl Display, distance: Option<Distance>) -> String {
     distance.map_or_else(|| finding.to_string(), |distance| format!("{finding}; {distance}"))
+}
+
+/// Names the cause of a difference, if that is the runs' numbers.
+fn print_cause([a, b]: [u32; 2]) -> Result<()> {
+    if a == b {
+        return Ok(());
+    }
+    terminal::print(format!(
+        "the cause: arithmetic {a} against arithmetic {b}; only runs under one number have the same bits"
+    ))
 }
 
 fn verdict(different: usize, all: usize) -> String {
@@ -62,6 +73,11 @@ pub(super) fn run(options: &Options) -> Result<Status> {
         findings.extend(finding.map(|finding| format!("{name}: {finding}")));
     }
     findings.iter().try_for_each(terminal::print)?;
+    if let [Some(a), Some(b)] = [&a, &b].map(|file| SavedRun::arithmetic_in(&file.metadata))
+        && !findings.is_empty()
+    {
+        print_cause([a, b])?;
+    }
     terminal::print(verdict(findings.len(), names.len()))?;
     Ok(Status::of_comparison(findings.is_empty()))
 }

@@ -4,6 +4,7 @@ mod chart;
 mod page;
 mod ranking;
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use clap::Args;
@@ -51,6 +52,9 @@ pub(super) fn run(options: &Options) -> Result<Status> {
         .unwrap_or_default()
         .to_string_lossy()
         .into_owned();
-    file::replace(output, FileKind::Page, [page::render(&title, all.collect()).as_bytes()])?;
+    let numbers = BTreeSet::from_iter(logs.values().flat_map(|log| log.arithmetic.values()));
+    let arithmetic = Vec::from_iter(numbers.iter().map(ToString::to_string)).join(" and ");
+    let page = page::render(&title, &arithmetic, all.collect());
+    file::replace(output, FileKind::Page, [page.as_bytes()])?;
     terminal::print(output.display()).map(|()| Status::Done)
 }

@@ -88,7 +88,7 @@ fn layer_table(plotted: &[&Plotted], steps: [u64; 2]) -> String {
     )
 }
 
-pub(super) fn render(title: &str, all: Vec<Plotted>) -> String {
+pub(super) fn render(title: &str, arithmetic: &str, all: Vec<Plotted>) -> String {
     let (costs, title) = (ranking::by_layer(&all), escaped(title));
     let layers =
         distinct(costs.iter().map(|cost| cost.layer).chain(all.iter().map(|(key, _)| &key.layer)));
@@ -111,7 +111,7 @@ pub(super) fn render(title: &str, all: Vec<Plotted>) -> String {
             + "<p>This log has only digests, which <code>samebits diff</code> compares.</p></html>\n";
     }
     page += &format!(
-        "<p class=note>Steps {first} to {last}. Each chart has its own scale, with its last value and its range below it. A red bar is an infinity or a NaN.</p>\n"
+        "<p class=note>Steps {first} to {last}, under arithmetic {arithmetic}. Each chart has its own scale, with its last value and its range below it. A red bar is an infinity or a NaN.</p>\n"
     );
     if let [(step, key), ..] = broken(&all)[..] {
         page += &format!(

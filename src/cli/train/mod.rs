@@ -143,6 +143,7 @@ fn start_debugging(options: &Options, trainer: &mut Trainer) -> Result<()> {
     let rehearsal = Session::rehearsal(config)?;
     trainer.debug(rehearsal.clone());
     trainer.sample(1)?;
+    rehearsal.step().map_err(|error| error.in_file(config))?;
     trainer.debug(rehearsal.with_logs(
         &SessionOptions {
             config_file: config.clone(),

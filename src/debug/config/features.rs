@@ -112,6 +112,7 @@ fn add_logs(feature: Feature, name: &Node, body: &Node, section: &mut Section) -
         level.get("stats").map(|list| stats(list, Subject::Output)).transpose()?;
         schedule(|key| level.get(key)).map(drop)
     })?;
+    let earlier = section.logs.len();
     for (&gemm, &subject) in
         Gemm::ALL.iter().flat_map(|gemm| subjects.iter().map(move |subject| (gemm, subject)))
     {
@@ -125,9 +126,23 @@ fn add_logs(feature: Feature, name: &Node, body: &Node, section: &mut Section) -
                 subject,
             )?,
         };
-        section.logs.push((subject, schedule(|key| levels.get(key))?, stats));
+        let schedule = schedule(|key| levels.get(key))?;
+        if !schedule.is_ever_due() {
+            return Err(name.error(format!("`freq` divides none of the steps of {feature}")));
+        }
+        section.logs.push((subject, schedule, stats));
     }
-    Ok(())
+    ensure_selected(feature, name, section.logs.len() - earlier)
+}
+
+fn ensure_selected(feature: Feature, name: &Node, count: usize) -> Result<()> {
+    match count {
+        0 => {
+            Err(name
+                .error(format!("{feature} selects nothing: its gemms have none of its tensors")))
+        }
+        _ => Ok(()),
+    }
 }
 
 fn fake_scheme(node: &Node) -> Result<Scheme> {
@@ -156,6 +171,7 @@ fn gemms(feature: Feature, name: &Node, body: &Node) -> Result<Vec<Gemm>> {
 fn add_changes(feature: Feature, name: &Node, body: &Node, section: &mut Section) -> Result<()> {
     let (gemms, is_fake) = (gemms(feature, name, body)?, feature == Feature::FakeQuant);
     section.disabled.extend(gemms.iter().filter(|_| is_fake));
+    let earlier = section.changes.len();
     for (gemm, subject) in
         gemms.into_iter().flat_map(|gemm| gemm.subjects().map(|subject| (gemm, subject)))
     {
@@ -178,7 +194,7 @@ fn add_changes(feature: Feature, name: &Node, body: &Node, section: &mut Section
         };
         section.changes.push((gemm, subject, change));
     }
-    Ok(())
+    ensure_selected(feature, name, section.changes.len() - earlier)
 }
 
 /// `features` is not empty.

@@ -5,6 +5,7 @@ mod layers;
 mod selection;
 mod yaml;
 
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::ops::RangeInclusive;
 use std::path::Path;
@@ -17,6 +18,8 @@ use super::names::{Gemm, Stat, Subject};
 use crate::Scheme;
 
 const MAX_BYTES: u64 = 1 << 20;
+/// The names of layers that an error gives.
+const EXAMPLES: usize = 6;
 /// The sections share this memory for their compiled patterns.
 const PATTERN_BYTES: usize = 64 << 20;
 
@@ -31,6 +34,11 @@ impl Schedule {
     pub fn is_due(&self, iteration: u64) -> bool {
         iteration.is_multiple_of(self.frequency)
             && self.ranges.iter().any(|range| range.contains(&iteration))
+    }
+
+    fn is_ever_due(&self) -> bool {
+        let last_due = |range: &RangeInclusive<u64>| range.end() - range.end() % self.frequency;
+        self.ranges.iter().any(|range| range.contains(&last_due(range)))
     }
 }
 
@@ -57,6 +65,38 @@ impl Section {
         self.layers.contain(layer).map_err(|error| {
             yaml::at_line(self.line, format!("the pattern cannot be matched: {error}"))
         })
+    }
+
+    /// Whether it changes how layers are scaled, which means nothing without FP8.
+    pub fn changes_scaling(&self) -> bool {
+        self.changes.iter().any(|change| change.2 == Change::PerTensorScaling)
+    }
+
+    /// Fails unless it, and each entry of its lists, acts on one of these layers. Each comes with whether
+    /// it has run in FP8.
+    pub fn ensure_acts_on(&self, layers: &BTreeMap<String, bool>) -> Result<()> {
+        let mut selected = Vec::new();
+        for layer in layers.keys() {
+            selected.extend(self.matches(layer)?.then_some(layer.as_str()));
+        }
+        let Self { name, line, .. } = self;
+        if let Some(entry) = self.layers.idle_entry(&selected) {
+            let examples = Vec::from_iter(layers.keys().take(EXAMPLES));
+            let known = match examples.len() {
+                0 => "no layer of samebits has run".into(),
+                _ => format!("layers that have run have names such as {examples:?}"),
+            };
+            return Err(Error::Option(format!(
+                "in the section {name:?} (line {line}), {entry} selects no layer; {known}"
+            )));
+        }
+        selected.retain(|layer| layers[*layer]);
+        match self.layers.idle_entry(&selected).filter(|_| self.changes_scaling()) {
+            Some(entry) => Err(Error::Option(format!(
+                "in the section {name:?} (line {line}), {entry} selects no layer that has run in FP8, as PerTensorScaling needs"
+            ))),
+            None => Ok(()),
+        }
     }
 }
 

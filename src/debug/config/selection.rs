@@ -5,6 +5,11 @@ use samebits_core::Result;
 use super::yaml::Node;
 use crate::debug::{Gemm, Subject};
 
+/// An empty one would select nothing, or pass for a missing one, which means everything.
+const LISTS: [&str; 5] = ["tensors", "tensors_struct", "gemms", "gemms_struct", "stats"];
+/// Like the other two products, this one may stand for its result.
+const OUTPUT_BY_GEMM: &str = "fprop";
+
 /// The mappings that apply to one tensor of one product, the most specific first.
 pub(super) struct Levels<'a>(Vec<&'a Node>);
 
@@ -33,8 +38,7 @@ pub(super) fn validate(
     let level = |node: &Node, keys: &[&str]| {
         node.ensure_keys(&[keys, own].concat())?;
         for (key, value) in node.entries()? {
-            // It would otherwise pass for a missing list, which means everything.
-            if value.is_null() && ["tensors", "tensors_struct"].contains(&key.text()?) {
+            if value.items().is_empty() && LISTS.contains(&key.text()?) {
                 return Err(key.error("this list is empty"));
             }
         }
@@ -46,7 +50,10 @@ pub(super) fn validate(
             .chain(list(node, "gemms"))
             .try_for_each(|name| name.choice("gemm", Gemm::ALL).map(drop))?;
         for name in list(node, "tensor").iter().chain(list(node, "tensors")) {
-            let subject = name.choice("tensor", Subject::ALL)?;
+            let subject = match name.text()? {
+                OUTPUT_BY_GEMM => &Subject::Output,
+                _ => name.choice("tensor", Subject::ALL)?,
+            };
             if !tensors.contains(subject) {
                 return Err(name.error(format!("{subject} is never quantized; this feature takes activation, weight and gradient")));
             }
@@ -65,8 +72,9 @@ pub(super) fn validate(
 fn selects(levels: &mut Levels<'_>, kind: &str, name: &str) -> bool {
     let (plain, structured) = (format!("{kind}s"), format!("{kind}s_struct"));
     let Some(level) = levels.with_any(&[&plain, &structured]) else { return true };
+    let is_name = |found: &str| found == name || (found, name) == (OUTPUT_BY_GEMM, "output");
     let has_name =
-        |node: &Node, key: &str| list(node, key).iter().any(|found| found.text() == Ok(name));
+        |node: &Node, key: &str| list(node, key).iter().any(|it| it.text().is_ok_and(is_name));
     let entry = list(level, &structured).iter().find(|entry| has_name(entry, kind));
     levels.0.splice(..0, entry);
     entry.is_some() || has_name(level, &plain)

@@ -85,13 +85,8 @@ fn entries(children: &[Node]) -> Result<Vec<(Node, Node)>> {
                 .try_for_each(|source| source.entries().map(|entries| merged.extend(entries)))?;
         } else if let Some(&place) = places.get(key.text()?) {
             let (earlier, _): &(Node, Node) = &entries[place];
-            log::warn!(
-                "line {}: {:?} replaces the one on line {}",
-                key.line,
-                key.text()?,
-                earlier.line
-            );
-            entries[place] = (key.clone(), value.clone());
+            let (name, line) = (key.text()?, earlier.line);
+            return Err(key.error(format!("{name:?} is on line {line} too; only one could apply")));
         } else {
             places.insert(key.text()?, entries.len());
             entries.push((key.clone(), value.clone()));

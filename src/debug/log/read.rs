@@ -17,6 +17,8 @@ pub struct Log {
     pub keys: Vec<Key>,
     /// Each step's values in the order in which they were taken, with the index of each one's key.
     pub steps: BTreeMap<u64, Vec<(usize, Logged)>>,
+    /// The [`ARITHMETIC`](crate::ARITHMETIC) of each step.
+    pub arithmetic: BTreeMap<u64, u32>,
 }
 
 fn entry(line: &Value) -> Option<Entry> {
@@ -41,6 +43,7 @@ fn read_file(path: &Path) -> Result<Log> {
         );
         if let Some(step) = parsed[RESUMED_AT].as_u64() {
             log.steps.split_off(&step);
+            log.arithmetic.split_off(&step);
             continue;
         }
         let Some(Entry { step, key, value }) = entry(&parsed) else {
@@ -51,6 +54,8 @@ fn read_file(path: &Path) -> Result<Log> {
             log.keys.push(key.clone());
             log.keys.len() - 1
         });
+        let arithmetic = parsed["arithmetic"].as_u64().and_then(|number| number.try_into().ok());
+        log.arithmetic.insert(step, arithmetic.unwrap_or(1));
         log.steps.entry(step).or_default().push((*place, value));
     }
     if let [first, ..] = unreadable[..] {

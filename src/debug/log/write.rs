@@ -4,10 +4,12 @@ use std::fs::{DirEntry, File, TryLockError};
 use std::io::{Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
+use samebits_core::host::process_id;
 use samebits_core::{Error, Result};
 use serde_json::json;
 
 use super::{Entry, FOLDER, Key, RESUMED_AT, VERSION};
+use crate::ARITHMETIC;
 
 /// It has a numbered log folder for each earlier run.
 const EARLIER: &str = "earlier_logs";
@@ -70,7 +72,23 @@ pub(in crate::debug) struct Writer {
     messages: LogFile,
     statistics: LogFile,
     json: LogFile,
-    _lock: LogFile,
+    _lock: Lock,
+}
+
+/// The right to one rank's logs.
+#[derive(Debug)]
+struct Lock {
+    log: LogFile,
+    process: u32,
+}
+
+/// A forked child shares the lock. So closing the file would not free it, and the child must not.
+impl Drop for Lock {
+    fn drop(&mut self) {
+        if self.process == process_id() {
+            let _ = self.log.file.unlock();
+        }
+    }
 }
 
 fn now() -> impl std::fmt::Display {
@@ -81,14 +99,16 @@ impl Writer {
     /// With `resumed_at`, it adds to the logs, and marks what they have from that step on as abandoned.
     /// Without, or if they are known to be those of another `run`, it moves them aside.
     pub fn open(folder: &Path, rank: usize, resumed_at: Option<u64>, run: &str) -> Result<Self> {
-        let mut lock = LogFile::open(folder.join(FOLDER).join(format!(".rank-{rank}.lock")))?;
+        let log = LogFile::open(folder.join(FOLDER).join(format!(".rank-{rank}.lock")))?;
         // A file system without locks is no reason to refuse.
-        if let Err(TryLockError::WouldBlock) = lock.file.try_lock() {
+        if let Err(TryLockError::WouldBlock) = log.file.try_lock() {
             return Err(Error::Io(format!(
                 "another debug session is writing rank {rank}'s logs here; end it first"
             ))
             .in_file(folder));
         }
+        let mut held = Lock { log, process: process_id() };
+        let lock = &mut held.log;
         let text = |kind| Path::new(kind).join(format!("nvdlfw_inspect_globalrank-{rank}.log"));
         let names = [
             text("nvdlfw_inspect_logs"),
@@ -115,7 +135,7 @@ impl Writer {
             file.end_line().map(|()| file)
         });
         let mut writer =
-            Self { messages: messages?, statistics: statistics?, json: json?, _lock: lock };
+            Self { messages: messages?, statistics: statistics?, json: json?, _lock: held };
         if let Some(step) = resumed_at {
             writer.json.add(&format!("{}\n", json!({ RESUMED_AT: step, "version": VERSION })))?;
         }
@@ -139,7 +159,7 @@ impl Writer {
             let [layer, tensor, stat, value] =
                 [json!(layer), json!(tensor), json!(stat), value.to_json()];
             lines += &format!(
-                r#"{{"step":{step},"layer":{layer},"tensor":{tensor},"stat":{stat},"value":{value},"version":{VERSION}}}"#
+                r#"{{"step":{step},"layer":{layer},"tensor":{tensor},"stat":{stat},"value":{value},"version":{VERSION},"arithmetic":{ARITHMETIC}}}"#
             );
             lines.push('\n');
         }
