@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import contextvars
 import json
 import math
 import os
@@ -58,7 +59,8 @@ def watch() -> None:
     if has_peers() and not (_thread and _thread.is_alive()) and _starting.acquire(blocking=False):
         try:
             _thread = threading.Thread(target=_keep_publishing, name="samebits pulse", daemon=True)
-            _thread.start()
+            # It would otherwise inherit the scope that it starts in, and keep that alive.
+            contextvars.Context().run(_thread.start)
             atexit.unregister(_stop)
             atexit.register(_stop, _thread, os.getpid())
         finally:
