@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from . import _backend, _native
-from ._errors import BadType, Error
+from ._errors import BadType, Error, Unsupported
 
 _HOST, _CUDA = (1, 3, 11), (2, 13)
 """DLPack's numbers for kinds of memory."""
@@ -36,17 +36,34 @@ def _is(array: object, library: str, name: str) -> bool:
     return isinstance(array, getattr(sys.modules.get(library), name, ()))
 
 
+def is_dtensor(array: object) -> bool:
+    return _is(array, "torch.distributed.tensor", "DTensor")
+
+
+def _place(array: Any) -> tuple[int, int] | None:
+    """DLPack's kind of memory and its index, or `None` if the array must go through NumPy."""
+    if isinstance(array, np.ndarray):
+        return None
+    if _is(array, "jax.core", "Tracer"):
+        raise Unsupported(
+            "this function has no gradient and cannot be traced, so it cannot run under JAX's "
+            "grad, jvp, jit or vmap; use the layers of samebits.jax"
+        )
+    try:
+        kind, index = array.__dlpack_device__()
+    except (AttributeError, BufferError, RuntimeError, TypeError, ValueError):
+        # As for arrays that are sharded, or on a TPU or a plug-in's device.
+        return None
+    return kind, index
+
+
 def _card(array: Any) -> int | None:
     if _is(array, "torch", "Tensor"):
         return (
             array.device.index if array.is_cuda and not sys.modules["torch"].version.hip else None
         )
-    if not hasattr(array, "__dlpack_device__") or isinstance(array, np.ndarray):
-        return None
-    if _is(array, "jax", "Array") and len(array.devices()) > 1:
-        return None
-    kind, index = array.__dlpack_device__()
-    return int(index) if kind in _CUDA else None
+    place = _place(array)
+    return int(place[1]) if place and place[0] in _CUDA else None
 
 
 def _stream(card: int) -> int | None:
@@ -55,13 +72,15 @@ def _stream(card: int) -> int | None:
 
 
 def _from_numpy(array: Any) -> tuple[object, str | None]:
+    if _is(array, "numpy.ma", "MaskedArray") and np.ma.is_masked(array):
+        raise BadType("an array with masked elements cannot be read; fill them first")
     try:
         array = np.asarray(array)
-    except (TypeError, ValueError) as error:
+    except (RuntimeError, TypeError, ValueError) as error:
         raise BadType(f"a {type(array).__name__} cannot be read as an array: {error}") from None
     dtype = _BY_BITS.get(array.dtype.name) if array.dtype.isbuiltin != 1 else None
     if dtype:
-        array = array.view(f"u{array.itemsize}")
+        array = array.view(f"{array.dtype.byteorder}u{array.itemsize}")
     elif array.dtype.kind not in "biuf" or array.dtype.isbuiltin == 2 or array.itemsize > 8:
         raise BadType(f"an array of {array.dtype} cannot be read")
     if not (array.dtype.isnative and array.flags.aligned) or min(array.strides, default=0) < 0:
@@ -69,32 +88,58 @@ def _from_numpy(array: Any) -> tuple[object, str | None]:
     return array.__dlpack__(max_version=_VERSION), dtype
 
 
+def _unwrapped(tensor: Any) -> Any:
+    """The values of a subclass, which need not be what its own memory holds."""
+    plain = sys.modules["torch"].Tensor
+    if is_dtensor(tensor):
+        if not all(each.is_replicate() for each in tensor.placements):
+            raise BadType(
+                f"a DTensor placed as {tensor.placements} cannot be read here; pass its "
+                "to_local() or full_tensor()"
+            )
+        return _unwrapped(tensor.to_local())
+    if type(tensor).__torch_dispatch__ is plain.__torch_dispatch__:
+        return tensor
+    # The result of a collective waits, and gives a plain tensor.
+    if type(copy := tensor.clone()) is not plain:
+        raise BadType(f"a {type(tensor).__name__} cannot be read; pass a plain tensor")
+    return copy
+
+
 def _from_torch(tensor: Any) -> tuple[object, str | None]:
-    torch, card = sys.modules["torch"], _card(tensor)
+    torch = sys.modules["torch"]
     if tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
         raise BadType("a sparse, nested, quantized or meta tensor cannot be read")
-    tensor, dtype = tensor.detach().resolve_neg(), None
+    tensor, dtype = tensor.detach(), None
+    if type(tensor) is not torch.Tensor:
+        tensor = _unwrapped(tensor)
+    if tensor.is_neg():
+        tensor = tensor.resolve_neg()
     if tensor.element_size() == 1 and (dtype := _BY_BITS.get(str(tensor.dtype)[6:])):
         tensor = tensor.view(torch.uint8)
-    if card is None:
-        return torch.utils.dlpack.to_dlpack(tensor.cpu()), dtype
-    with torch.cuda.device(card):
-        return tensor.__dlpack__(stream=_stream(card)), dtype
+    if not tensor.is_cpu:
+        if (card := _card(tensor)) is not None:
+            with torch.cuda.device(card):
+                return tensor.__dlpack__(stream=_stream(card)), dtype
+        tensor = tensor.cpu()
+    try:
+        return torch.utils.dlpack.to_dlpack(tensor), dtype
+    except (BufferError, RuntimeError) as error:
+        raise BadType(
+            f"a tensor cannot be read, as happens under torch.func's transforms: {error}"
+        ) from None
 
 
 def _capsule(array: Any) -> tuple[object, str | None]:
     """A DLPack capsule, and the type of its elements if they go as integers."""
     if _is(array, "torch", "Tensor"):
         return _from_torch(array)
-    if (card := _card(array)) is not None:
-        return array.__dlpack__(stream=_stream(card)), None
-    if (
-        isinstance(array, np.ndarray)
-        or _is(array, "jax", "Array")
-        or not hasattr(array, "__dlpack__")
-    ):
+    place = _place(array)
+    if place and place[0] in _CUDA:
+        return array.__dlpack__(stream=_stream(int(place[1]))), None
+    if place is None or _is(array, "jax", "Array"):
         return _from_numpy(array)
-    if array.__dlpack_device__()[0] not in _HOST:
+    if place[0] not in _HOST:
         return array.__dlpack__(max_version=_VERSION, dl_device=(1, 0)), None
     with contextlib.suppress(TypeError):
         return array.__dlpack__(max_version=_VERSION), None
@@ -130,7 +175,8 @@ class Call:
         """FP8 codes become bytes. `tensor` must not be used again."""
         first, card = self._first, self._card
         if _is(first, "torch", "Tensor"):
-            return sys.modules["torch"].from_dlpack(tensor.export(card, False)).to(first.device)
+            result = sys.modules["torch"].from_dlpack(tensor.export(card, False))
+            return result if first.is_cpu else result.to(first.device)
         if card is None and _is(first, "jax", "Array"):
             return sys.modules["jax"].numpy.asarray(to_numpy(tensor))
         if hasattr(first, "__array_namespace__"):

@@ -1,7 +1,10 @@
 """Casts, block scaling, products and the loss, on any library's arrays."""
 
+import functools
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 from . import _native
 from ._arrays import Call, type_name
@@ -11,6 +14,8 @@ Array: TypeAlias = Any
 """A NumPy array, or a tensor with `__dlpack__`."""
 Type: TypeAlias = Any
 """One of our names, such as `"bf16"` or `"e4m3"`, or a library's dtype."""
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +28,23 @@ class Quantized:
     block: str = "tensor"
 
 
+def without_gradient(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Makes a backward pass of PyTorch's through the function's results an error."""
+
+    @functools.wraps(function)
+    def guarded(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+        for each in (*args, *kwargs.values()):
+            if isinstance(each.codes if isinstance(each, Quantized) else each, tensor):
+                from ._autograd import run
+
+                results: _R = run(function, args, kwargs)
+                return results
+        return function(*args, **kwargs)
+
+    return guarded
+
+
 def exponent(log2_scale: Any) -> int:
     return whole("log2_scale", log2_scale, -(2**31), 2**31 - 1)
 
@@ -32,6 +54,7 @@ def codes_of(call: Call, codes: Array, format: Type | None) -> _native.Tensor:
     return tensor if format is None else tensor.as_codes(type_name(format))
 
 
+@without_gradient
 def cast(
     x: Array,
     format: Type = "e4m3",
@@ -50,6 +73,7 @@ def cast(
     )
 
 
+@without_gradient
 def decode(
     q: Array,
     format: Type | None = None,
@@ -68,6 +92,7 @@ def decode(
     )
 
 
+@without_gradient
 def quantize(
     x: Array,
     format: Type = "e4m3",
@@ -86,6 +111,7 @@ def quantize(
     return Quantized(call.give(codes), call.give(scale), format, block)
 
 
+@without_gradient
 def dequantize(q: Quantized, out: Type = "f32", *, backend: str | None = None) -> Array:
     """Each code's value times its scale."""
     if not isinstance(q, Quantized):
@@ -98,6 +124,7 @@ def dequantize(q: Quantized, out: Type = "f32", *, backend: str | None = None) -
     )
 
 
+@without_gradient
 def gemm(
     a: Array | Quantized,
     b: Array | Quantized,
@@ -131,6 +158,7 @@ def gemm(
     return call.give(_native.gemm(left, right, bias, c, *options))
 
 
+@without_gradient
 def cross_entropy(
     logits: Array,
     target: Array,

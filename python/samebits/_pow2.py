@@ -7,7 +7,7 @@ import numpy as np
 from . import _native
 from ._arrays import Call, to_numpy, type_name
 from ._errors import BadValue
-from ._functions import Array, Type, cast, codes_of, decode, exponent
+from ._functions import Array, Type, cast, codes_of, decode, exponent, without_gradient
 
 float8_143: Final = "e4m3fnuz"
 float8_152: Final = "e5m2fnuz"
@@ -27,6 +27,7 @@ def pow2scale_cast_to_fp8(
     return cast(x, format, overflow, log2_scale, check_range=check_range, backend=backend)
 
 
+@without_gradient
 def pow2scale_cast_from_fp8(
     q: Array,
     format: Type,
@@ -51,6 +52,7 @@ def host_pow2scale_cast_to_fp8(
     return pow2scale_cast_to_fp8(x, format, log2_scale, nan_on_overflow, check_range, backend="cpu")
 
 
+@without_gradient
 def host_pow2scale_cast_from_fp8(
     q: Array, format: Type, log2_scale: Any = 0, out: Type = "f32", check_range: bool = True
 ) -> Array:
@@ -65,6 +67,7 @@ def host_pow2scale_cast_from_fp8(
     return call.give(call.take(np.ldexp(values.astype(np.float64), power)))
 
 
+@without_gradient
 def matmul_pow2scaled(
     lhs: Array,
     rhs: Array,

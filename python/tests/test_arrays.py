@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import run_python
+from torchao.prototype.mx_formats.mx_tensor import MXTensor
 
 import samebits
 from samebits._arrays import Call
@@ -38,6 +39,7 @@ VIEWS = {
     "bf16 strided": VALUES.astype(ml_dtypes.bfloat16)[..., 1:],
     "f16 offset": VALUES.astype(np.float16).reshape(-1)[1:],
     "big-endian": VALUES.astype(">f4"),
+    "big-endian f16": VALUES.astype(">f2"),
     "misaligned": misaligned(),
     "field": np.rec.fromarrays([VALUES[0, 0, 0, 0], np.zeros(6, np.uint8)])["f0"],
     "scalar": np.float32(0.3),
@@ -96,6 +98,40 @@ def test_an_object_with_only_dlpack():
         __dlpack_device__ = staticmethod(VALUES.__dlpack_device__)
 
     np.testing.assert_array_equal(samebits.cast(Bare(), "e4m3"), codes_by_ml_dtypes(VALUES.T))
+
+
+@pytest.mark.parametrize("order", "<>")
+def test_ml_dtypes_in_either_byte_order(order):
+    native = np.array([1, 2, -3.5], ml_dtypes.bfloat16)
+    x = native.view(np.uint16).astype(f"{order}u2").view(native.dtype.newbyteorder(order))
+    codes = samebits.cast(x)
+    np.testing.assert_array_equal(codes, codes_by_ml_dtypes(native))
+    as_fp8 = codes.view(np.dtype(ml_dtypes.float8_e4m3fn).newbyteorder(order))
+    np.testing.assert_array_equal(samebits.decode(as_fp8), [1, 2, -3.5])
+
+
+def test_a_jax_array_on_a_device_that_dlpack_lacks(monkeypatch):
+    def refuse(*_, **__):
+        raise BufferError("__dlpack__ device only supported for CPU and GPU, got platform: tpu")
+
+    x = jnp.asarray(VALUES)
+    for method in ("__dlpack_device__", "__dlpack__"):
+        monkeypatch.setattr(type(x), method, refuse)
+    codes = samebits.cast(x)
+    assert type(codes) is type(x)
+    np.testing.assert_array_equal(codes, codes_by_ml_dtypes(VALUES))
+
+
+def test_a_tensor_subclass_is_read_only_if_its_memory_holds_its_values():
+    class Tagged(torch.Tensor):
+        pass
+
+    x = torch.from_numpy(VALUES)
+    negated = torch.complex(x, -x).conj().imag
+    for each in (x.as_subclass(Tagged), torch.nn.Parameter(x), negated):
+        np.testing.assert_array_equal(samebits.cast(each), codes_by_ml_dtypes(VALUES))
+    with pytest.raises(samebits.Error, match="MXTensor cannot be read"):
+        samebits.cast(MXTensor.to_mx(torch.ones(32, 32, device="cpu"), torch.float8_e4m3fn))
 
 
 @pytest.mark.parametrize("wrap", [lambda x: x, torch.from_numpy], ids=["numpy", "torch"])
@@ -182,6 +218,7 @@ print(samebits.gemm(tiny, halves).tobytes() == expected, (tiny / 2).any())
         (lambda: samebits.cast(np.zeros(3, np.int16), "e4m3"), TypeError, "int16"),
         (lambda: samebits.cast("text", "e4m3"), TypeError, "cannot be read"),
         (lambda: samebits.cast(torch.eye(2).to_sparse(), "e4m3"), TypeError, "sparse"),
+        (lambda: samebits.cast(np.ma.masked_less(VALUES, 0)), TypeError, "masked"),
         (lambda: samebits.decode(np.zeros(3, np.uint8)), TypeError, "expected FP8"),
         (lambda: samebits.gemm(VALUES, VALUES.T), ValueError, "K is 6 for one and 2"),
         (lambda: samebits.gemm(VALUES, VALUES, split_k=-1), ValueError, "split_k is -1"),

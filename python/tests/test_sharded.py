@@ -126,3 +126,64 @@ def test_scaled_mm_tells_blocks_by_the_shapes_of_scales(block_a, block_b, rule):
         assert (
             error(found, samebits.dequantize(a).double() @ samebits.dequantize(b).double().T) < 1e-3
         )
+
+
+def product_with(scale_a, scale_b, a, b, **options):
+    codes = a.codes.view(E4M3), b.codes.view(E4M3).T
+    return te.scaled_mm(*codes, scale_a, scale_b, out_dtype=torch.float32, **options)
+
+
+def operands(n, k, block, rule):
+    return [
+        samebits.quantize(
+            randn(seed, rows, k) * randn(2, rows, k).exp(), block=block, scale_rule=rule
+        )
+        for seed, rows in [(0, 130), (1, n)]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("n", "k", "ambiguous"),
+    [
+        (128, 256, []),
+        (130, 160, []),
+        (128, 1024, ["torchao's", "transposed copy", "torchao's, transposed"]),
+        (8, 256, ["transposed"]),
+    ],
+)
+def test_e8m0_scales_in_any_form_are_right_or_refused(n, k, ambiguous):
+    a, b = operands(n, k, "1x32", "e8m0-ceil")
+
+    def tiled(scale):
+        return to_blocked(scale).view(-(-len(scale) // 128) * 32, -1)
+
+    forms = {
+        "compact": b.scale,
+        "transposed": b.scale.T,
+        "flat": to_blocked(b.scale),
+        "stacked": to_blocked(b.scale).view(-1, 32, 16),
+        "torchao's": tiled(b.scale),
+        "torchao's, transposed": tiled(b.scale).T,
+    }
+    if n != k // 32:
+        forms["transposed copy"] = b.scale.T.contiguous()
+    for name, scale in forms.items():
+        if name in ambiguous:
+            with pytest.raises(samebits.Error, match="ambiguous"):
+                product_with(tiled(a.scale), scale, a, b)
+        else:
+            assert_same(product_with(tiled(a.scale), scale, a, b), samebits.gemm(a, b))
+    with pytest.raises(samebits.Error, match=r"scale_a is \[256, "):
+        product_with(padded(a.scale, (128, 4)), b.scale, a, b)
+
+
+def test_float_scales_lie_over_their_operand_whether_or_not_it_is_square():
+    a, b = operands(256, 256, "128x128", "f32")
+    assert_same(product_with(a.scale, b.scale.T.contiguous(), a, b), samebits.gemm(a, b))
+    a, b = operands(256, 384, "128x128", "f32")
+    with pytest.raises(samebits.Error, match=r"\[3, 2\] for 128x128"):
+        product_with(a.scale, b.scale, a, b)
+    a, b = operands(2, 256, "row", "f32")
+    with pytest.raises(samebits.Error, match="ambiguous"):
+        product_with(a.scale, b.scale, a, b)
+    assert_same(product_with(a.scale, b.scale, a, b, block_b="row"), samebits.gemm(a, b))

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from .. import _native
-from .._arrays import Call, type_name
+from .. import _autograd, _native
+from .._arrays import Call, is_dtensor, type_name
 from .._errors import BadType, BadValue, whole
 
 
@@ -14,17 +14,27 @@ def _place(h: int, w: int, start_offset: int) -> tuple[tuple[int, int], int]:
     return (whole("h", h), whole("w", w)), whole("start_offset", start_offset)
 
 
-def _write(call: Call, outputs: Sequence[torch.Tensor], results: Sequence[_native.Tensor]) -> None:
+def _write(
+    call: Call,
+    function: str,
+    inputs: Sequence[torch.Tensor],
+    outputs: Sequence[torch.Tensor],
+    results: Sequence[_native.Tensor],
+) -> None:
     """Writes all of them, or none."""
+    needy = _autograd.sources(function, inputs)
     names = [result.dtype for result in results]
     given = [call.give(result) for result in results]
     for out, result, name in zip(outputs, given, names, strict=True):
+        if is_dtensor(out):
+            raise BadType("an output is a DTensor; pass its to_local()")
         if out.shape != result.shape:
             raise BadValue(f"an output is {list(out.shape)}; expected {list(result.shape)}")
         if out.dtype != result.dtype and type_name(out.dtype) != name:
             raise BadType(f"an output is {out.dtype}; expected {result.dtype}")
     for out, result in zip(outputs, given, strict=True):
         out.detach().copy_(result.view(out.dtype))
+        _autograd.mark_memory(function, out, needy)
 
 
 def mxfp8_scaling_compute_partial_amax(
@@ -41,9 +51,8 @@ def mxfp8_scaling_compute_partial_amax(
     """
     call, outputs = Call(input), (amax_rowwise, amax_colwise)
     arrays = call.take(amax_rowwise), call.take(amax_colwise)
-    _write(
-        call, outputs, _native.partial_amax(call.take(input), *arrays, *_place(h, w, start_offset))
-    )
+    results = _native.partial_amax(call.take(input), *arrays, *_place(h, w, start_offset))
+    _write(call, "mxfp8_scaling_compute_partial_amax", [input], outputs, results)
 
 
 def multi_tensor_compute_scale_inv_e8m0(
@@ -55,7 +64,8 @@ def multi_tensor_compute_scale_inv_e8m0(
     amaxes, outputs = tensor_lists
     if amaxes and not (noop_flag is not None and noop_flag.any()):
         call = Call(amaxes[0])
-        _write(call, outputs, [_native.e8m0_scales(call.take(amax)) for amax in amaxes])
+        results = [_native.e8m0_scales(call.take(amax)) for amax in amaxes]
+        _write(call, "multi_tensor_compute_scale_inv_e8m0", amaxes, outputs, results)
 
 
 def multi_tensor_applier(
@@ -81,6 +91,5 @@ def mxfp8_scaling_partial_cast(
     """Writes the shard's E4M3 codes under each array of scales, both in the shard's own order."""
     call, outputs = Call(input), (output_rowwise, output_colwise)
     scales = call.take(scale_inv_rowwise), call.take(scale_inv_colwise)
-    _write(
-        call, outputs, _native.partial_cast(call.take(input), *scales, *_place(h, w, start_offset))
-    )
+    results = _native.partial_cast(call.take(input), *scales, *_place(h, w, start_offset))
+    _write(call, "mxfp8_scaling_partial_cast", [input], outputs, results)
