@@ -84,6 +84,7 @@ def check_amax_reduction(rank, ranks, folder):
         for cut in cuts(60, place, size):
             torch.manual_seed(0)
             alone, shared = te.LayerNormMLP(16, 24), te.LayerNormMLP(16, 24)
+            shared.load_state_dict(alone.state_dict())
             for step in range(3):
                 x, dy = randn(step, 60, 16), randn(9 + step, 60, 16)
                 # Without history a shard is scaled by its own amax, so all start on the whole.
@@ -105,7 +106,7 @@ def check_ranks_that_run_different_experts(rank, ranks, folder):
         with delayed():
             run(experts[rank], 64 >> rank)
         assert scales(*experts) == [64, 32, 16][:ranks]
-        assert rank or scales(spare) == [1]
+        assert rank or not spare.fp8_meta
 
 
 def check_experts_that_differ_by_rank(rank, ranks, folder):
@@ -231,6 +232,16 @@ def check_the_default_recipe_is_local(rank, ranks, folder):
     assert (meeting.call_count, world._get_sequence_number_for_group()) == (0, before)
 
 
+class Unsound(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        raise RuntimeError("no gradient here")
+
+
 def check_an_error_on_one_rank_raises_on_all(rank, ranks, folder):
     is_bad, world, layer = rank == 1, dist.group.WORLD, te.Linear(4, 4)
     logits, target, flat = torch.ones(2, 4), torch.tensor([0, 1]), torch.ones(16)
@@ -246,9 +257,7 @@ def check_an_error_on_one_rank_raises_on_all(rank, ranks, folder):
 
     def backward():
         y = forward()
-        if is_bad:
-            layer.weight.detach().add_(0)
-        y.sum().backward()
+        (Unsound.apply(y) if is_bad else y).sum().backward()
 
     for call, message in [
         (
@@ -272,7 +281,7 @@ def check_an_error_on_one_rank_raises_on_all(rank, ranks, folder):
         (lambda: forward(4 + is_bad), r"\[2, 5\]"),
         (lambda: forward(4 + is_bad, logits), r"\[2, 5\]"),
         (lambda: forward(4, logits.double() if is_bad else logits), "f64"),
-        (backward, "inplace"),
+        (backward, "no gradient here"),
         (lambda: forward(4, logits if is_bad else None), "the ranks are in different calls"),
     ]:
         with pytest.raises(RuntimeError, match=message):
