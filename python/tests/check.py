@@ -12,7 +12,14 @@ import zipfile
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-TESTS = ["cuda_tensors.py", "test_modules.py", "test_loss.py", "test_autocast.py", "test_debug.py"]
+TESTS = [
+    "cuda_tensors.py",
+    "test_modules.py",
+    "test_loss.py",
+    "test_autocast.py",
+    "test_debug.py",
+    "test_scaling.py",
+]
 """Those that need only PyTorch and NumPy."""
 
 

@@ -43,7 +43,7 @@ def assert_same(found, expected):
     as_bytes = [
         each.detach().cpu().contiguous().reshape(-1).view(torch.uint8) for each in (found, expected)
     ]
-    assert torch.equal(*as_bytes), f"{found} against {expected}"
+    assert torch.equal(*as_bytes), f"{(found != expected).sum()} of {found.shape} differ"
 
 
 def error(found, expected):

@@ -1,6 +1,9 @@
-"""Scopes, the updates of delayed scaling, and training loops around them."""
+"""Scopes, and how they follow work into threads and checkpoints."""
 
+import asyncio
 import gc
+import signal
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -19,12 +22,14 @@ from samebits.recipe import (
     Format,
     MXFP8BlockScaling,
 )
-from samebits.torch import _saved
 
 
-def test_scopes_nest_restore_and_stay_in_their_thread():
+DELAYED = DelayedScaling()
+
+
+def test_scopes_nest_and_restore():
     layer, x = five_modules()[0], randn(0, 4, 32)
-    plain, seen = layer(x), []
+    plain = layer(x)
     with te.fp8_autocast(fp8_recipe=MXFP8BlockScaling()):
         mx = layer(x)
         with te.autocast(enabled=False):
@@ -32,57 +37,75 @@ def test_scopes_nest_restore_and_stay_in_their_thread():
         with pytest.raises(KeyError), te.autocast(recipe=Float8CurrentScaling()):
             assert not torch.equal(layer(x), mx)
             raise KeyError
-        thread = threading.Thread(target=lambda: seen.append(layer(x)))
-        thread.start()
-        thread.join()
         assert_same(layer(x), mx)
     assert not torch.equal(mx, plain)
-    assert_same([*seen, layer(x)], [plain, plain])
+    assert_same(layer(x), plain)
     assert te.is_fp8_available() is True and te.is_mxfp8_available(return_reason=True) == (True, "")
 
 
-def scales(layer):
-    return {name: meta.scale[0].item() for name, meta in layer.fp8_meta.items()}
+def test_the_default_is_current_scaling():
+    layer, x = five_modules()[0], randn(0, 4, 32)
+    default, current = te.autocast(), te.autocast(recipe=Float8CurrentScaling())
+    assert_same(default(layer.forward)(x), current(layer.forward)(x))
+    assert (samebits.ARITHMETIC, layer.fp8_meta) == (2, {})
 
 
-def test_when_delayed_scales_move():
-    layer, recipe = te.Linear(2, 2), DelayedScaling(margin=1, amax_history_len=3)
-    with te.autocast(recipe=recipe):
-        with te.autocast(recipe=recipe):
-            y = layer(torch.tensor([[7.0, -1]]))
-        assert scales(layer) == {"scaling_fwd": 1}
-    assert scales(layer) == {"scaling_fwd": 448 / 7 / 2}
-    y.backward(torch.tensor([[0.5, -4]]))
-    assert scales(layer) == {"scaling_fwd": 32, "scaling_bwd": 57344 / 4 / 2}
+def test_a_thread_or_task_has_the_scope_that_it_was_started_in():
+    layer, x = five_modules()[0], randn(0, 4, 32)
+    plain, go, seen = layer(x), threading.Event(), {}
 
-    with torch.no_grad(), te.autocast(recipe=recipe):
-        assert not layer(torch.tensor([[14.0, 0]])).requires_grad
-    with te.autocast(enabled=False, calibrating=True, recipe=recipe):
-        x = torch.tensor([[28.1, 0]])
-        calibrated = layer(x)
-    assert_same(calibrated, layer(x))
-    assert scales(layer)["scaling_fwd"] == 32
-    assert_same(layer.fp8_meta["scaling_fwd"].amax_history[:, 0], torch.tensor([28.1, 0, 7]))
+    def start(name, waits=lambda: None):
+        thread = threading.Thread(target=lambda: (waits(), seen.update({name: layer(x)})))
+        thread.start()
+        return thread
+
+    with ThreadPoolExecutor(1) as pool:
+        inside_scope = threading.Event()
+        earlier = start("earlier", inside_scope.wait)
+        with te.autocast():
+            fp8, late = layer(x), start("outlives", go.wait)
+            inside_scope.set()
+            earlier.join()
+            start("inside").join()
+            seen["submitted inside"] = pool.submit(layer, x).result()
+        go.set()
+        late.join()
+        seen["submitted after"] = pool.submit(layer, x).result()
+    assert not torch.equal(fp8, plain) and len(seen) == 5
+    for name, y in seen.items():
+        assert_same(y, plain if name in ("earlier", "submitted after") else fp8)
 
 
-def test_custom_functions_get_tensors_and_may_raise():
-    def scale(amax, old, largest, recipe):
-        return old + largest / amax.clamp(min=1) + recipe.margin
+def test_coroutines_keep_their_own_scopes():
+    layer, x = five_modules()[0], randn(0, 4, 32)
 
-    layer, x = te.Linear(2, 2), torch.tensor([[7.0, -1]])
-    with te.autocast(
-        recipe=DelayedScaling(
-            3, amax_compute_algo=lambda history: history[0] * 2, scaling_factor_compute_algo=scale
-        )
-    ):
-        layer(x)
-    assert scales(layer) == {"scaling_fwd": 1 + 32 + 3}
-    with (
-        pytest.raises(ZeroDivisionError),
-        te.autocast(recipe=DelayedScaling(amax_compute_algo=lambda _: 1 / 0)),
-    ):
-        layer(x)
-    assert scales(layer) == {"scaling_fwd": 36}
+    async def run(enabled):
+        with te.autocast(enabled):
+            await asyncio.sleep(0)
+            return layer(x)
+
+    async def both():
+        return await asyncio.gather(run(True), run(False))
+
+    assert_same(asyncio.run(both()), [te.autocast()(layer.forward)(x), layer(x)])
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no interval timer")
+def test_an_interrupt_at_the_edge_of_a_scope_leaves_none():
+    layer, x = te.Linear(4, 4), randn(0, 2, 4)
+    plain, scope = layer(x), te.autocast()
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for attempt in range(1000):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 1e-5 * (1 + attempt % 37))
+                while True:
+                    with scope:
+                        pass
+            except KeyboardInterrupt:
+                assert_same(layer(x), plain)
+    finally:
+        signal.signal(signal.SIGALRM, previous)
 
 
 @pytest.mark.parametrize(
@@ -142,19 +165,16 @@ def test_checkpointing_changes_no_bit(index, recipe, reentrant):
     torch.testing.assert_close(found[2], expected[2], rtol=1e-4 * reentrant, atol=1e-3 * reentrant)
 
 
-def test_what_is_saved_goes_with_the_graph_and_a_checkpoint_holds_none():
-    gc.collect()
-    layer, x, before = five_modules()[4], randn(0, 5, 2, 32), len(_saved._keepers)
-    with te.autocast():
-        y, checkpointed = layer(x), te.checkpoint(layer, x)
-    assert len(_saved._keepers) == before + 1
-    (y + checkpointed).sum().backward()
-    assert len(_saved._keepers) == before
+def test_a_module_goes_without_a_collection():
+    layer, x = five_modules()[4], randn(0, 5, 2, 32)
+    with te.autocast(recipe=DELAYED):
+        y = layer(x) + te.checkpoint(layer, x)
+    y.sum().backward()
     gc.disable()
     try:
-        core = weakref.ref(layer._core)
-        del layer, y, checkpointed
-        assert core() is None
+        weight = weakref.ref(layer.self_attention.proj.weight)
+        del layer, y
+        assert weight() is None
     finally:
         gc.enable()
 
@@ -187,28 +207,48 @@ def on_another_thread(work):
 
 
 def scope_inside(layer, wrap, x):
-    return wrap(te.autocast()(layer.forward), x)
+    return wrap(te.autocast(recipe=DELAYED)(layer.forward), x)
 
 
-@te.autocast()
+@te.autocast(recipe=DELAYED)
 def two_scopes(layer, wrap, x):
     return wrap(lambda x: te.autocast(enabled=False)(layer.forward)(layer(x)), x)
 
 
-@te.autocast()
+@te.autocast(recipe=DELAYED)
 def nested(layer, wrap, x):
     return wrap(lambda x: wrap(layer, x).tanh(), x)
 
 
+@te.autocast(recipe=MXFP8BlockScaling())
+def scope_between(layer, wrap, x):
+    return wrap(lambda x: te.autocast(recipe=DELAYED)(wrap)(layer, layer(x)).tanh(), x)
+
+
+@te.autocast()
+def partly_without_gradients(layer, wrap, x):
+    return wrap(lambda x: torch.no_grad()(layer.forward)(x) * layer(x), x)
+
+
 def evaluated_meanwhile(layer, wrap, x):
-    with te.autocast():
+    with te.autocast(recipe=DELAYED):
         y = wrap(layer, x)
     on_another_thread(torch.no_grad()(lambda: layer(x)))
     return y
 
 
 @pytest.mark.parametrize("wrap", WRAPS.values(), ids=WRAPS)
-@pytest.mark.parametrize("forward", [scope_inside, two_scopes, nested, evaluated_meanwhile])
+@pytest.mark.parametrize(
+    "forward",
+    [
+        scope_inside,
+        two_scopes,
+        nested,
+        scope_between,
+        partly_without_gradients,
+        evaluated_meanwhile,
+    ],
+)
 def test_a_repeat_finds_its_own_pass(wrap, forward):
     def train(wrap):
         layer, results = five_modules()[0], []
@@ -236,8 +276,20 @@ def test_a_pass_in_a_hook_is_no_repeat_and_checkpoint_hands_on_keywords():
     assert_same(seen, [layer(x)])
 
 
-def test_a_custom_function_that_uses_its_module_is_refused():
-    layer = te.Linear(2, 2)
-    recipe = DelayedScaling(amax_compute_algo=lambda _: layer.fp8_meta)
-    with pytest.raises(samebits.Error, match="cannot use the module"), te.autocast(recipe=recipe):
-        layer(torch.ones(2))
+def test_threads_that_checkpoint_at_once_repeat_their_own_scopes():
+    layer, x, recipes = (
+        five_modules()[2],
+        randn(0, 5, 32).requires_grad_(),
+        [None, MXFP8BlockScaling()],
+    )
+    barrier = threading.Barrier(2)
+
+    def gradient(recipe, wrap=WRAPS["hooks"], meet=barrier.wait):
+        with te.autocast(recipe=recipe):
+            y = wrap(layer, x)
+        meet()
+        return torch.autograd.grad(y.square().sum(), x)
+
+    with ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(gradient, recipes))
+    assert_same(found, [gradient(each, lambda f, x: f(x), lambda: None) for each in recipes])

@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 
 import samebits
 import samebits.torch as te
-from samebits.recipe import MXFP8BlockScaling
+from samebits.recipe import DelayedScaling, MXFP8BlockScaling
 
 CONFIGS = {
     "gpt2": transformers.GPT2Config(
@@ -40,9 +41,12 @@ def test_a_hugging_face_model_keeps_its_function_ties_and_files(kind, layers, tm
     parameters = list(model.parameters())
     assert te.convert(model) is model and len(converted_names(model)) == layers
     assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
-    assert_same(model.state_dict(), plain.state_dict())
+    assert [key for key in model.state_dict() if "_extra_state" not in key] == list(
+        plain.state_dict()
+    )
 
-    found, expected = (each(tokens, labels=tokens) for each in (model, plain))
+    with te.autocast(enabled=False):
+        found, expected = (each(tokens, labels=tokens) for each in (model, plain))
     (found.loss + expected.loss).backward()
     assert error(found.logits, expected.logits) < 1e-5
     assert max(map(error, gradients(model), gradients(plain))) < 1e-4
@@ -71,8 +75,54 @@ def test_skip_takes_parts_of_paths_patterns_or_a_function():
         == kept(lambda name, _: name.startswith("layers.1"))
         == ["layers.1", "layers.10"]
     )
-    with pytest.warns(samebits.Warning, match="skip matches no linear layer: lm_head"):
-        assert kept(["lm_head"]) == []
+    model = nn.Sequential(nn.Linear(2, 2))
+    with pytest.raises(samebits.Error, match="skip matches no linear layer: lm_haed"):
+        te.convert(model, skip="lm_haed")
+    assert type(model[0]) is nn.Linear
+
+
+def test_a_layer_stays_what_it_was_with_all_that_it_holds():
+    class Marked(nn.Linear):
+        def describe(self):
+            return self.note
+
+    layer, calls, x = Marked(4, 4), [], randn(0, 3, 4)
+    layer.note, layer.gain, layer.part = "mine", nn.Parameter(torch.ones(4)), nn.LayerNorm(4)
+    layer.register_buffer("mask", torch.ones(4))
+    layer.register_state_dict_pre_hook(lambda *_: calls.append(1))
+    state = layer.state_dict()
+    assert te.convert(nn.Sequential(layer), recipe=MXFP8BlockScaling())[0] is layer
+    assert isinstance(layer, Marked) and layer.describe() == "mine"
+    assert_same(layer.state_dict(), state)
+    assert calls == [1, 1] and 1e-3 < error(layer(x), x @ layer.weight.T + layer.bias) < 0.2
+
+    layer = te.convert(nn.Linear(4, 4), recipe=DelayedScaling())
+    layer(x).sum().backward()
+    for each in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+        assert_same([each(x * 9), each.state_dict()], [layer(x * 9), layer.state_dict()])
+    layer.reset_parameters()
+    assert layer.bias.any() and layer.fp8_meta["scaling_fwd"].scale.tolist() == [1, 1, 1]
+
+
+def test_a_converted_model_has_a_recipe_or_a_scope_or_is_not_trained():
+    plain, x, recipe = nn.Linear(32, 32), randn(0, 3, 32), MXFP8BlockScaling()
+    own, scoped = te.convert(copy.deepcopy(plain), recipe=recipe), te.convert(copy.deepcopy(plain))
+    with pytest.raises(samebits.Error, match="give convert a recipe"):
+        scoped(x).sum().backward()
+    expected = te.autocast(recipe=recipe)(scoped.forward)(x)
+    assert_same([own(x), te.autocast()(own.forward)(x)], [expected, expected])
+    for scope in (te.autocast(enabled=False), te.autocast(recipe=DelayedScaling())):
+        assert_same(scope(own.forward)(x), scope(scoped.forward)(x))
+    # Leaving the scope is now a choice.
+    scoped(x).sum().backward()
+    assert error(scoped.weight.grad, x.sum(0).expand(32, 32)) < 1e-6
+
+
+def test_embeddings_can_be_resized_afterwards():
+    model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(CONFIGS["llama"]))
+    te.convert(model, recipe=MXFP8BlockScaling()).resize_token_embeddings(60, mean_resizing=False)
+    assert model(torch.arange(53, 60)[None]).logits.shape == (1, 7, 60)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
 
 
 def test_shared_layers_hooks_subclasses_and_a_lone_layer():

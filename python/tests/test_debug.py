@@ -99,6 +99,21 @@ def test_a_checkpointed_pass_is_logged_once(reentrant, tmp_path):
     assert logs[0] == logs[1] and len(logs[0]) == 4 * 9
 
 
+def test_layers_can_be_named_by_their_paths(tmp_path):
+    model = torch.nn.ModuleDict({"layers": torch.nn.ModuleList([five_modules()[4]])})
+    start(tmp_path, "LogTensorStats: {stats: [max], tensors: [weight]}")
+    debug.infer_and_assign_layer_names(model)
+    model.layers[0](randn(0, 5, 2, 32))
+    debug.step()
+    parts = (
+        "self_attention.layernorm_qkv",
+        "self_attention.proj",
+        "layernorm_mlp.fc1",
+        "layernorm_mlp.fc2",
+    )
+    assert [key[0] for key in logged(tmp_path)] == [f"model.layers.0.{part}" for part in parts]
+
+
 def test_no_session_loses_the_logs_of_an_earlier_one(tmp_path):
     def steps(folder):
         lines = (folder / "samebits_logs/rank-0.jsonl").read_text().splitlines()

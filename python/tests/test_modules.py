@@ -183,6 +183,17 @@ def test_options_of_attention():
     )
 
 
+def test_a_mask_is_obeyed_under_any_mask_type_or_refused():
+    layer, x = five_modules()[3].eval(), randn(0, 7, 3, 32)
+    left = (torch.arange(7) < torch.tensor([0, 3, 6])[:, None])[:, None, None]
+    assert_same(layer(x, left), layer(x, left, attn_mask_type="padding_causal"))
+    assert error(layer(x, left)[3:, 1:2], layer(x[3:, 1:2])) < 1e-6
+    future = torch.ones(1, 1, 7, 7, dtype=torch.bool).triu(1)
+    assert_same(layer(x, future), layer(x))
+    with pytest.raises(samebits.Error, match="padding_causal"):
+        layer(x, future | left)
+
+
 def test_parameters_start_as_in_transformer_engine():
     layer = te.TransformerLayer(
         128, 256, 128, fuse_qkv_params=True, output_layer_init_method=torch.nn.init.ones_

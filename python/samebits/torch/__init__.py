@@ -1,22 +1,25 @@
 """TransformerEngine's PyTorch API, with the same bits on every machine."""
 
-from ._attention import MultiheadAttention, RotaryPositionEmbedding, TransformerLayer
+from . import _paths
+from ._attention import MultiheadAttention, TransformerLayer
 from ._autocast import (
     autocast,
     fp8_autocast,
+    get_default_recipe,
     is_bf16_available,
     is_fp8_available,
     is_fp8_block_scaling_available,
     is_mxfp8_available,
     is_nvfp4_available,
 )
+from ._checkpoint import checkpoint
 from ._convert import convert
 from ._layers import LayerNormLinear, LayerNormMLP, Linear
 from ._loss import parallel_cross_entropy
 from ._master_weights import cast_master_weights_to_fp8
 from ._norms import LayerNorm, RMSNorm
 from ._optimizer import AdamW
-from ._recompute import checkpoint
+from ._rotary import RotaryPositionEmbedding
 from ._scaled_mm import scaled_mm
 from ._sharded import (
     multi_tensor_applier,
@@ -40,6 +43,7 @@ __all__ = [
     "checkpoint",
     "convert",
     "fp8_autocast",
+    "get_default_recipe",
     "is_bf16_available",
     "is_fp8_available",
     "is_fp8_block_scaling_available",
@@ -52,3 +56,5 @@ __all__ = [
     "parallel_cross_entropy",
     "scaled_mm",
 ]
+
+_paths.add_to(__name__)

@@ -1,104 +1,125 @@
 """The modules with self-attention."""
 
-import weakref
 from typing import Any
 
 import torch
 
 from .. import _native
-from .._arrays import Call
 from .._errors import BadValue, Unsupported, whole
-from . import _pass, _upstream
-from ._layers import Composite
-from ._module import Device, Initializer
+from ..recipe import Recipe
+from . import _context, _op, _upstream
+from ._attention_op import attention
+from ._layer_ops import draw_seed, dropout_add
+from ._layers import LayerNormLinear, LayerNormMLP, Linear
+from ._module import EXTRA_STATE, Device, Initializer, Module, autocast_type, probability
+from ._norms import LayerNorm, RMSNorm
 
 
-def _mask_kinds(mask_type: str) -> set[str]:
-    kinds = set(mask_type.replace(",", "_").removesuffix("_bottom_right").split("_"))
-    if mask_type != "no_mask" and not kinds <= {"causal", "padding"}:
+def _mask_kinds(mask_type: str, window: tuple[int, int] | None = None) -> list[str]:
+    kinds = mask_type.replace(",", "_").removesuffix("_bottom_right").split("_")
+    if mask_type != "no_mask" and not all(kind in ("causal", "padding") for kind in kinds):
         raise Unsupported(
             f"the mask type is {mask_type!r}; expected causal, padding, padding_causal or no_mask"
         )
+    if window is not None and tuple(window) not in ((-1, -1), (-1, 0 if "causal" in kinds else -1)):
+        raise Unsupported(f"under {mask_type}, attention supports only window_size=None")
     return kinds
 
 
-class RotaryPositionEmbedding(torch.nn.Module):
-    """Gives the angles that `rotary_pos_emb` takes, for heads of size `dim`."""
-
-    def __init__(self, dim: int, *, rotary_base: float = 10000.0) -> None:
-        super().__init__()
-        self.dim, self.rotary_base = whole("dim", dim, 2), rotary_base
-
-    def forward(self, max_seq_len: int, offset: int = 0) -> torch.Tensor:
-        pairs, positions = (
-            torch.arange(0, self.dim, 2, device="cpu"),
-            torch.arange(offset, offset + max_seq_len, device="cpu"),
-        )
-        # Rounded to f32 before the product, so that no machine's pow shows in the result.
-        frequencies = (self.rotary_base ** (-pairs.double() / self.dim)).float()
-        return torch.outer(positions.float(), frequencies).repeat(1, 2)[:, None, None]
+def _is_batch_first(layout: str) -> bool:
+    if layout not in ("sbhd", "bshd"):
+        raise Unsupported(f"the input format is {layout!r}; expected sbhd or bshd")
+    return layout == "bshd"
 
 
-_latest_table: tuple["weakref.ref[torch.Tensor]", object, _native.Rotary] | None = None
-"""The layers of a model share their angles, and the host makes the table."""
+def _check_sequences(x: torch.Tensor) -> None:
+    _op.check_input(x)
+    if x.ndim != 3:
+        raise BadValue(f"the input is {list(x.shape)}; expected three dimensions")
 
 
-def _table(call: Call, angles: Any) -> _native.Rotary:
-    global _latest_table
-    if isinstance(angles, tuple) and len(angles) == 2 and torch.equal(*angles):
-        angles = angles[0]
-    if not isinstance(angles, torch.Tensor) or angles.ndim != 4 or angles.shape[1:3] != (1, 1):
+def _angles(given: Any) -> torch.Tensor | None:
+    if given is None:
+        return None
+    is_pair = isinstance(given, tuple) and len(given) == 2
+    if is_pair and (given[0] is given[1] or torch.equal(*given)):
+        given = given[0]
+    if not isinstance(given, torch.Tensor) or given.ndim != 4 or given.shape[1:3] != (1, 1):
         raise BadValue("rotary_pos_emb must be one tensor of angles, [positions, 1, 1, head size]")
-    latest, key = _latest_table, (angles.is_inference() or angles._version, call.device.name)
-    if latest is None or latest[0]() is not angles or latest[1] != key or angles.is_inference():
-        table = _native.Rotary(call.take(angles[:, 0, 0].float()))
-        latest = _latest_table = weakref.ref(angles), key, table
-    return latest[2]
-
-
-class _Attending(Composite):
-    def _configure(self, mask_type: str, layout: str) -> None:
-        _mask_kinds(mask_type)
-        if layout not in ("sbhd", "bshd"):
-            raise Unsupported(f"the input format is {layout!r}; expected sbhd or bshd")
-        self._mask_type, self._is_batch_first = mask_type, layout == "bshd"
-
-    def _attend(
-        self,
-        x: torch.Tensor,
-        mask: torch.Tensor | None,
-        mask_type: str | None,
-        is_first_microbatch: bool | None,
-        angles: Any,
-    ) -> Any:
-        _pass.check_input(x)
-        if x.ndim != 3:
-            raise BadValue(f"the input is {list(x.shape)}; expected three dimensions")
-        call, kinds = Call(x), _mask_kinds(mask_type or self._mask_type)
-        ordered = x.transpose(0, 1) if self._is_batch_first else x
-        attention: dict[str, object] = {"causal": "causal" in kinds}
-        # As in TransformerEngine, other mask types do not look at the mask.
-        if "padding" in kinds:
-            shape = (ordered.shape[1], 1, 1, ordered.shape[0])
-            if (
-                not isinstance(mask, torch.Tensor)
-                or mask.dtype != torch.bool
-                or mask.shape != shape
-            ):
-                raise BadValue(f"attention_mask must be bool of {list(shape)}, true at padding")
-            attention["padding"] = call.take(mask[:, 0, 0].clone())
-        if angles is not None:
-            attention["rotary"] = _table(call, angles)
-        y = self._run(ordered, is_first_microbatch, attention)
-        return self._results(x, y.transpose(0, 1).contiguous() if self._is_batch_first else y)
+    if given.requires_grad and torch.is_grad_enabled():
+        raise Unsupported("rotary_pos_emb needs a gradient, and attention gives it none")
+    return given[:, 0, 0]
 
 
 def _optional(name: str, value: int | None) -> int | None:
     return None if value is None else whole(name, value, 1)
 
 
-class MultiheadAttention(_Attending):
-    """Self-attention with its projections, over [sequence, batch, hidden] by default."""
+def _microbatch(is_first: bool | None) -> dict[str, bool]:
+    """No keyword unless it is needed, since a part may have been replaced by any module."""
+    return {} if is_first is None else {"is_first_microbatch": is_first}
+
+
+def _several(results: Any) -> tuple[Any, ...]:
+    return results if isinstance(results, tuple) else (results,)
+
+
+class CoreAttention(Module):
+    """Attention itself, from [sequence, batch, queries | keys | values] to the heads' outputs."""
+
+    def __init__(self, geometry: tuple[int, ...], attention_dropout: float) -> None:
+        super().__init__()
+        self._geometry = geometry
+        self.attention_dropout = probability("attention_dropout", attention_dropout)
+        self._own_accumulate = "f32"
+
+    def _use(self, recipe: Recipe) -> None:
+        self._own_accumulate = recipe.accumulate
+
+    def forward(
+        self,
+        qkv: torch.Tensor,
+        attention_mask: torch.Tensor | None = None,
+        attn_mask_type: str = "causal",
+        rotary_pos_emb: Any = None,
+        seed: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        _check_sequences(qkv)
+        kinds, ambient = _mask_kinds(attn_mask_type), _context.ambient.value
+        if not isinstance(attention_mask, torch.Tensor) and (
+            attention_mask is not None or "padding" in kinds
+        ):
+            shape = [qkv.shape[1], 1, 1, qkv.shape[0]]
+            raise BadValue(f"attention_mask must be bool of {shape}, true at padding")
+        if not (self.training and self.attention_dropout):
+            seed = None
+        elif seed is None:
+            seed = draw_seed(qkv)
+        is_own = ambient.plan is None or ambient.is_default
+        return attention(
+            qkv,
+            _angles(rotary_pos_emb),
+            seed,
+            attention_mask,
+            "causal" in kinds,
+            *self._geometry,
+            self._own_accumulate if is_own else ambient.plan.accumulate,
+            float(self.attention_dropout),
+        )
+
+    def _hand_state_to_parts(self, state_dict: dict[str, Any], prefix: str) -> None:
+        for path in ("", "fused_attention."):
+            state_dict.pop(prefix + path + EXTRA_STATE, None)
+
+
+class MultiheadAttention(Module):
+    """Self-attention with its projections, over [sequence, batch, hidden] by default.
+
+    Its parts are `qkv` (`layernorm_qkv` with `input_layernorm`), `core_attention` and `proj`.
+    """
+
+    core_attention: CoreAttention
+    proj: Linear
 
     def __init__(
         self,
@@ -111,6 +132,7 @@ class MultiheadAttention(_Attending):
         output_layer_init_method: Initializer = None,
         layer_number: int | None = None,
         attn_mask_type: str = "causal",
+        window_size: tuple[int, int] | None = None,
         *,
         num_gqa_groups: int | None = None,
         params_dtype: torch.dtype | None = None,
@@ -128,32 +150,57 @@ class MultiheadAttention(_Attending):
         **upstream: Any,
     ) -> None:
         _upstream.check("MultiheadAttention", upstream)
-        sizes = whole("hidden_size", hidden_size), whole("num_attention_heads", num_attention_heads)
-        super().__init__(
-            dict(
-                kind="MultiheadAttention",
-                sizes=sizes,
-                name=name,
-                bias=bool(bias),
-                eps=layernorm_epsilon,
-                normalization=normalization.lower(),
+        super().__init__(name)
+        hidden, heads = (
+            whole("hidden_size", hidden_size),
+            whole("num_attention_heads", num_attention_heads),
+        )
+        chosen = _optional("num_gqa_groups", num_gqa_groups), _optional("kv_channels", kv_channels)
+        _, groups, size = _native.attention_geometry(hidden, heads, *chosen)
+        _mask_kinds(attn_mask_type, window_size)
+        self.attn_mask_type, self._is_batch_first = attn_mask_type, _is_batch_first(qkv_format)
+        self._groups = groups if fuse_qkv_params and qkv_weight_interleaved else None
+        self._widths = heads * size, groups * size, groups * size
+        self._first = "layernorm_qkv" if input_layernorm else "qkv"
+
+        shared: dict[str, Any] = dict(bias=bias, params_dtype=params_dtype, device=device)
+        split = dict(zip(["query", "key", "value"], self._widths, strict=True))
+        first = dict(
+            shared, init_method=init_method, parameters_split=None if fuse_qkv_params else split
+        )
+        qkv: Module
+        if input_layernorm:
+            qkv = LayerNormLinear(
+                hidden,
+                sum(self._widths),
+                layernorm_epsilon,
+                normalization=normalization,
                 zero_centered_gamma=zero_centered_gamma,
-                kv_channels=_optional("kv_channels", kv_channels),
-                num_gqa_groups=_optional("num_gqa_groups", num_gqa_groups),
-                attention_dropout=attention_dropout,
-                input_layernorm=input_layernorm,
-                fuse_qkv_params=fuse_qkv_params,
-                qkv_weight_interleaved=qkv_weight_interleaved,
+                return_layernorm_output=return_layernorm_output,
+                **first,
             )
-        )
-        self._configure(attn_mask_type, qkv_format)
-        self._create_parameters(params_dtype, device, init_method, output_layer_init_method)
-        self._plan_results(
-            "proj.bias",
-            return_bias,
-            "layernorm_qkv.layer_norm_",
-            return_layernorm_output and input_layernorm,
-        )
+        else:
+            qkv = Linear(hidden, sum(self._widths), **first)
+        self._add_part(self._first, qkv, self._first.replace("qkv", "linear_qkv"))
+        self._add_part("core_attention", CoreAttention((heads, groups, size), attention_dropout))
+        last = dict(shared, init_method=output_layer_init_method, return_bias=return_bias)
+        self._add_part("proj", Linear(heads * size, hidden, **last))
+
+    @property
+    def attention_dropout(self) -> float:
+        return self.core_attention.attention_dropout
+
+    @attention_dropout.setter
+    def attention_dropout(self, value: float) -> None:
+        self.core_attention.attention_dropout = value
+
+    def _regrouped(self, qkv: torch.Tensor) -> torch.Tensor:
+        """An interleaved weight gives each group's queries, key and value in turn."""
+        if self._groups is None:
+            return qkv
+        widths = [width // self._groups for width in self._widths]
+        parts = qkv.unflatten(-1, (self._groups, sum(widths))).split(widths, -1)
+        return torch.cat([part.flatten(-2) for part in parts], -1)
 
     def forward(
         self,
@@ -165,19 +212,31 @@ class MultiheadAttention(_Attending):
         is_first_microbatch: bool | None = None,
         *,
         rotary_pos_emb: Any = None,
+        _seed: torch.Tensor | None = None,
         **upstream: Any,
     ) -> Any:
         """`attention_mask` is bool of [batch, 1, 1, sequence], true at padding."""
-        _upstream.check(
-            "forward", dict(upstream, encoder_output=encoder_output, window_size=window_size)
+        _upstream.check("forward", dict(upstream, encoder_output=encoder_output))
+        _check_sequences(hidden_states)
+        mask_type, first = attn_mask_type or self.attn_mask_type, _microbatch(is_first_microbatch)
+        _mask_kinds(mask_type, window_size)
+        qkv, *norm = _several(getattr(self, self._first)(self._swap(hidden_states), **first))
+        heads = self.core_attention(
+            self._regrouped(qkv), attention_mask, mask_type, rotary_pos_emb, _seed
         )
-        return self._attend(
-            hidden_states, attention_mask, attn_mask_type, is_first_microbatch, rotary_pos_emb
-        )
+        y, *bias = _several(self.proj(heads, **first))
+        y = self._swap(y).contiguous()
+        return (y, *bias, *[self._swap(each) for each in norm]) if bias or norm else y
 
 
-class TransformerLayer(_Attending):
-    """h = x + dropout(attention(norm(x))), and y = h + dropout(mlp(norm(h)))."""
+class TransformerLayer(Module):
+    """h = x + dropout(attention(norm(x))), and y = h + dropout(mlp(norm(h))).
+
+    Its parts are `self_attention`, `layernorm_mlp`, and `layernorm` with `output_layernorm`.
+    """
+
+    self_attention: MultiheadAttention
+    layernorm_mlp: LayerNormMLP
 
     def __init__(
         self,
@@ -193,6 +252,7 @@ class TransformerLayer(_Attending):
         layer_number: int | None = None,
         kv_channels: int | None = None,
         self_attn_mask_type: str = "causal",
+        window_size: tuple[int, int] | None = None,
         *,
         params_dtype: torch.dtype | None = None,
         output_layernorm: bool = False,
@@ -208,33 +268,59 @@ class TransformerLayer(_Attending):
         **upstream: Any,
     ) -> None:
         _upstream.check("TransformerLayer", upstream)
-        sizes = (
-            whole("hidden_size", hidden_size),
-            whole("ffn_hidden_size", ffn_hidden_size),
-            whole("num_attention_heads", num_attention_heads),
+        super().__init__(name)
+        self.hidden_dropout = probability("hidden_dropout", hidden_dropout)
+        self.self_attn_mask_type, self.layer_number = self_attn_mask_type, layer_number
+        self.output_layernorm = output_layernorm
+        placed: dict[str, Any] = dict(
+            params_dtype=params_dtype, device=device, zero_centered_gamma=zero_centered_gamma
         )
-        super().__init__(
-            dict(
-                kind="TransformerLayer",
-                sizes=sizes,
-                name=name,
-                bias=bool(bias),
-                eps=layernorm_epsilon,
-                normalization=normalization.lower(),
-                activation=activation,
-                zero_centered_gamma=zero_centered_gamma,
-                kv_channels=_optional("kv_channels", kv_channels),
-                num_gqa_groups=_optional("num_gqa_groups", num_gqa_groups),
-                attention_dropout=attention_dropout,
-                hidden_dropout=hidden_dropout,
-                output_layernorm=output_layernorm,
-                fuse_qkv_params=fuse_qkv_params,
-                qkv_weight_interleaved=qkv_weight_interleaved,
-            )
+        shared = dict(
+            placed,
+            bias=bias,
+            normalization=normalization,
+            init_method=init_method,
+            output_layer_init_method=output_layer_init_method,
         )
-        self._configure(self_attn_mask_type, attn_input_format)
-        self._create_parameters(params_dtype, device, init_method, output_layer_init_method)
-        self._plan_results("", False)
+        self_attention = MultiheadAttention(
+            hidden_size,
+            num_attention_heads,
+            kv_channels,
+            attention_dropout,
+            layernorm_epsilon,
+            attn_mask_type=self_attn_mask_type,
+            window_size=window_size,
+            num_gqa_groups=num_gqa_groups,
+            input_layernorm=not output_layernorm,
+            fuse_qkv_params=fuse_qkv_params,
+            qkv_weight_interleaved=qkv_weight_interleaved,
+            **shared,
+        )
+        self._add_part("self_attention", self_attention)
+        mlp = LayerNormMLP(
+            hidden_size, ffn_hidden_size, layernorm_epsilon, activation=activation, **shared
+        )
+        self._add_part("layernorm_mlp", mlp)
+        if output_layernorm:
+            norm = LayerNorm if normalization.lower() == "layernorm" else RMSNorm
+            self._add_part("layernorm", norm(hidden_size, layernorm_epsilon, **placed))
+        for module in (self, *self.children()):
+            module._is_batch_first = _is_batch_first(attn_input_format)  # type: ignore[assignment]
+
+    @property
+    def attention_dropout(self) -> float:
+        return self.self_attention.attention_dropout
+
+    @attention_dropout.setter
+    def attention_dropout(self, value: float) -> None:
+        self.self_attention.attention_dropout = value
+
+    def _joined(self, branch: Any, x: torch.Tensor, seed: Any, earlier_draws: int) -> torch.Tensor:
+        branch, *bias = _several(branch)
+        branch = branch if not bias or bias[0] is None else branch + bias[0]
+        mask = seed if self.training and self.hidden_dropout else None
+        drop = float(self.hidden_dropout), earlier_draws
+        return self._swap(dropout_add(self._swap(branch), self._swap(x), mask, *drop))
 
     def forward(
         self,
@@ -248,7 +334,26 @@ class TransformerLayer(_Attending):
         **upstream: Any,
     ) -> Any:
         """`attention_mask` is bool of [batch, 1, 1, sequence], true at padding."""
-        _upstream.check("forward", dict(upstream, window_size=window_size))
-        return self._attend(
-            hidden_states, attention_mask, self_attn_mask_type, is_first_microbatch, rotary_pos_emb
+        _upstream.check("forward", upstream)
+        _check_sequences(hidden_states)
+        # A view, so that its two gradients are added before any others of the input.
+        x = hidden_states.to(autocast_type(hidden_states) or hidden_states.dtype)
+        x, first = x.view_as(x), _microbatch(is_first_microbatch)
+        # One seed serves the three masks, which are its first draws.
+        core = getattr(self.self_attention, "core_attention", None)
+        draws = int(
+            isinstance(core, CoreAttention) and core.training and core.attention_dropout > 0
         )
+        seed = draw_seed(x) if draws or (self.training and self.hidden_dropout) else None
+        branch = self.self_attention(
+            x,
+            attention_mask=attention_mask,
+            attn_mask_type=self_attn_mask_type or self.self_attn_mask_type,
+            window_size=window_size,
+            rotary_pos_emb=rotary_pos_emb,
+            **first,
+            **({"_seed": seed} if draws else {}),
+        )
+        h = self._joined(branch, x, seed, draws)
+        y = self._joined(self.layernorm_mlp(h, **first), h, seed, draws + 1)
+        return (self.layernorm(y) if self.output_layernorm else y).contiguous()  # type: ignore[operator]

@@ -1,87 +1,92 @@
 """The scope in which modules run in FP8."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Literal, overload
+import copy
+import functools
+import threading
+from collections.abc import Callable
+from typing import Literal, ParamSpec, TypeVar, overload
 
 import torch
 
-from .. import _backend, _native
+from .. import _backend
 from .._errors import BadType, Error
-from ..recipe import DelayedScaling, Recipe
-from . import _ranks
-from ._recompute import is_in_backward
+from ..recipe import DelayedScaling, Float8CurrentScaling, Recipe
+from . import _context, _ranks
+from ._context import Context, Plan, Scope
 from ._updates import Updates
 
-
-@dataclass(frozen=True, eq=False)
-class Scope:
-    enabled: bool
-    calibrating: bool
-    recipe: Recipe
-    engine_recipe: _native.Recipe
-    group: _ranks.Handle | None
-    """The ranks that reduce amaxes, or `None` if there is no reduction."""
-    updates: Updates
-
-    @property
-    def is_delayed(self) -> bool:
-        return self.enabled and self.recipe.delayed()
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
-current: ContextVar[Scope | None] = ContextVar("samebits.torch.autocast", default=None)
-
-
-def build(recipe: object) -> _native.Recipe:
+def checked(recipe: object) -> Recipe:
+    """A copy, since a backward pass runs on it later and the caller may change the original."""
     if not isinstance(recipe, Recipe):
         raise BadType(f"recipe is {recipe!r}; expected one of samebits.recipe")
-    return recipe._build(torch.empty(0, device="cpu"))
+    recipe._build()
+    return copy.copy(recipe)
 
 
-@contextmanager
-def autocast(
-    enabled: bool = True,
-    calibrating: bool = False,
-    recipe: Recipe | None = None,
-    amax_reduction_group: _ranks.Group = None,
-) -> Iterator[None]:
-    """Runs this thread's modules in FP8, by default under `DelayedScaling`.
+def get_default_recipe() -> Recipe:
+    return Float8CurrentScaling()
 
-    A scope replaces all settings of the one around it. Call `backward` outside it. Delayed scales
-    are updated when the outermost scope ends, if it is enabled and gradients are on, and at the end
-    of the backward pass. Amaxes are reduced over `amax_reduction_group`, by default all ranks.
+
+class autocast(_context.Entered):
+    """Runs modules in FP8: under `recipe`, else their own from `convert`, else current scaling.
+
+    A scope replaces all settings of the one around it. Threads and tasks that start in it have it
+    too, and a backward pass has that of its forward pass. It can also decorate a function.
+
+    Under `DelayedScaling`, scales are updated when the outermost scope ends and when a backward
+    pass does. Amaxes are then reduced over `amax_reduction_group`, by default all ranks.
     """
-    recipe, outer = DelayedScaling() if recipe is None else recipe, current.get()
-    engine_recipe, updates, group = build(recipe), outer.updates if outer else Updates(), None
-    if (
-        enabled
-        and isinstance(recipe, DelayedScaling)
-        and recipe.reduce_amax
-        and _ranks.size(amax_reduction_group) > 1
-    ):
-        group = _ranks.handle(amax_reduction_group)
-        updates.join(group, engine_recipe)
-    token = current.set(
-        Scope(bool(enabled), calibrating and not enabled, recipe, engine_recipe, group, updates)
-    )
-    # A scope inside a checkpoint is entered again when that is repeated.
-    updates_at_exit = outer is None and enabled and not is_in_backward()
-    try:
-        yield
-        if updates_at_exit:
-            updates.missed_forward = not torch.is_grad_enabled()
-        if updates_at_exit and torch.is_grad_enabled():
-            updates.run("forward")
-    except Exception as error:
-        if updates_at_exit and torch.is_grad_enabled():
-            updates.abandon("forward", error)
-        raise
-    finally:
-        current.reset(token)
-        if outer is None:
-            updates.abandon("forward")
+
+    def __init__(
+        self,
+        enabled: bool = True,
+        calibrating: bool = False,
+        recipe: Recipe | None = None,
+        amax_reduction_group: _ranks.Group = None,
+    ) -> None:
+        self._arguments = bool(enabled), bool(calibrating), recipe, amax_reduction_group
+
+    def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
+        @functools.wraps(function)
+        def scoped(*arguments: P.args, **keywords: P.kwargs) -> T:
+            with autocast(*self._arguments):
+                return function(*arguments, **keywords)
+
+        return scoped
+
+    def _entering(self) -> Context:
+        _context.follow_work()
+        enabled, calibrating, named, group = self._arguments
+        default = get_default_recipe if enabled else DelayedScaling
+        recipe = default() if named is None else checked(named)
+        is_used = enabled or (calibrating and recipe.delayed())
+        outer = _context.current()
+        is_nested = outer.scope is not None and outer.scope.thread == threading.get_ident()
+        scope = Scope(
+            Plan.of(recipe, enabled) if is_used else Plan(),
+            recipe,
+            is_default=is_used and named is None,
+            calibrating=calibrating,
+            group=None if group is None else _ranks.handle(group),
+            # A scope inside a checkpoint is entered again when that is repeated.
+            updates_at_exit=not is_nested and outer.past is None,
+        )
+        updates = Updates() if outer.scope and scope.updates_at_exit else outer.updates
+        if isinstance(recipe, DelayedScaling) and enabled and torch.is_grad_enabled():
+            updates.join(recipe, scope.group)
+        return Context(scope, updates, outer.past)
+
+    def _left(self, context: Context, error: BaseException | None) -> None:
+        if context.scope is None or not context.scope.updates_at_exit:
+            return
+        if error is None:
+            context.updates.run("forward")
+        else:
+            context.updates.abandon("forward", error)
 
 
 def fp8_autocast(
@@ -89,7 +94,7 @@ def fp8_autocast(
     calibrating: bool = False,
     fp8_recipe: Recipe | None = None,
     fp8_group: _ranks.Group = None,
-) -> AbstractContextManager[None]:
+) -> autocast:
     """`autocast` under its earlier names."""
     return autocast(enabled, calibrating, fp8_recipe, fp8_group)
 

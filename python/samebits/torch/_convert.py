@@ -1,55 +1,82 @@
-"""Puts our Linear in place of a model's own."""
+"""Makes a model's own linear layers multiply in FP8."""
 
+import functools
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import nn
 
-from .._errors import warn
+from .._errors import BadType, BadValue, warn
+from ..recipe import Recipe
+from . import _autocast, _op, _upstream
+from ._attention import CoreAttention
+from ._context import Plan
 from ._layers import Linear
-from ._module import Module
+from ._linear_op import UNSCOPED
+from ._scaled import Scaled
 
 M = TypeVar("M", bound=nn.Module)
 
 
-class ConvertedLinear(Linear):
-    """It has the very parameters of the layer that it replaces, so ties and optimizers hold."""
+@dataclass
+class _Conversion:
+    """What the layers of one call of `convert` share."""
 
-    def __init__(self, layer: Any, name: str) -> None:
-        self._is_transposed = not isinstance(layer, nn.Linear)
-        outputs, inputs = (layer.weight.T if self._is_transposed else layer.weight).shape
-        super().__init__(
-            inputs,
-            outputs,
-            bias=layer.bias is not None,
-            device="meta",
-            params_dtype=torch.float32,
-            name=name or None,
-        )
-        self.weight, self.bias = layer.weight, layer.bias
-        self.train(layer.training)
-        # Shared, so that the handles of hooks still remove them.
-        vars(self).update(
-            {
-                key: hooks
-                for key, hooks in vars(layer).items()
-                if key.startswith(("_forward_", "_backward_", "_is_full_backward"))
-            }
-        )
+    has_trained_in_a_scope: bool = False
 
-    def _stored(self) -> list[torch.Tensor]:
-        weight, *bias = super()._stored()
-        return [weight.T if self._is_transposed else weight, *bias]
 
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        # Without scaling state, the plain model can load this.
-        if destination[prefix + "_extra_state"].numel() == 0:
-            del destination[prefix + "_extra_state"]
+class _Converted(Linear):
+    """It comes before a layer's own class, so the layer stays what it was to other libraries."""
+
+    _original: ClassVar[type[Any]]
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        self._original.__init__(self, *arguments, **keywords)
+        self._take_over(None, _Conversion())
+
+    def _take_over(self, name: str | None, conversion: _Conversion) -> None:
+        self._adopt(vars(self).pop("name", name))
+        self._add_products("")
+        self._scaling.is_transposed = not isinstance(self, nn.Linear)
+        self._conversion = conversion
+
+    def forward(
+        self, input: torch.Tensor, is_first_microbatch: bool | None = None, **upstream: Any
+    ) -> Any:
+        _upstream.check("forward", upstream)
+        _op.check_input(input)
+        weight = self.weight.T if self._scaling.is_transposed else self.weight
+        return self._multiply(input, weight, self.bias, is_first_microbatch)
+
+    def _plan_without_scope(self) -> Plan:
+        return Plan("" if self._conversion.has_trained_in_a_scope else UNSCOPED)
+
+    def _meet_scope(self, plan: Plan, has_gradients: bool) -> None:
+        super()._meet_scope(plan, has_gradients)
+        self._conversion.has_trained_in_a_scope |= has_gradients
+
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        self._original.reset_parameters(self)
+        if "_scaling" in vars(self):
+            self.set_extra_state(None)
+
+    def extra_repr(self) -> str:
+        return f"{self._original.extra_repr(self)}, converted"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _blank, (self._original,), self.__getstate__()
+
+
+@functools.cache
+def _converted(original: type[nn.Module]) -> type[_Converted]:
+    return type(original.__name__, (_Converted, original), {"_original": original})
+
+
+def _blank(original: type[nn.Module]) -> _Converted:
+    return object.__new__(_converted(original))
 
 
 def _is_linear(module: nn.Module) -> bool:
@@ -67,45 +94,61 @@ def _is_plain(layer: nn.Module, parent: nn.Module | None) -> bool:
     is_ordinary = (
         type(layer._parameters.get("weight")) is nn.Parameter and "bias" in layer._parameters
     )
+    is_ordinary &= type(layer).get_extra_state is nn.Module.get_extra_state
     return is_ordinary and not has_own_forward and not isinstance(parent, nn.MultiheadAttention)
 
 
-def convert(
-    model: M, skip: str | Iterable[str] | Callable[[str, nn.Module], bool] | None = None
-) -> M:
-    """Swaps each `nn.Linear` and Hugging Face `Conv1D` of `model` in place, and returns it.
-
-    The new layers run in FP8 inside `autocast`, and debug configs know them by their paths. `skip`
-    is a function of a path and its layer; or names and glob patterns, each of which leaves out what
-    has it as a part of its path, such as `"lm_head"` or `"layers.0"`.
-    """
+def _chosen(model: nn.Module, skip: Any) -> dict[nn.Module, str]:
+    """The layers that are not skipped, with their first paths."""
     patterns = (
         [skip] if isinstance(skip, str) else [] if skip is None or callable(skip) else list(skip)
     )
-    unused, left = set(patterns), []
-    replacements: dict[nn.Module, Module] = {}
-    for path, layer in list(model.named_modules(remove_duplicate=False)):
-        if not _is_linear(layer):
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise BadType(f"skip is {skip!r}; expected names, or a function of a path and its layer")
+    unused, chosen, skipped = set(patterns), {}, set()  # type: ignore[var-annotated]
+    for path, layer in model.named_modules(remove_duplicate=False):
+        if not (_is_linear(layer) or isinstance(layer, Scaled | CoreAttention)):
             continue
         matching = {pattern for pattern in patterns if fnmatchcase(f".{path}.", f"*.{pattern}.*")}
         unused -= matching
-        if matching or (callable(skip) and skip(path, layer)):
-            continue
-        parent_path, _, attribute = path.rpartition(".")
-        parent = model.get_submodule(parent_path) if path else None
-        if not _is_plain(layer, parent):
-            left.append(path)
-            continue
-        if layer not in replacements:
-            replacements[layer] = ConvertedLinear(layer, path)
-        if parent is None:
-            return replacements[layer]  # type: ignore[return-value]
-        setattr(parent, attribute, replacements[layer])
-        if isinstance(parent, nn.TransformerEncoderLayer):
-            # Its fused path for inference reads the weights, and would never call the layers.
-            parent.activation_relu_or_gelu = 0
+        if matching or (callable(skip) and _is_linear(layer) and skip(path, layer)):
+            skipped.add(layer)
+        chosen.setdefault(layer, path)
     if unused:
-        warn(f"skip matches no linear layer: {', '.join(sorted(unused))}")
+        raise BadValue(f"skip matches no linear layer: {', '.join(sorted(unused))}")
+    return {layer: path for layer, path in chosen.items() if layer not in skipped}
+
+
+def convert(
+    model: M,
+    skip: str | Iterable[str] | Callable[[str, nn.Module], bool] | None = None,
+    recipe: Recipe | None = None,
+) -> M:
+    """Makes each `nn.Linear` and Hugging Face `Conv1D` of `model` use FP8, and returns the model.
+
+    With a `recipe` they need no scope, and neither do the model's `samebits.torch` modules. Without
+    one, they use FP8 inside `autocast`. Debug configs know them by their paths.
+
+    `skip` is a function of a path and its layer; or names and glob patterns, each of which leaves
+    out what has it as a part of its path, such as `"lm_head"` or `"layers.0"`.
+    """
+    if not isinstance(model, nn.Module):
+        raise BadType(f"the model is a {type(model).__name__}; expected an nn.Module")
+    recipe = None if recipe is None else _autocast.checked(recipe)
+    conversion, left = _Conversion(), []
+    for layer, path in _chosen(model, skip).items():
+        if not isinstance(layer, Scaled | CoreAttention):
+            parent = model.get_submodule(path.rpartition(".")[0]) if path else None
+            if not _is_plain(layer, parent):
+                left.append(path)
+                continue
+            layer.__class__ = _converted(type(layer))
+            layer._take_over(path or None, conversion)  # type: ignore[operator]
+            if isinstance(parent, nn.TransformerEncoderLayer):
+                # Its fused path for inference reads the weights, and would never call the layers.
+                parent.activation_relu_or_gelu = 0
+        if recipe is not None:
+            layer._use(recipe)  # type: ignore[operator]
     if left:
         warn(f"these layers do more than multiply, or are never called, so stay: {', '.join(left)}")
     return model

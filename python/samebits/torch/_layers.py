@@ -5,73 +5,89 @@ from typing import Any, TypeAlias
 
 import torch
 
+from .. import _native
 from .._errors import BadValue, whole
-from . import _pass, _upstream
-from ._core import Core
-from ._module import Device, Initializer, Module
+from . import _op, _upstream
+from ._layer_ops import activation
+from ._module import Device, Initializer
+from ._norms import Normalizing
+from ._scaled import Scaled
 
 Split: TypeAlias = Sequence[str] | Mapping[str, int] | None
 
 
 def _split(parts: Split, outputs: int) -> list[tuple[str, int]]:
+    """The prefix and the number of rows of each part."""
     if parts is None:
-        return []
+        return [("", outputs)]
     if not isinstance(parts, Mapping):
         parts = dict.fromkeys(parts, outputs // max(len(parts), 1))
     if sum(parts.values()) != outputs:
         raise BadValue(f"parameters_split cannot divide {outputs} outputs into {dict(parts)}")
-    return [(name.rstrip("_"), whole(name, rows)) for name, rows in parts.items()]
+    return [(name.rstrip("_") + "_", whole(name, rows)) for name, rows in parts.items()]
 
 
-class Composite(Module):
-    """A module that may also return its last bias, unadded, and its norm's output."""
+class _Dense(Scaled):
+    """It may return its last bias, unadded, beside its output."""
 
-    def _plan_results(
-        self, bias: str, return_bias: bool, norm: str = "", return_layernorm_output: bool = False
+    return_bias = False
+    _parts: tuple[str, ...] = ("",)
+
+    def _add_rows(
+        self,
+        prefix: str,
+        shape: tuple[int, int],
+        init_method: Initializer,
+        has_bias: bool,
+        dtype: torch.dtype | None,
+        device: Device,
     ) -> None:
-        """`bias` names that parameter, and `norm` starts the names of the norm's."""
-        spec = self._core.spec
-        if return_bias and spec.get("split"):
-            raise BadValue("return_bias cannot be combined with parameters_split")
-        self.return_bias, self.return_layernorm_output = return_bias, return_layernorm_output
-        self._returned_bias = bias if return_bias and spec["bias"] else None
-        self._norm_names = [name for name in self._core.shapes if norm and name.startswith(norm)]
-        if return_layernorm_output:
-            self._norm_core = Core({**spec, "kind": "Norm", "sizes": spec["sizes"][:1]})
+        self._add_parameter(f"{prefix}weight", shape, init_method, dtype, device)
+        if has_bias:
+            self._add_parameter(f"{prefix}bias", shape[:1], 0, dtype, device)
+        else:
+            self.register_parameter(f"{prefix}bias", None)
 
-    def _results(self, x: torch.Tensor, y: torch.Tensor) -> Any:
-        if not (self.return_bias or self.return_layernorm_output):
-            return y
-        results: list[torch.Tensor | None] = [y]
-        named = dict(zip(self._core.shapes, self._stored(), strict=True))
-        if self.return_bias:
-            results.append(named[self._returned_bias].to(y.dtype) if self._returned_bias else None)
+    def _add_product(
+        self, inputs: int, outputs: int, split: Split, return_bias: bool, *rest: Any
+    ) -> None:
+        self.in_features = whole("in_features", inputs)
+        self.out_features = whole("out_features", outputs)
+        parts = _split(split, self.out_features)
+        self._parts, self.return_bias = tuple(prefix for prefix, _ in parts), return_bias
+        for prefix, rows in parts:
+            self._add_rows(prefix, (rows, self.in_features), *rest)
+        self._add_products("")
+
+    def _joined(self, kind: str) -> Any:
+        parts = [getattr(self, prefix + kind) for prefix in self._parts]
+        return parts[0] if len(parts) == 1 or parts[0] is None else torch.cat(parts)
+
+    def _finish(
+        self, x: torch.Tensor, weight: Any, bias: Any, is_first: bool | None, product: int = 0
+    ) -> list[Any]:
+        """The last product, and its bias if that is returned."""
+        y = self._multiply(x, weight, None if self.return_bias else bias, is_first, product)
+        if not self.return_bias:
+            return [self._swap(y)]
+        return [self._swap(y), None if bias is None else bias.to(y.dtype)]
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{list(weight.shape)}" for weight in self._scaling.weights())
+
+
+class _Normalized(Normalizing, _Dense):
+    """It may return its norm's output too."""
+
+    return_layernorm_output: bool
+
+    def _norm_of(self, x: torch.Tensor) -> torch.Tensor:
+        return self._normalize(self._swap(x), self.layer_norm_weight, self.layer_norm_bias)
+
+    def _returned(self, x: torch.Tensor, results: list[Any]) -> Any:
         if self.return_layernorm_output:
-            results.append(
-                _pass.run(self._norm_core, x, [named[name] for name in self._norm_names])
-            )
-        return tuple(results)
-
-
-class _Dense(Composite):
-    def _follow_parameters(self) -> None:
-        """As with `nn.Linear`, the weight may be resized, and the bias set or removed."""
-        if (has_bias := self.bias is not None) != self._core.spec["bias"]:
-            self._core.rebuild(bias=has_bias)
-            self._returned_bias = "bias" if has_bias and self.return_bias else None
-        shape = list(self._stored()[list(self._core.shapes).index("weight")].shape)
-        if len(shape) == 2 and shape != self._core.shapes["weight"]:
-            self._core.rebuild(sizes=shape[::-1])
-            self.out_features, self.in_features = shape
-
-    def forward(
-        self, inp: torch.Tensor, is_first_microbatch: bool | None = None, **upstream: Any
-    ) -> Any:
-        """With `is_first_microbatch=False`, FP8 reuses the weight that `True` has quantized."""
-        _upstream.check("forward", upstream)
-        if "weight" in self._core.shapes:
-            self._follow_parameters()
-        return self._results(inp, self._run(inp, is_first_microbatch))
+            results.append(self._swap(self._norm_of(x)))
+        return results[0] if len(results) == 1 else tuple(results)
 
 
 class Linear(_Dense):
@@ -110,24 +126,22 @@ class Linear(_Dense):
                 tp_size=tp_size,
             ),
         )
-        sizes = whole("in_features", in_features), whole("out_features", out_features)
-        super().__init__(
-            dict(
-                kind="Linear",
-                sizes=sizes,
-                name=name,
-                bias=bool(bias),
-                split=_split(parameters_split, out_features),
-            )
-        )
-        self.in_features, self.out_features = sizes
-        self._create_parameters(params_dtype, device, init_method)
-        self._plan_results("bias", return_bias)
-        if not bias:
-            self.register_parameter("bias", None)
+        super().__init__(name)
+        sizes = in_features, out_features, parameters_split
+        self._add_product(*sizes, return_bias, init_method, bias, params_dtype, device)
+
+    def forward(
+        self, inp: torch.Tensor, is_first_microbatch: bool | None = None, **upstream: Any
+    ) -> Any:
+        """With `is_first_microbatch=False`, FP8 reuses the weight that `True` has quantized."""
+        _upstream.check("forward", upstream)
+        _op.check_input(inp)
+        weight, bias = self._joined("weight"), self._joined("bias")
+        results = self._finish(inp, weight, bias, is_first_microbatch)
+        return tuple(results) if self.return_bias else results[0]
 
 
-class LayerNormLinear(_Dense):
+class LayerNormLinear(_Normalized):
     """LayerNorm or RMSNorm, and then a product."""
 
     def __init__(
@@ -164,27 +178,22 @@ class LayerNormLinear(_Dense):
                 tp_size=tp_size,
             ),
         )
-        sizes = whole("in_features", in_features), whole("out_features", out_features)
-        super().__init__(
-            dict(
-                kind="LayerNormLinear",
-                sizes=sizes,
-                name=name,
-                bias=bool(bias),
-                split=_split(parameters_split, out_features),
-                eps=eps,
-                normalization=normalization.lower(),
-                zero_centered_gamma=zero_centered_gamma,
-            )
-        )
-        self.in_features, self.out_features = sizes
-        self._create_parameters(params_dtype, device, init_method)
-        self._plan_results("bias", return_bias, "layer_norm_", return_layernorm_output)
-        if not bias:
-            self.register_parameter("bias", None)
+        super().__init__(name)
+        norm = whole("in_features", in_features), normalization, eps, zero_centered_gamma
+        self._add_norm("layer_norm_", *norm, params_dtype, device)
+        sizes = in_features, out_features, parameters_split
+        self._add_product(*sizes, return_bias, init_method, bias, params_dtype, device)
+        self.return_layernorm_output = return_layernorm_output
+
+    def forward(
+        self, inp: torch.Tensor, is_first_microbatch: bool | None = None, **upstream: Any
+    ) -> Any:
+        _upstream.check("forward", upstream)
+        x, weight, bias = self._norm_of(inp), self._joined("weight"), self._joined("bias")
+        return self._returned(inp, self._finish(x, weight, bias, is_first_microbatch))
 
 
-class LayerNormMLP(_Dense):
+class LayerNormMLP(_Normalized):
     """A norm, a product, an activation and another product. GELU is its tanh form."""
 
     def __init__(
@@ -211,18 +220,22 @@ class LayerNormMLP(_Dense):
         **upstream: Any,
     ) -> None:
         _upstream.check("LayerNormMLP", dict(upstream, tp_group=tp_group, tp_size=tp_size))
-        sizes = whole("hidden_size", hidden_size), whole("ffn_hidden_size", ffn_hidden_size)
-        super().__init__(
-            dict(
-                kind="LayerNormMLP",
-                sizes=sizes,
-                name=name,
-                bias=bool(bias),
-                eps=eps,
-                normalization=normalization.lower(),
-                activation=activation,
-                zero_centered_gamma=zero_centered_gamma,
-            )
-        )
-        self._create_parameters(params_dtype, device, init_method, output_layer_init_method)
-        self._plan_results("fc2_bias", return_bias, "layer_norm_", return_layernorm_output)
+        super().__init__(name)
+        hidden, ffn = whole("hidden_size", hidden_size), whole("ffn_hidden_size", ffn_hidden_size)
+        width = ffn * (1 + _native.Activation(activation).is_gated)
+        placed = params_dtype, device
+        self._add_norm("layer_norm_", hidden, normalization, eps, zero_centered_gamma, *placed)
+        self._add_rows("fc1_", (width, hidden), init_method, bias, *placed)
+        self._add_rows("fc2_", (hidden, ffn), output_layer_init_method, bias, *placed)
+        self._add_products("fc1_", "fc2_")
+        self.activation, self.return_bias = activation, return_bias
+        self.return_layernorm_output = return_layernorm_output
+
+    def forward(
+        self, inp: torch.Tensor, is_first_microbatch: bool | None = None, **upstream: Any
+    ) -> Any:
+        _upstream.check("forward", upstream)
+        x = self._multiply(self._norm_of(inp), self.fc1_weight, self.fc1_bias, is_first_microbatch)
+        x = activation(x, self.activation)
+        results = self._finish(x, self.fc2_weight, self.fc2_bias, is_first_microbatch, 1)
+        return self._returned(inp, results)

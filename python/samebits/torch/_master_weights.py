@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 import torch
-from torch.distributed import ReduceOp
 
-from .._arrays import Call
+from .. import _native
+from .._arrays import Call, type_name
 from .._errors import BadValue, Unsupported, whole
-from .._functions import Quantized
-from ..recipe import MXFP8BlockScaling, Recipe
-from . import _autocast, _module, _ranks
-from ._core import Core, stamp
+from .._functions import Quantized, dequantize
+from ..recipe import DelayedScaling, MXFP8BlockScaling, Recipe
+from . import _autocast, _context, _ranks
+from ._scaling import Scaling
 
 _STEP = "cast_master_weights_to_fp8"
 
@@ -21,43 +21,44 @@ class _Job:
     def __init__(
         self,
         weight: torch.Tensor,
-        owner: tuple[_module.Module, str] | None,
+        owner: Scaling | None,
         master: torch.Tensor | None,
         start: int | None,
         recipe: Recipe | None,
     ) -> None:
         if weight.ndim != 2:
             raise BadValue(f"a model weight is {list(weight.shape)}; expected a matrix")
-        self.weight, self.call = weight, Call(weight)
-        if owner is None:
-            spec = {"kind": "Linear", "sizes": weight.shape[::-1], "bias": False}
-            self.core, self.name, parameters = Core(spec), "weight", [weight]
-        else:
-            self.core, self.name, parameters = owner[0]._core, owner[1], owner[0]._stored()
-        if not any(each is weight for each in parameters):
-            raise Unsupported("the weight of a converted Conv1D cannot be cast in shards")
-        self.core.layer.lend_parameters([self.call.take(each) for each in parameters])
-        scope = _autocast.current.get()
-        active = scope.recipe if scope and scope.enabled else None
-        self.recipe = recipe or active or self.core.latest_recipe or MXFP8BlockScaling()
-        self.engine_recipe = _autocast.build(self.recipe)
+        self.weight, self.call, self.owner, self.product = weight, Call(weight), owner, 0
+        if owner is not None:
+            if (product := owner.product_of(weight)) is None:
+                raise BadValue(
+                    "a model weight is not the whole weight of a product; use fuse_qkv_params, "
+                    "and no parameters_split"
+                )
+            if owner.is_transposed:
+                raise Unsupported("the weight of a converted Conv1D cannot be cast in shards")
+            self.product = product
+        scope = _context.current().scope
+        active = scope.recipe if scope and scope.plan.is_fp8 else None
+        own = owner and (owner.recipe or owner.latest_recipe)
+        if owner and owner.recipe and scope and scope.is_default:
+            active = owner.recipe
+        self.recipe = _autocast.checked(recipe or active or own or MXFP8BlockScaling())
+        engine, given = self.recipe._build(), None
+        if owner is not None and self.recipe.delayed():
+            given = self.call.take(owner.given("forward", self.product, engine))
+        self.steps = _native.ShardedWeight(engine, weight.shape, type_name(weight.dtype), given)
         shard = weight.new_empty(0) if master is None else master.reshape(-1)
         self.start = whole("a start offset", start) if len(shard) else 0
         self.end, self.shard = self.start + len(shard), self.call.take(shard)
 
     def partial_amax(self) -> torch.Tensor:
-        amax: torch.Tensor = self.call.give(
-            self.core.layer.partial_weight_amax(
-                self.name, self.engine_recipe, self.shard, self.start
-            )
-        )
+        amax: torch.Tensor = self.call.give(self.steps.partial_amax(self.shard, self.start))
         return amax
 
     def partial_codes(self, amax: torch.Tensor) -> torch.Tensor:
         """A row for each copy, with zeros where other ranks have the codes."""
-        copies = self.core.layer.cast_weight_shard(
-            self.name, self.engine_recipe, self.shard, self.start, self.call.take(amax)
-        )
+        copies = self.steps.codes(self.shard, self.start, self.call.take(amax))
         codes = self.weight.new_zeros(len(copies), self.weight.numel(), dtype=torch.uint8)
         for row, copy in zip(codes, copies, strict=True):
             row[self.start : self.end] = self.call.give(copy)
@@ -65,15 +66,18 @@ class _Job:
 
     def finish(self, amax: torch.Tensor, codes: torch.Tensor) -> tuple[Quantized, Quantized]:
         call = self.call
-        values, copies = self.core.layer.pin_weight(
-            self.name, self.engine_recipe, call.take(amax), [call.take(row) for row in codes]
-        )
-        self.weight.detach().copy_(call.give(values))
-        self.core.pinned[self.name] = stamp(self.weight)
+        kept = self.steps.gathered(call.take(amax), [call.take(row) for row in codes])
         rowwise, columnwise = (
             Quantized(call.give(codes), call.give(scale), "e4m3", block)
-            for codes, scale, block in copies
+            for codes, scale, block in kept.copies()
         )
+        self.weight.detach().copy_(dequantize(rowwise, type_name(self.weight.dtype)))
+        if self.owner is not None:
+            self.owner.pin(self.product, kept, self.weight)
+            if isinstance(self.recipe, DelayedScaling):
+                amaxes = torch.nn.functional.pad(amax.nan_to_num(posinf=0), (1, 0))
+                updates = _context.current().updates
+                updates.record("forward", self.owner, self.product, amaxes, self.recipe, None)
         return rowwise, columnwise
 
 
@@ -104,7 +108,7 @@ def cast_master_weights_to_fp8(
     the values of its codes, and its module runs on those very codes until the weight changes. The
     result is each weight's rowwise and columnwise copy.
 
-    By default, `recipe` is that of the scope; else the module's latest; else MXFP8.
+    By default, `recipe` is that of the scope; else the module's own or latest; else MXFP8.
     """
     jobs: list[_Job] = []
 
@@ -113,11 +117,7 @@ def cast_master_weights_to_fp8(
             raise BadValue("model_weights, master_weights and start_offsets differ in length")
         if fsdp_shard_model_weights is not None:
             raise Unsupported("every rank must have the whole of each model weight")
-        owners = {
-            id(each): (module, name)
-            for module in list(_module.alive)
-            for name, each in module.named_parameters()
-        }
+        owners = {id(each): owner for owner in Scaling.alive.values() for each in owner.weights()}
         shards = zip(model_weights, master_weights, start_offsets, strict=True)
         jobs.extend(
             _Job(weight, owners.get(id(weight)), master, start, recipe)
@@ -133,13 +133,11 @@ def cast_master_weights_to_fp8(
     if not jobs:
         return []
     parts = _ranks.together(group, _STEP, lambda: [job.partial_amax() for job in jobs])
-    amaxes = _ranks.reduce(torch.cat(parts), ReduceOp.MAX, group).split(
-        [len(part) for part in parts]
-    )
+    amaxes = _ranks.reduce(torch.cat(parts), "max", group).split([len(part) for part in parts])
     pairs = list(zip(jobs, amaxes, strict=True))
     own = _ranks.together(group, _STEP, lambda: [job.partial_codes(amax) for job, amax in pairs])
     # Shards are uneven, and may be copies of each other, so a maximum is the simplest gather.
-    codes = [_ranks.reduce(each, ReduceOp.MAX, group) for each in own]
+    codes = [_ranks.reduce(each, "max", group) for each in own]
     return _ranks.together(
         group,
         _STEP,

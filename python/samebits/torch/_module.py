@@ -1,179 +1,155 @@
-"""What all modules share: parameters under TransformerEngine's names, and the scaling state."""
+"""What all modules share: names, and TransformerEngine's parameters and state dicts."""
 
-import weakref
-from collections.abc import Callable
-from operator import attrgetter
-from types import SimpleNamespace
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 from torch import nn
 
 from .. import _native
 from .._arrays import Call, type_name
-from .._errors import BadType, warn
-from . import _pass
-from ._core import Core
+from .._errors import BadType, BadValue
+from . import _context, _ranks, _state_file
+from ._layer_ops import draw_seed
+from ._name import Name
 
 Initializer: TypeAlias = Callable[[torch.Tensor], object] | None
 Device: TypeAlias = torch.device | str | int | None
 
+EXTRA_STATE = "_extra_state"
 _DEVIATION = 0.023
-_EXTRA_STATE = "_extra_state"
-_OUTPUT_WEIGHTS = ("fc2_weight", "proj.weight")
-
-alive: "weakref.WeakSet[Module]" = weakref.WeakSet()
 
 
-class Parameters(nn.Module):
-    """A part of a module that only holds parameters. The module runs it."""
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        # TransformerEngine has scaling state here too.
-        _is_foreign(state_dict.pop(prefix + _EXTRA_STATE, None))
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+def probability(name: str, value: float) -> float:
+    if not 0 <= value <= 1:
+        raise BadValue(f"{name} is {value}; expected 0 to 1")
+    return float(value)
 
 
-def _is_foreign(state: object) -> bool:
-    """Whether it is TransformerEngine's pickle, which is never opened."""
-    if isinstance(state, torch.Tensor):
-        start = bytes(state[:9].tolist()) if state.dtype == torch.uint8 and state.ndim == 1 else b""
-        if not start.startswith(b"\x80") or start.endswith(b"{"):
-            return False
-    if state is not None:
-        warn("TransformerEngine's own scaling state is not read, so scales start afresh")
-    return True
+def autocast_type(x: torch.Tensor) -> torch.dtype | None:
+    """That of `torch.autocast`, if it is on."""
+    kind = x.device.type
+    is_on = kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_on else None
+
+
+def _default_device() -> Device:
+    is_default = torch.get_default_device().type == "cpu"
+    return "cuda" if is_default and torch.cuda.is_available() else None
+
+
+def _draw_normal(weight: torch.Tensor) -> None:
+    call = Call(torch.empty(0, device="cpu"), "cpu")
+    seed, dtype = int(draw_seed()), type_name(weight.dtype)
+    values = call.give(_native.normal(call.device, seed, dtype, weight.shape, _DEVIATION))
+    if hasattr(weight, "device_mesh"):
+        from torch.distributed.tensor import distribute_tensor
+
+        layout = weight.device_mesh, weight.placements  # type: ignore[attr-defined]
+        values = distribute_tensor(values, *layout, src_data_rank=None)
+    weight.copy_(values)
 
 
 class Module(nn.Module):
-    def __init__(self, spec: dict[str, Any]) -> None:
+    _is_batch_first = False
+    """Sums and masks follow the order of the rows, so each part puts the sequence first."""
+
+    def __init__(self, name: str | None = None) -> None:
         super().__init__()
-        self._core = Core(spec)
-        self.name: str | None = spec.get("name")
-        self._returned_bias: str | None = None
-        """The parameter that the caller adds, and not the product."""
-        alive.add(self)
+        self._adopt(name)
+        self._initializers: dict[str, Initializer | float] = {}
+
+    def _adopt(self, name: str | None) -> None:
+        self._name = Name(name)
+        _context.follow_work()
+        _ranks.watch()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        nn.Module.__setstate__(self, state)
-        alive.add(self)
+        super().__setstate__(state)
+        _context.follow_work()
 
-    def _create_parameters(
+    @property
+    def name(self) -> str | None:
+        """What debug configs select it by."""
+        return self._name.text
+
+    @name.setter
+    def name(self, text: str | None) -> None:
+        self._name.text = text
+
+    def _add_part(self, attribute: str, part: "Module", place: str | None = None) -> None:
+        part._name.owner, part._name.place = self._name, place or attribute
+        self.add_module(attribute, part)
+
+    def _swap(self, x: torch.Tensor) -> torch.Tensor:
+        return x.transpose(0, 1) if self._is_batch_first and x.ndim == 3 else x
+
+    def _add_parameter(
         self,
+        name: str,
+        shape: Sequence[int],
+        initializer: Initializer | float,
         dtype: torch.dtype | None,
         device: Device,
-        init_method: Initializer,
-        output_init_method: Initializer = None,
     ) -> None:
+        """`initializer` may be the value of every element."""
         dtype = dtype or torch.get_default_dtype()
         if dtype not in (torch.float32, torch.bfloat16, torch.float16):
             raise BadType(f"params_dtype is {dtype}; expected float32, bfloat16 or float16")
-        is_default = torch.get_default_device().type == "cpu"
-        if device is None and is_default and torch.cuda.is_available():
-            device = "cuda"
-        for name, shape in self._core.shapes.items():
-            *path, leaf = name.split(".")
-            owner: nn.Module = self
-            for part in path:
-                if not hasattr(owner, part):
-                    owner.add_module(part, Parameters())
-                owner = getattr(owner, part)
-            owner.register_parameter(
-                leaf, nn.Parameter(torch.empty(shape, dtype=dtype, device=device))
-            )
-        self._initializers = init_method, output_init_method
-        self.reset_parameters()
+        if name in self._initializers:
+            raise BadValue(f"two parameters are named {name!r}")
+        device = _default_device() if device is None else device
+        self.register_parameter(name, nn.Parameter(torch.empty(shape, dtype=dtype, device=device)))
+        self._initializers[name] = initializer
+        self._initialize(name)
 
     @torch.no_grad()
-    def reset_parameters(self) -> None:
-        """Weights are normal with a deviation of 0.023, the same on every machine for one seed."""
-        for name, parameter in zip(self._core.shapes, self._stored(), strict=True):
-            initialize = self._initializers[name.endswith(_OUTPUT_WEIGHTS)]
-            if parameter.is_meta:
-                continue
-            if parameter.ndim == 1:
-                is_gain = name.endswith("weight") and not self._core.spec.get("zero_centered_gamma")
-                parameter.fill_(float(is_gain))
-            elif initialize is not None:
-                initialize(parameter)
-            else:
-                call, dtype = Call(torch.empty(0, device="cpu"), "cpu"), type_name(parameter.dtype)
-                parameter.copy_(
-                    call.give(
-                        _native.normal(
-                            call.device, _pass.draw_seed(), dtype, parameter.shape, _DEVIATION
-                        )
-                    )
+    def _initialize(self, name: str) -> None:
+        parameter, initializer = getattr(self, name), self._initializers[name]
+        if parameter is None or parameter.is_meta:
+            return
+        if isinstance(initializer, int | float):
+            parameter.fill_(initializer)
+        else:
+            (initializer or _draw_normal)(parameter)
+
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        """Weights are normal with a deviation of 0.023, the same on every machine for one seed.
+
+        A parameter on the meta device becomes a real one.
+        """
+        if defer_init:
+            return
+        for name in self._initializers:
+            if (old := getattr(self, name)) is not None and old.is_meta:
+                values = torch.empty_like(
+                    old, device=_default_device() or torch.get_default_device()
                 )
-
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        before = [(each.dtype, each.device) for each in self.parameters()]
-        nn.Module._apply(self, fn, recurse)
-        if before != [(each.dtype, each.device) for each in self.parameters()]:
-            self._core.rebuild()
-        return self
-
-    def _stored(self) -> list[torch.Tensor]:
-        """The parameters, in the engine's order and layout."""
-        return [attrgetter(name)(self) for name in self._core.shapes]
-
-    def _run(
-        self,
-        x: torch.Tensor,
-        is_first_microbatch: bool | None,
-        attention: dict[str, object] | None = None,
-    ) -> torch.Tensor:
-        spec, named = self._core.spec, zip(self._core.shapes, self._stored(), strict=True)
-        parameters = [
-            torch.zeros_like(each) if name == self._returned_bias else each for name, each in named
-        ]
-        drops = self.training and bool(spec.get("attention_dropout") or spec.get("hidden_dropout"))
-        return _pass.run(self._core, x, parameters, is_first_microbatch, attention, drops)
+                setattr(self, name, nn.Parameter(values, old.requires_grad))
+            self._initialize(name)
+        for part in self.children():
+            if isinstance(part, Module):
+                part.reset_parameters()
 
     @property
-    def fp8_meta(self) -> dict[str, SimpleNamespace]:
+    def fp8_meta(self) -> dict[str, Any]:
         """A copy of the delayed scales and amax histories, with a column for each tensor."""
-        call, meta = Call(torch.empty(0, device="cpu"), "cpu"), {}
-        tensors = {name: call.give(tensor) for name, tensor in self._core.layer.scaling().items()}
-        # In the order in which the products run.
-        parts = "qkv.", "proj.", "fc1_", "fc2_"
-        names = sorted(tensors, key=lambda name: [part not in name for part in parts])
-        for suffix in ("fwd", "bwd"):
-            scales, histories = (
-                [tensors[name] for name in names if name.endswith(f"{kind}_{suffix}")]
-                for kind in ("scale", "amax_history")
-            )
-            if scales:
-                meta[f"scaling_{suffix}"] = SimpleNamespace(
-                    scale=torch.cat(scales), amax_history=torch.cat(histories, 1)
-                )
-        return meta
+        parts = [part.fp8_meta for part in self.children() if isinstance(part, Module)]
+        return _state_file.joined(parts)
 
-    def get_extra_state(self) -> torch.Tensor:
-        """The bytes of a safetensors file, or none unless delayed scaling has run."""
-        return torch.from_numpy(np.frombuffer(self._core.layer.scaling_bytes(), np.uint8).copy())
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        self._hand_state_to_parts(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
-    def set_extra_state(self, state: Any) -> None:
-        if _is_foreign(state):
-            return self._core.layer.load_scaling_bytes(b"")
-        if state.dtype != torch.uint8:
-            raise BadType(f"{_EXTRA_STATE} is {state.dtype}; expected the uint8 that was saved")
-        return self._core.layer.load_scaling_bytes(state.cpu().numpy().tobytes())
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        metadata: Any,
-        strict: bool,
-        missing: list[str],
-        *rest: Any,
-    ) -> None:
-        super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *rest)
-        # The weights of a plain model are a whole state too.
-        if prefix + _EXTRA_STATE in missing:
-            missing.remove(prefix + _EXTRA_STATE)
-
-    def extra_repr(self) -> str:
-        return ", ".join(map(str, self._core.spec["sizes"]))
+    def _hand_state_to_parts(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """Version 1 had a layer's scaling state in one piece, and not in its parts."""
+        by_part: dict[str, _state_file.Histories] = {}
+        histories = _state_file.read(state_dict.pop(prefix + EXTRA_STATE, None))
+        for (path, direction), history in histories.items():
+            part, _, product = path.rpartition(".")
+            if not part:
+                raise BadValue(f"the scaling state {prefix}{EXTRA_STATE} belongs to no layer")
+            by_part.setdefault(part, {})[product, direction] = history
+        for part, own in by_part.items():
+            products = tuple(dict.fromkeys(product for product, _ in own))
+            state_dict[f"{prefix}{part}.{EXTRA_STATE}"] = _state_file.write(products, own)[1]

@@ -1,56 +1,88 @@
-"""The norms on their own."""
+"""The norms, on their own and at the start of a layer."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
 
+from .. import _native
 from .._errors import Unsupported, whole
-from . import _upstream
-from ._module import Device, Module
+from . import _op, _upstream
+from ._layer_ops import norm
+from ._module import Device, Module, autocast_type
 
 
-class _Norm(Module):
+class Normalizing(Module):
+    def _add_norm(
+        self,
+        prefix: str,
+        width: int,
+        normalization: str,
+        eps: float,
+        zero_centered_gamma: bool,
+        dtype: torch.dtype | None,
+        device: Device,
+    ) -> None:
+        _native.Norm(normalization.lower(), eps, bool(zero_centered_gamma))
+        self.normalization, self.eps, self.zero_centered_gamma = (
+            normalization,
+            eps,
+            zero_centered_gamma,
+        )
+        self._add_parameter(
+            f"{prefix}weight", [width], float(not zero_centered_gamma), dtype, device
+        )
+        if normalization.lower() == "layernorm":
+            self._add_parameter(f"{prefix}bias", [width], 0, dtype, device)
+        else:
+            self.register_parameter(f"{prefix}bias", None)
+
+    def _normalize(self, x: torch.Tensor, gamma: Any, beta: Any) -> torch.Tensor:
+        _op.check_input(x)
+        _op.check_parameters(x, gamma, beta)
+        rule = self.normalization.lower(), float(self.eps), bool(self.zero_centered_gamma)
+        return norm(x.to(autocast_type(x) or x.dtype), gamma, beta, *rule)
+
+
+class _Norm(Normalizing):
     _normalization: ClassVar[str]
 
     def __init__(
         self,
-        normalized_shape: int | Sequence[int],
+        normalized_shape: int | Sequence[int] | None = None,
         eps: float = 1e-5,
-        *,
+        sequence_parallel: bool | None = None,
         params_dtype: torch.dtype | None = None,
-        dtype: torch.dtype | None = None,
         zero_centered_gamma: bool = False,
+        hidden_size: int | None = None,
+        *,
+        dtype: torch.dtype | None = None,
         device: Device = None,
         **upstream: Any,
     ) -> None:
         _upstream.check(type(self).__name__, upstream)
-        shape = normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
+        given = hidden_size if normalized_shape is None else normalized_shape
+        shape = given if isinstance(given, Sequence) else [given]
         if len(shape) != 1:
             raise Unsupported(f"normalized_shape is {shape}; a norm is over the last dimension")
-        sizes = [whole("normalized_shape", shape[0])]
-        super().__init__(
-            dict(
-                kind="Norm",
-                sizes=sizes,
-                eps=eps,
-                normalization=self._normalization,
-                zero_centered_gamma=zero_centered_gamma,
-            )
-        )
-        self._create_parameters(dtype or params_dtype, device, None)
+        super().__init__()
+        width, dtype = whole("normalized_shape", shape[0]), dtype or params_dtype
+        self._add_norm("", width, self._normalization, eps, zero_centered_gamma, dtype, device)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return self._run(input, None)
+        return self._swap(self._normalize(self._swap(input), self.weight, self.bias))
+
+    def extra_repr(self) -> str:
+        return f"{len(self.weight)}, eps={self.eps}"  # type: ignore[arg-type]
 
 
 class LayerNorm(_Norm):
     """Over the last dimension, with `weight` and `bias`."""
 
-    _normalization = "layernorm"
+    _normalization = "LayerNorm"
 
 
 class RMSNorm(_Norm):
     """Over the last dimension, with `weight`."""
 
-    _normalization = "rmsnorm"
+    _normalization = "RMSNorm"

@@ -1,125 +1,95 @@
 """When delayed scaling updates its scales, and with whose amaxes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from dataclasses import dataclass, field
 
-from .. import _native
-from .._errors import Error
-from . import _channel, _ranks
-from ._core import Core
-from ._recompute import until_backward_ends
+import torch
 
-Direction: TypeAlias = Literal["forward", "backward"]
+from ..recipe import DelayedScaling
+from . import _matching, _private, _ranks
+from ._scaling import Direction, Moment, Scaling, slots
 
 
-@dataclass(frozen=True)
-class _Report:
-    """One rank's amaxes, by each module's number."""
-
-    modules_built: int
-    """A checksum of all that the rank has built, in order."""
-    amaxes: dict[int, list[float]]
+@dataclass
+class _Record:
+    recipe: DelayedScaling
+    group: _ranks.Handle | None
+    """The ranks that reduce it, or `None` for no reduction."""
+    amaxes: list[torch.Tensor] = field(default_factory=list)
+    """For each product."""
 
 
 class Updates:
-    """The modules that have run under delayed scaling in one outermost scope."""
+    """The amaxes that one thread's passes have recorded, until they take effect."""
 
     def __init__(self) -> None:
-        self._recipes: dict[_ranks.Handle, _native.Recipe] = {}
-        self._due: dict[Direction, dict[Core, tuple[_native.Recipe, _ranks.Handle | None]]] = {
-            "forward": {},
-            "backward": {},
-        }
+        self._waiting: dict[Direction, dict[Scaling, _Record]] = {"forward": {}, "backward": {}}
         self._queued: Callable[[], object] = lambda: None
-        self.missed_forward = False
-        """Whether the scope ended with gradients off, as it does inside a reentrant checkpoint."""
+        self._groups: set[_ranks.Handle] = set()
 
-    def join(self, group: _ranks.Handle, recipe: _native.Recipe) -> None:
-        """From now on this rank takes part in the group's reductions, even if it runs no module."""
-        self._recipes.setdefault(group, recipe)
+    def join(self, recipe: DelayedScaling, group: _ranks.Handle | None) -> _ranks.Handle | None:
+        """The ranks that will wait for this one's amaxes, if any. `None` asks for all."""
+        ranks = group and _ranks.group_of(group)
+        if not recipe.reduce_amax or _ranks.size(ranks) <= 1:
+            return None
+        _ranks.watch()
+        self._groups.add(group := _ranks.handle(ranks))
+        return group
 
-    def note(
-        self, direction: Direction, core: Core, recipe: _native.Recipe, group: _ranks.Handle | None
+    def record(
+        self,
+        direction: Direction,
+        scaling: Scaling,
+        product: int,
+        amaxes: torch.Tensor,
+        recipe: DelayedScaling,
+        group: _ranks.Handle | None,
     ) -> None:
-        """`group` has been joined, or is `None` for no reduction."""
-        self._due[direction][core] = recipe, group
+        waiting = self._waiting[direction]
+        if scaling not in waiting:
+            zeros = [amaxes.new_zeros(slots(direction) - 1) for _ in scaling.prefixes]
+            waiting.setdefault(scaling, _Record(recipe, group, zeros))
+        record = waiting[scaling]
+        record.recipe, record.group = recipe, group
+        record.amaxes[product] = torch.maximum(record.amaxes[product].to(amaxes.device), amaxes)
 
     def run_after_backward(self) -> None:
-        """Queues the backward update for the end of the running backward pass, once."""
-        if self._queued() is None:
-            self._queued = until_backward_ends(lambda: self._finish_backward())
+        """Queues both updates for the end of the running backward pass, once."""
+        if self._queued() is None and _private.is_in_backward():
+            self._queued = _private.after_backward(lambda: self._finish_step())
 
-    def _finish_backward(self) -> None:
-        if self.missed_forward:
-            self.missed_forward = False
-            self.run("forward")
+    def _finish_step(self) -> None:
+        self._queued, self._groups = lambda: None, set()
+        self.run("forward")
         self.run("backward")
 
-    def abandon(self, direction: Direction, error: Exception | None = None) -> None:
-        self._due[direction] = {}
-        if error is not None:
-            for group in filter(None, (handle() for handle in self._recipes)):
-                if direction == "forward" or _channel.is_separate(group):
-                    _ranks.tell(group, f"the {direction} pass", error)
+    def abandon(self, direction: Direction, error: BaseException) -> None:
+        self._waiting[direction] = {}
+        groups, self._groups = self._groups, set()
+        for group in filter(None, (handle() for handle in groups)):
+            if isinstance(error, Exception):
+                _ranks.tell(group, f"the {direction} pass", error)
 
     def run(self, direction: Direction) -> None:
-        due, self._due[direction] = self._due[direction], {}
-        self._queued = lambda: None
-        for group, fallback in self._recipes.items():
-            own = {core: recipe for core, (recipe, its) in due.items() if its is group}
-            _reduce_and_update(direction, _ranks.group_of(group), own, fallback)
-        for core, (recipe, its) in due.items():
-            if its is None:
-                core.layer.update_scales(recipe, direction, [])
-
-
-def _reduce_and_update(
-    direction: Direction,
-    group: _ranks.Group,
-    own: dict[Core, _native.Recipe],
-    fallback: _native.Recipe,
-) -> None:
-    cores = sorted(own, key=lambda core: core.number)
-    reports = _ranks.gather(
-        group,
-        f"the {direction} amax reduction",
-        lambda: _Report(
-            Core.checksum, {core.number: core.layer.partial_amax(direction) for core in cores}
-        ),
-    )
-
-    def update() -> None:
-        idle = [rank for rank, report in enumerate(reports) if not report.amaxes]
-        if 0 < len(idle) < len(reports):
-            # It would never join the backward reduction.
-            raise Error(f"rank {idle[0]} of the group ran no module in this scope, and others did")
-        if len({report.modules_built for report in reports}) == 1:
-            # A number then means one module on every rank, and some ranks may have skipped it.
-            numbers = sorted({number for report in reports for number in report.amaxes})
-            alive = [core for number in numbers if (core := Core.alive.get(number))]
-            matched = [
-                (
-                    core,
-                    [
-                        report.amaxes[core.number]
-                        for report in reports
-                        if core.number in report.amaxes
-                    ],
-                )
-                for core in alive
-            ]
-        elif len({len(report.amaxes) for report in reports}) == 1:
-            matched = [
-                (core, [list(report.amaxes.values())[place] for report in reports])
-                for place, core in enumerate(cores)
-            ]
-        else:
-            raise Error(
-                "the ranks have built and run different modules, so their amaxes cannot be "
-                "reduced; pass amax_reduction_group, or set reduce_amax=False"
-            )
-        for core, amaxes in matched:
-            core.layer.update_scales(own.get(core, fallback), direction, amaxes)
-
-    _ranks.together(group, f"the {direction} scale update", update)
+        waiting, self._waiting[direction] = self._waiting[direction], {}
+        due: list[tuple[Scaling, DelayedScaling, list[torch.Tensor]]] = []
+        for group in dict.fromkeys(record.group for record in waiting.values()):
+            own = {scaling: record for scaling, record in waiting.items() if record.group == group}
+            amaxes = {scaling: record.amaxes for scaling, record in own.items()}
+            if group is not None:
+                step, others = f"the {direction} amax reduction", list(Scaling.alive.values())
+                amaxes = _matching.reduced(_ranks.group_of(group), step, amaxes, others)
+            first = next(iter(own.values()))
+            due += [(each, own.get(each, first).recipe, amaxes[each]) for each in amaxes]
+        # All or none, since a recipe's function may raise.
+        engines = {id(recipe): recipe for _, recipe, _ in due}
+        built = {
+            key: recipe._build(torch.empty(0, device="cpu")) for key, recipe in engines.items()
+        }
+        states = [each.next(direction, built[id(recipe)], amaxes) for each, recipe, amaxes in due]
+        for (scaling, recipe, _), state in zip(due, states, strict=True):
+            if direction == "forward":
+                scaling.remember_scales(built[id(recipe)])
+            scaling.store(direction, state)
+        if due and direction == "forward":
+            Moment.now = Moment()

@@ -1,0 +1,153 @@
+"""The scope that is in force, and how it follows work into threads and backward passes."""
+
+import functools
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import _native, debug
+from ..recipe import Recipe
+from . import _private, _ranks, _scaling
+from ._updates import Updates
+
+
+class Plan(NamedTuple):
+    """How products run, in constants that `torch.compile` can keep. By default, without FP8."""
+
+    recipe: str = ""
+    """As text."""
+    is_fp8: bool = False
+    is_delayed: bool = False
+    saves_codes: bool = False
+    accumulate: str = "f32"
+
+    @staticmethod
+    def of(recipe: Recipe, is_fp8: bool = True) -> "Plan":
+        saves_codes = is_fp8 and recipe.backward_override is None
+        return Plan(recipe._text(), is_fp8, recipe.delayed(), saves_codes, recipe.accumulate)
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    plan: Plan
+    recipe: Recipe
+    is_default: bool
+    """Whether it is in use and names no recipe, so that a module's own one holds."""
+    calibrating: bool
+    group: _ranks.Handle | None
+    """`None` is all ranks."""
+    updates_at_exit: bool
+    thread: int = field(default_factory=threading.get_ident)
+
+
+class Context(NamedTuple):
+    scope: Scope | None
+    updates: Updates
+    past: _scaling.Moment | None = None
+    """In a backward pass, which may repeat a forward pass: the scales that this one had."""
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.context = Context(None, Updates())
+        self.function_has_gradients = False
+
+
+variable: ContextVar[Context | None] = ContextVar("samebits.torch", default=None)
+_thread = _Thread()
+
+
+def current() -> Context:
+    return variable.get() or _thread.context
+
+
+class Ambient(NamedTuple):
+    """What a module's `forward` needs to know of its surroundings."""
+
+    plan: Plan | None
+    is_default: bool
+    calibrating: bool
+    is_debugged: bool
+    will_have_gradients: bool
+    """A reentrant checkpoint turns them off, but repeats the pass with them."""
+
+
+def _ambient() -> Ambient:
+    scope = current().scope
+    return Ambient(
+        *((scope.plan, scope.is_default, scope.calibrating) if scope else (None, True, False)),
+        debug._session is not None,
+        _private.is_in_function() and _thread.function_has_gradients,
+    )
+
+
+ambient = _native.Live(_ambient)
+
+
+class Entered(_native.Setting):
+    """The base of context managers that set the context."""
+
+    _variable = variable
+
+
+class _Restored(Entered):
+    def __init__(self, context: Context | None) -> None:
+        self._context = context
+
+    def _entering(self) -> Context | None:
+        return self._context
+
+    def _left(self, context: Context | None, error: BaseException | None) -> None:
+        pass
+
+
+def _run_in(context: Context | None, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    with _Restored(context):
+        return function(*arguments, **keywords)
+
+
+def _run_backward(context: Context, function: Any, *arguments: Any) -> Any:
+    try:
+        return _run_in(context, function, *arguments)
+    except Exception as error:
+        context.updates.abandon("backward", error)
+        raise
+
+
+def _as_past() -> Context:
+    context = current()
+    return context if context.past else Context(context.scope, context.updates, _scaling.Moment.now)
+
+
+def _for_function() -> _private.Runner:
+    if not _private.is_in_function():
+        _thread.function_has_gradients = torch.is_grad_enabled()
+    return functools.partial(_run_backward, _as_past())
+
+
+def _start_thread(start: Callable[..., None], thread: Any) -> None:
+    if (context := variable.get()) is not None:
+        thread.run = functools.partial(_run_in, context, thread.run)
+    start(thread)
+
+
+def _submit(
+    submit: Callable[..., Any], pool: Any, task: Any, /, *rest: Any, **keywords: Any
+) -> Any:
+    # A task has the scope that it was submitted in, and not that in which its worker started.
+    return submit(pool, functools.partial(_run_in, variable.get(), task), *rest, **keywords)
+
+
+@functools.cache
+def follow_work() -> None:
+    """Python and PyTorch carry their own settings to where work runs, and have no hook for ours."""
+    _private.wrap(threading.Thread, "start", _start_thread)
+    _private.wrap(ThreadPoolExecutor, "submit", _submit)
+    _private.around_backward(_for_function)
+    _private.around_recomputation(lambda: functools.partial(_run_in, _as_past()))
+    _private.broadcast_only_once(_scaling.BUFFER)

@@ -1,0 +1,154 @@
+"""Norms, activations and dropout as ops."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _native
+from .._arrays import Call, type_name
+from . import _op
+
+_draw_seed = _op.define(
+    "draw_seed(Tensor fresh, Tensor? after) -> Tensor",
+    lambda fresh, after: torch.randint(2**62, (), device="cpu"),
+    lambda fresh, after: fresh.new_empty((), dtype=torch.int64),
+    [torch.Tag.nondeterministic_seeded],
+)
+
+
+def draw_seed(after: Tensor | None = None) -> Tensor:
+    """From PyTorch's generator, which `manual_seed` sets and checkpoints restore."""
+    # A compiler would merge draws that have the same arguments, and reorder those that have none.
+    after = after.detach() if after is not None and torch.compiler.is_compiling() else None
+    seed: Tensor = _draw_seed(torch.empty(0, device="cpu"), after)
+    return seed
+
+
+def _like_first(x: Tensor, *rest: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _norm(x: Tensor, gamma: Tensor, beta: Tensor | None, *rule: Any) -> Any:
+    call = Call(x)
+    y, mean, factor = _native.Norm(*rule).forward(
+        call.take(x), call.take(gamma), call.take_optional(beta)
+    )
+    return call.give(y), call.give(mean) if mean else x.new_empty(0).float(), call.give(factor)
+
+
+def _norm_shapes(x: Tensor, gamma: Tensor, beta: Tensor | None, kind: str, *rest: Any) -> Any:
+    factor = x.new_empty(x.shape[:-1], dtype=torch.float32).flatten()
+    return (
+        _like_first(x),
+        _like_first(factor) if kind == "layernorm" else factor.new_empty(0),
+        factor,
+    )
+
+
+def _norm_backward(
+    dy: Tensor, x: Tensor, gamma: Tensor, mean: Tensor, factor: Tensor, beta_type: Any, *rule: Any
+) -> Any:
+    _op.check_allocated(x, gamma)
+    call = Call(dy)
+    incoming, statistics = call.take(dy), [call.take(mean), call.take(factor)]
+    dx, dgamma = _native.Norm(*rule).backward(call.take(x), call.take(gamma), statistics, incoming)
+    dbeta = beta_type and _native.bias_gradient(incoming).convert(type_name(beta_type))
+    dgamma = call.give(dgamma.convert(type_name(gamma.dtype)))
+    return call.give(dx), dgamma, call.give(dbeta) if dbeta else dy.new_empty(0)
+
+
+_NORM_RULE = "str kind, float eps, bool zero_centered_gamma"
+_norm_backward_op = _op.define(
+    "norm_backward(Tensor dy, Tensor x, Tensor gamma, Tensor mean, Tensor factor, "
+    f"ScalarType? beta_type, {_NORM_RULE}) -> (Tensor, Tensor, Tensor)",
+    _norm_backward,
+    lambda dy, x, gamma, mean, factor, beta_type, *rule: (
+        _like_first(x),
+        _like_first(gamma),
+        dy.new_empty(gamma.shape if beta_type else 0, dtype=beta_type),
+    ),
+)
+
+
+def _save_norm(arguments: Sequence[Any], statistics: Sequence[Tensor]) -> Any:
+    x, gamma, beta, *rule = arguments
+    return [x, gamma, *statistics], (None if beta is None else beta.dtype, *rule)
+
+
+def _norm_gradients(saved: Sequence[Tensor], settings: Any, dy: Tensor) -> list[Tensor | None]:
+    dx, dgamma, dbeta = _norm_backward_op(dy, *saved, *settings)
+    return [dx, dgamma, None if settings[0] is None else dbeta]
+
+
+norm = _op.differentiable(
+    "norm",
+    f"Tensor x, Tensor gamma, Tensor? beta, {_NORM_RULE}",
+    3,
+    _norm,
+    _norm_shapes,
+    _save_norm,
+    _norm_gradients,
+)
+
+
+def _activation(x: Tensor, name: str) -> tuple[Tensor]:
+    call = Call(x)
+    return (call.give(_native.Activation(name).forward(call.take(x))),)
+
+
+def _activation_shapes(x: Tensor, name: str) -> tuple[Tensor]:
+    return (x.new_empty((*x.shape[:-1], x.shape[-1] // (1 + _native.Activation(name).is_gated))),)
+
+
+def _activation_backward(x: Tensor, dy: Tensor, name: str) -> Any:
+    call = Call(dy)
+    return call.give(_native.Activation(name).backward(call.take(x), call.take(dy)))
+
+
+_activation_backward_op = _op.define(
+    "activation_backward(Tensor x, Tensor dy, str name) -> Tensor",
+    _activation_backward,
+    _like_first,
+)
+activation = _op.differentiable(
+    "activation",
+    "Tensor x, str name",
+    1,
+    _activation,
+    _activation_shapes,
+    lambda arguments, _: (arguments[:1], arguments[1]),
+    lambda saved, name, dy: [_activation_backward_op(saved[0], dy, name)],
+)
+
+
+def draw_of(seed: Tensor | None, earlier_draws: int) -> tuple[int, int] | None:
+    return None if seed is None else (int(seed), earlier_draws)
+
+
+def _dropout(
+    x: Tensor, residual: Tensor | None, seed: Tensor | None, probability: float, draws: int
+) -> tuple[Tensor]:
+    call, draw = Call(x), draw_of(seed, draws)
+    y = _native.dropout(call.take(x), call.take_optional(residual), probability, draw)
+    return (call.give(y),)
+
+
+def _dropout_gradients(saved: Sequence[Any], settings: Any, dy: Tensor) -> list[Tensor]:
+    return [
+        dy if saved[0] is None else torch.ops.samebits.dropout(dy, None, *saved, *settings)[0],
+        dy,
+    ]
+
+
+dropout_add = _op.differentiable(
+    "dropout",
+    "Tensor x, Tensor? residual, Tensor? seed, float probability, int earlier_draws",
+    1,
+    _dropout,
+    lambda x, *rest: (_like_first(x),),
+    lambda arguments, _: (arguments[2:3], tuple(arguments[3:])),
+    _dropout_gradients,
+)
+"""dropout(x) + residual, rounded once. Without a seed, nothing is dropped."""

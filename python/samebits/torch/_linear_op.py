@@ -1,0 +1,227 @@
+"""y = x · Wᵀ + b as an op, and its gradients as another."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _native, debug
+from .._arrays import Call, type_name
+from .._errors import Error
+from ..recipe import DelayedScaling, _from_text
+from . import _context, _op
+from ._scaling import Direction, Scaling
+
+UNSCOPED = "unscoped"
+"""In place of a recipe: high precision, for a converted layer that must not be trained in it."""
+
+
+class Settings(NamedTuple):
+    """The arguments that both ops have after their tensors."""
+
+    recipe: str
+    is_fp8: bool
+    saves_codes: bool
+    """Otherwise the backward pass takes the input and the weight themselves."""
+    needs_dx: bool
+    needs_dw: bool
+    scaling: int
+    """The number of the module's `Scaling`, or 0 if the pass depends on no state."""
+    product: int
+    records: bool
+    is_first_microbatch: bool | None
+
+
+_SETTINGS = (
+    "str recipe, bool is_fp8, bool saves_codes, bool needs_dx, bool needs_dw, int scaling, "
+    "int product, bool records, bool? is_first_microbatch"
+)
+
+
+@functools.lru_cache(64)
+def _built(text: str) -> tuple[_native.Recipe | None, bool]:
+    """The engine's recipe, and whether it is delayed."""
+    if text in ("", UNSCOPED):
+        return None, False
+    recipe = _from_text(text)
+    return recipe._build(), recipe.delayed()
+
+
+class _Pass:
+    """One pass of a product, with the state that it reads and leaves."""
+
+    def __init__(self, call: Call, settings: Settings, weight: Tensor | None) -> None:
+        self._call, self._settings, self.kept = call, settings, None
+        self._recipe, self._is_delayed = _built(settings.recipe)
+        calibrating = self._recipe is not None and not settings.is_fp8
+        # A graph may outlive its module, which then needs no record either.
+        self._scaling = scaling = Scaling.alive.get(settings.scaling) if settings.scaling else None
+        if scaling is None:
+            self.product = _native.Product(self._recipe, calibrating)
+            return
+        self._context, is_first = _context.current(), settings.is_first_microbatch
+        if settings.is_fp8 and weight is not None and scaling.is_pinned(settings.product, weight):
+            is_first = False
+        self.kept, session, name = scaling.kept.get(settings.product), debug._session, ""
+        if session is not None:
+            place = scaling.prefixes[settings.product].rstrip("_")
+            name = ".".join(filter(None, [scaling.name.resolve(), place]))
+        repeats = self._context.past is not None
+        self.product = _native.Product(self._recipe, calibrating, is_first, session, name, repeats)
+
+    def given(self, direction: Direction) -> _native.Tensor | None:
+        if not (self._scaling and self._recipe and self._is_delayed and self._settings.is_fp8):
+            return None
+        past = self._context.past if direction == "forward" else None
+        return self._call.take(
+            self._scaling.given(direction, self._settings.product, self._recipe, past)
+        )
+
+    def keep(self, kept: _native.KeptWeight | None) -> None:
+        if self._scaling and kept and self._context.past is None:
+            self._scaling.kept[self._settings.product] = kept
+
+    def record(self, direction: Direction, amaxes: _native.Tensor | None) -> None:
+        if not (self._scaling and amaxes and self._settings.records):
+            return
+        scope, updates, past = self._context
+        if past is not None:
+            # A repeat asks too, since a reentrant checkpoint's own backward pass ends too early.
+            updates.run_after_backward()
+            if direction == "forward":
+                return
+        recipe = self._scaling.recipe
+        if scope is not None and not (scope.is_default and recipe):
+            recipe = scope.recipe
+        if isinstance(recipe, DelayedScaling):
+            group = scope.group if scope else None
+            # One rank may calibrate alone.
+            group = updates.join(recipe, group) if self._settings.is_fp8 or group else None
+            recorded = self._call.give(amaxes)
+            updates.record(
+                direction, self._scaling, self._settings.product, recorded, recipe, group
+            )
+
+
+def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, out: torch.dtype, *rest: Any) -> Any:
+    call, settings = Call(x), Settings(*rest)
+    this = _Pass(call, settings, weight)
+    y, factors, kept, amaxes = this.product.forward(
+        call.take(x),
+        call.take(weight),
+        call.take_optional(bias),
+        type_name(out),
+        [settings.saves_codes and each for each in (settings.needs_dw, settings.needs_dx)],
+        this.kept,
+        this.given("forward"),
+    )
+    this.keep(kept)
+    this.record("forward", amaxes)
+    saved = [each for factor in factors for each in factor or (None, None)]
+    return call.give(y), *[call.give(each) if each else x.new_empty(0) for each in saved]
+
+
+def grid(block: str, rows: int, columns: int) -> tuple[int, int]:
+    if block == "tensor":
+        return 1, 1
+    height, width = map(int, block.split("x"))
+    return (rows + height - 1) // height, (columns + width - 1) // width
+
+
+def _forward_shapes(x: Tensor, weight: Tensor, bias: Any, out: torch.dtype, *rest: Any) -> Any:
+    settings, saved = Settings(*rest), []
+    recipe, _ = _built(settings.recipe)
+    matrices = [functools.reduce(lambda a, b: a * b, x.shape[:-1], 1), x.shape[-1]], weight.shape
+    for side, is_needed in enumerate([settings.needs_dw, settings.needs_dx]):
+        if not (recipe and settings.saves_codes and is_needed):
+            saved += [x.new_empty(0), x.new_empty(0)]
+            continue
+        block, is_e8m0 = recipe.saved_layouts()[side]
+        scale_type = torch.uint8 if is_e8m0 else torch.float32
+        saved.append(x.new_empty(matrices[side], dtype=torch.uint8))
+        saved.append(x.new_empty(grid(block, *matrices[side]), dtype=scale_type))
+    return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=out), *saved
+
+
+def _backward(
+    dy: Tensor,
+    x: Tensor,
+    x_scale: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    dx_type: torch.dtype,
+    dw_type: torch.dtype,
+    db_type: torch.dtype | None,
+    *rest: Any,
+) -> Any:
+    call, settings = Call(dy), Settings(*rest)
+    if settings.recipe == UNSCOPED:
+        raise Error(
+            "this converted model is being trained without FP8, since it has no recipe and is "
+            "in no scope; give convert a recipe, or run the forward pass inside autocast "
+            "(with enabled=False for high precision)"
+        )
+    _op.check_allocated(x, weight)
+    wanted = settings.needs_dw, settings.needs_dx
+    this = _Pass(call, settings, None if settings.saves_codes else weight)
+    factors: Sequence[_native._Factor]
+    if settings.saves_codes:
+        sides = zip(wanted, [x, weight], [x_scale, weight_scale], strict=True)
+        factors = [(call.take(a), call.take(b)) if needed else None for needed, a, b in sides]
+    else:
+        given = this.given("forward")
+        factors, _ = this.product.factors(call.take(x), call.take(weight), wanted, this.kept, given)
+    types = [each and type_name(each) for each in (dx_type, dw_type, db_type)]
+    gradients, amax = this.product.backward(factors, call.take(dy), types, this.given("backward"))
+    this.record("backward", amax)
+    return tuple(call.give(each) if each else dy.new_empty(0) for each in gradients)
+
+
+def _backward_shapes(
+    dy: Tensor, x: Tensor, x_scale: Tensor, weight: Tensor, weight_scale: Tensor, *rest: Any
+) -> Any:
+    (dx_type, dw_type, db_type), settings = rest[:3], Settings(*rest[3:])
+    outputs, inputs = dy.shape[-1], (weight if settings.needs_dx else x).shape[-1]
+    return (
+        dy.new_empty((*dy.shape[:-1], inputs), dtype=dx_type)
+        if settings.needs_dx
+        else dy.new_empty(0),
+        dy.new_empty((outputs, inputs), dtype=dw_type) if settings.needs_dw else dy.new_empty(0),
+        dy.new_empty(outputs, dtype=db_type) if db_type else dy.new_empty(0),
+    )
+
+
+_backward_op = _op.define(
+    "linear_backward(Tensor dy, Tensor x, Tensor x_scale, Tensor weight, Tensor weight_scale, "
+    f"ScalarType dx_type, ScalarType dw_type, ScalarType? db_type, {_SETTINGS}) "
+    "-> (Tensor, Tensor, Tensor)",
+    _backward,
+    _backward_shapes,
+)
+
+
+def _save(arguments: Sequence[Any], codes: Sequence[Tensor]) -> tuple[Sequence[Tensor], Any]:
+    x, weight, bias, _, *rest = arguments
+    types = x.dtype, weight.dtype, None if bias is None else bias.dtype
+    saved = codes if Settings(*rest).saves_codes else [x, codes[1], weight, codes[3]]
+    return saved, (*types, *rest)
+
+
+def _gradients(saved: Sequence[Tensor], rest: Any, dy: Tensor) -> list[Tensor | None]:
+    settings = Settings(*rest[3:])
+    needs = settings.needs_dx, settings.needs_dw, rest[2] is not None
+    gradients = _backward_op(dy, *saved, *rest)
+    return [gradients[index] if needs[index] else None for index in range(3)]
+
+
+linear = _op.differentiable(
+    "linear",
+    f"Tensor x, Tensor weight, Tensor? bias, ScalarType out, {_SETTINGS}",
+    5,
+    _forward,
+    _forward_shapes,
+    _save,
+    _gradients,
+)

@@ -1,0 +1,123 @@
+"""All that samebits uses of PyTorch beyond its public interface."""
+
+import functools
+import json
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch.autograd.function import BackwardCFunction
+from torch.nn.parallel import DistributedDataParallel
+
+Runner = Callable[..., Any]
+"""It takes a function and that function's arguments, and calls it."""
+
+
+def wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+    """From now on, the method calls `wrapper(method, self, ...)`."""
+    method = getattr(owner, name)
+
+    @functools.wraps(method)
+    def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        return wrapper(method, *arguments, **keywords)
+
+    setattr(owner, name, wrapped)
+
+
+def around_backward(capture: Callable[[], Runner]) -> None:
+    """Calls `capture` whenever an `autograd.Function` starts. Its result runs the backward pass."""
+
+    def start(node: Any) -> None:
+        node._samebits_runner = capture()
+
+    def backward(method: Callable[..., Any], node: Any, *gradients: Any) -> Any:
+        runner = vars(node).get("_samebits_runner")
+        return runner(method, node, *gradients) if runner else method(node, *gradients)
+
+    BackwardCFunction.__init__ = start  # type: ignore[method-assign, assignment]
+    for name in {"apply", "apply_boxed"} & vars(BackwardCFunction).keys():
+        wrap(BackwardCFunction, name, backward)
+
+
+def around_recomputation(capture: Callable[[], Runner]) -> None:
+    """The same for checkpoints that are not reentrant. A reentrant one is a `Function`."""
+
+    def start(method: Callable[..., Any], frame: Any, *arguments: Any, **keywords: Any) -> None:
+        method(frame, *arguments, **keywords)
+        frame.recompute_fn = functools.partial(capture(), frame.recompute_fn)
+
+    wrap(torch.utils.checkpoint._CheckpointFrame, "__init__", start)
+
+
+def broadcast_only_once(name: str) -> None:
+    """Makes DistributedDataParallel send buffers of this name at its start, and not again."""
+
+    def assign(method: Callable[..., Any], wrapper: Any) -> None:
+        method(wrapper)
+        ours = {id(each._buffers.get(name)) for each in wrapper.module.modules()}
+        wrapper.modules_buffers = [each for each in wrapper.modules_buffers if id(each) not in ours]
+
+    wrap(DistributedDataParallel, "_assign_modules_buffers", assign)
+
+
+def is_in_function() -> bool:
+    """Whether the `forward` of an `autograd.Function` is running. Only that turns both off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> Callable[[], object]:
+    """Queues it for the end of the backward pass. The reference dies then, also after an error."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    return weakref.ref(callback)
+
+
+def may_have_tangents() -> bool:
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """It counts writes in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def group_named(name: str) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def process_groups() -> list[Any]:
+    """Those that this rank is in."""
+    return list(torch.distributed.distributed_c10d._world.pg_map)
+
+
+def group_store(group: Any) -> Any:
+    return torch.distributed.distributed_c10d._get_process_group_store(group)
+
+
+def group_timeout(group: Any) -> float:
+    """In seconds. Backends from outside PyTorch may have no options."""
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    return float(getattr(options, "_timeout", group_store(group).timeout).total_seconds())
+
+
+def calls_begun(group: Any) -> int:
+    """How many collectives this rank has begun. Gloo adds sends and receives; MPI has no count."""
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:
+        return 0
+
+
+def unfinished_gloo_calls() -> list[tuple[str, str]] | None:
+    """Each one's group and kind, such as `recv`, or `None` if the flight recorder is off."""
+    dump = getattr(torch._C._distributed_c10d, "_dump_fr_trace_json", None)
+    record = json.loads(dump(includeCollectives=True, onlyActive=True)) if dump else {}
+    if not record.get("pg_status"):
+        return None
+    calls = [(each["process_group"][0], each["profiling_name"]) for each in record.get("entries", [])]
+    return [(group, name.removeprefix("gloo:").split(" ")[0]) for group, name in calls]

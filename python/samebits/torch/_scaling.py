@@ -1,0 +1,190 @@
+"""What a module's products remember from pass to pass: delayed scales, and quantized weights."""
+
+import itertools
+import weakref
+import zlib
+from collections import Counter
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from .. import _native
+from .._arrays import Call
+from ..recipe import Recipe
+from . import _private, _state_file
+from ._name import Name
+from ._state_file import Direction as Direction
+from ._state_file import slots as slots
+
+BUFFER = "_scaling_state"
+"""It holds bytes, so that `half()` and mixed precision leave it alone."""
+
+
+class Moment:
+    """The time between two updates. A backward pass holds its own, to find the old scales."""
+
+    now: ClassVar["Moment"]
+    held: ClassVar["weakref.WeakValueDictionary[int, Moment]"] = weakref.WeakValueDictionary()
+    _numbers: ClassVar["itertools.count[int]"] = itertools.count()
+
+    def __init__(self) -> None:
+        self.number = next(Moment._numbers)
+        self.replaced: dict[int, list[torch.Tensor]] = {}
+        """By the number of each `Scaling` that has been updated since."""
+        Moment.held[self.number] = self
+
+
+Moment.now = Moment()
+
+
+def _stamp(weight: torch.Tensor) -> tuple[int, int]:
+    """It changes with the weight. Writes through `.data` show only in the sum of its bits."""
+    bits = weight.detach().view(torch.int32 if weight.element_size() == 4 else torch.int16)
+    return _private.version(weight), int(bits.sum())
+
+
+def _call_for(state: torch.Tensor) -> Call:
+    return Call(state, None if state.is_cuda else "cpu")
+
+
+class Scaling:
+    """An op takes only constants and tensors, so it finds this by its `number`."""
+
+    alive: ClassVar["weakref.WeakValueDictionary[int, Scaling]"] = weakref.WeakValueDictionary()
+    checksum: ClassVar[int] = 0
+    """Of all that this process has built, in order."""
+    _numbers: ClassVar["itertools.count[int]"] = itertools.count(1)
+    _serials: ClassVar[Counter[tuple[int, ...]]] = Counter()
+
+    def __init__(self, module: nn.Module, prefixes: tuple[str, ...], name: Name) -> None:
+        """The module has its parameters. Each prefix starts the names of one product's."""
+        if BUFFER not in module._buffers:
+            module.register_buffer(BUFFER, None, persistent=False)
+        # Not the module itself, which would then outlive its last use until a collection.
+        self._parameters, self._buffers = module._parameters, module._buffers
+        self.prefixes, self.name = prefixes, name
+        self.recipe: Recipe | None = None
+        """The module's own, for when no scope names one."""
+        self.is_transposed = False
+        """Whether the weight is stored as [inputs, outputs]."""
+        self.rows = _state_file.LEAST_ROWS
+        self._start(())
+        shapes = [tuple(weight.shape) for weight in self.weights()]
+        Scaling.checksum = zlib.crc32(repr(shapes).encode(), Scaling.checksum)
+
+    def _start(self, original: tuple[int, ...]) -> None:
+        Scaling._serials[original] += 1
+        self.serial = (*original, Scaling._serials[original])
+        self.number = next(Scaling._numbers)
+        self.latest_recipe: Recipe | None = None
+        self._checked: torch.Tensor | None = None
+        self._updated_in = Moment.now.number
+        self.forget_weights()
+        Scaling.alive[self.number] = self
+
+    def __getstate__(self) -> dict[str, Any]:
+        names = "_parameters _buffers prefixes name recipe is_transposed rows serial".split()
+        return {name: vars(self)[name] for name in names}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start(self.serial)
+
+    def weights(self) -> list[torch.Tensor]:
+        return [each for each in self._parameters.values() if each is not None and each.ndim == 2]
+
+    def forget_weights(self) -> None:
+        self.kept: dict[int, _native.KeptWeight] = {}
+        self._pins: dict[int, tuple[int, int]] = {}
+        self.has_pins = False
+
+    def pin(self, product: int, kept: _native.KeptWeight, weight: torch.Tensor) -> None:
+        """Makes every pass take these codes, until the weight changes."""
+        self.kept[product], self._pins[product], self.has_pins = kept, _stamp(weight), True
+
+    def is_pinned(self, product: int, weight: torch.Tensor) -> bool:
+        if product in self._pins and self._pins[product] != _stamp(weight):
+            del self._pins[product], self.kept[product]
+        return product in self._pins
+
+    def product_of(self, weight: torch.Tensor) -> int | None:
+        names = (f"{prefix}weight" for prefix in self.prefixes)
+        return next(
+            (i for i, name in enumerate(names) if self._parameters.get(name) is weight), None
+        )
+
+    @property
+    def has_state(self) -> bool:
+        return self._buffers[BUFFER] is not None
+
+    @property
+    def state(self) -> torch.Tensor:
+        """The module's buffer. Loaders may replace it by one that is unset, which is no history."""
+        state = self._buffers[BUFFER]
+        if state is None or state is not self._checked:
+            if state is None or not self._layout.describes(state):
+                self.load({})
+            state = self._checked = self._buffers[BUFFER]
+        assert state is not None
+        return state
+
+    @property
+    def _layout(self) -> _state_file.Layout:
+        return _state_file.layout(self.prefixes, self.rows)
+
+    def load(self, histories: _state_file.Histories, rows: int = 0) -> None:
+        """Replaces the state, in place if it has room for the histories and for `rows`."""
+        layout, new = _state_file.write(self.prefixes, histories, max(rows, self.rows))
+        old = self._buffers[BUFFER]
+        if old is not None and old is self._checked and old.shape == new.shape:
+            old.copy_(new)
+            return
+        self.rows = layout.rows
+        self.move(new)
+
+    def move(self, state: torch.Tensor) -> None:
+        """Makes it the state, on the device of the weights."""
+        devices = [weight.device for weight in self.weights() if not weight.is_meta]
+        with torch.inference_mode(False):
+            self._checked = self._buffers[BUFFER] = state.to(devices[0] if devices else "cpu")
+
+    def _history(self, product: int, direction: Direction) -> _state_file.History:
+        state = self.state
+        return self._layout.history(state, product, direction)
+
+    def given(
+        self, direction: Direction, product: int, recipe: _native.Recipe, past: Moment | None = None
+    ) -> torch.Tensor:
+        """The multipliers that the history gives, now or in the `past`."""
+        if past is not None and self.number in past.replaced:
+            return past.replaced[self.number][product]
+        call, history = _call_for(self.state), self._history(product, direction)
+        state = [call.take(history.scale), call.take(history.amaxes)]
+        given: torch.Tensor = call.give(_native.given_scales(recipe, direction, state))
+        return given
+
+    def remember_scales(self, recipe: _native.Recipe) -> None:
+        """Leaves the forward scales with each moment that has had them, before they change."""
+        first, self._updated_in = self._updated_in, Moment.now.number
+        scales = [self.given("forward", product, recipe) for product in range(len(self.prefixes))]
+        for number in range(first, Moment.now.number + 1):
+            if (moment := Moment.held.get(number)) is not None:
+                moment.replaced.setdefault(self.number, scales)
+
+    def next(
+        self, direction: Direction, recipe: _native.Recipe, amaxes: list[torch.Tensor]
+    ) -> list[list[torch.Tensor]]:
+        """Each product's scales and history after an update."""
+        call, states = _call_for(self.state), []
+        for product, latest in enumerate(amaxes):
+            state = [call.take(each) for each in self._history(product, direction)[:2]]
+            updated = _native.update_scales(recipe, direction, state, [call.take(latest)])
+            states.append([call.give(each) for each in updated])
+        return states
+
+    def store(self, direction: Direction, states: list[list[torch.Tensor]]) -> None:
+        if (rows := len(states[0][1])) > self.rows:
+            self.load(_state_file.read(self.state), rows)
+        for product, state in enumerate(states):
+            self._history(product, direction).write(*state)
