@@ -86,7 +86,7 @@ def step(x, kernel, bias, state, dy, function=product):
 
 def assert_matches_torch(run, recipe, x, kernel, bias, steps=4, uses=1):
     layer = linear(kernel, bias)
-    with sj.fp8_autocast(recipe is not None, recipe):
+    with sj.autocast(recipe is not None, recipe):
         state = sj.init_state() if recipe else {}
         for index, size in enumerate([1, 8, 0.25, 0.5][:steps]):
             dy = normal(index, *x.shape[:-1], kernel.shape[1], dtype=x.dtype, size=size / 64)
@@ -133,7 +133,7 @@ def test_a_checkpoint_changes_nothing():
 def test_backward_has_the_settings_of_forward():
     def run(*arguments):
         y, pull = jax.vjp(jax.checkpoint(product), *arguments[:4])
-        with sj.fp8_autocast(True, RECIPES["mxfp8"]):
+        with sj.autocast(True, RECIPES["mxfp8"]):
             return y, *pull(arguments[4])
 
     assert_matches_torch(run, DELAYED, X, KERNEL, BIAS)
@@ -144,28 +144,28 @@ def test_jit_traces_once_for_each_recipe():
     jitted = jax.jit(lambda: traces.append(1) or sj.dense(X, KERNEL))
     for enabled, power_of_two in [(True, False), (True, True), (False, False), (True, False)]:
         recipe.use_power_2_scales = power_of_two
-        with sj.fp8_autocast(enabled, recipe):
+        with sj.autocast(enabled, recipe):
             expected = torch_step(linear(KERNEL, None), recipe if enabled else None, X, DY)
             assert_same(jitted(), expected[0])
     assert len(traces) == 3
 
 
 def trained_state():
-    with sj.fp8_autocast(True, DELAYED):
+    with sj.autocast(True, DELAYED):
         return step(X * 3, KERNEL, BIAS, sj.init_state(), DY)[-1]
 
 
 @pytest.mark.parametrize("recipe", [None, RECIPES["mxfp8"]])
 def test_other_recipes_keep_the_state(recipe):
     state = trained_state()
-    with sj.fp8_autocast(recipe is not None, recipe):
+    with sj.autocast(recipe is not None, recipe):
         assert_same(step(X, KERNEL, BIAS, state, DY)[-1], state)
         shared = jax.jit(lambda state: step(X, KERNEL, BIAS, state, DY, sharing(twice)))
         assert_same(shared(state)[-1], state)
 
 
 def test_a_state_of_zeros_starts_afresh():
-    with sj.fp8_autocast(True, DELAYED):
+    with sj.autocast(True, DELAYED):
         first = sj.init_state()
         zeros = jax.tree.map(jnp.zeros_like, first)
         assert_same(step(X, KERNEL, BIAS, zeros, DY), step(X, KERNEL, BIAS, first, DY))
@@ -203,12 +203,11 @@ def test_share_state_takes_a_collection_of_stacked_layers():
 
     axes = {"params": 0, "fp8_metas": 0}
     model = nn.scan(Layer, variable_axes=axes, split_rngs={"params": True}, length=2)()
-    with sj.fp8_autocast(True, DELAYED):
+    with sj.autocast(True, DELAYED):
         variables = model.init(jax.random.key(0), X, None)
         gradient = jax.grad(lambda each: (model.apply(sj.share_state(each), X, None)[0] * DY).sum())
-        with pytest.raises(samebits.Error, match="needs jax"):
-            gradient(variables)
         found = jax.jit(gradient)(variables)
+        assert_same(gradient(variables), found)
     found, parameters = found["fp8_metas"]["Dense_0"], variables["params"]["Dense_0"]
     layers = [linear(parameters["kernel"][at], parameters["bias"][at]) for at in range(2)]
     with te.autocast(recipe=DELAYED):
@@ -219,7 +218,7 @@ def test_share_state_takes_a_collection_of_stacked_layers():
 
 
 def test_a_summed_state_is_refused():
-    with sj.fp8_autocast(True, DELAYED):
+    with sj.autocast(True, DELAYED):
         summed = step(X, KERNEL, BIAS, sj.init_state(), DY, twice)[-1]
         with pytest.raises(samebits.Error, match="share_state"):
             product(X, KERNEL, BIAS, summed)
@@ -240,7 +239,7 @@ def test_scan_over_stacked_layers(share):
             x = product(x, kernels[index], bias, {name: states[name][index] for name in states})
         return x
 
-    with sj.fp8_autocast(True, DELAYED):
+    with sj.autocast(True, DELAYED):
         states = jax.tree.map(lambda *each: jnp.stack(each), trained_state(), sj.init_state())
         arguments = X, normal(5, 2, 16, 16), None, states, DY
         assert_same(jax.jit(lambda: step(*arguments, scanned))(), step(*arguments, unrolled))
@@ -251,14 +250,14 @@ def test_vmap_with_one_state_takes_the_amax_of_the_batch():
     for _ in range(2):
         mapped = jax.vmap(mapped, (0, None, None, None))
     arguments = X.reshape(2, 4, 16), KERNEL, BIAS, state, DY.reshape(2, 4, 16)
-    with sj.fp8_autocast(True, DELAYED):
+    with sj.autocast(True, DELAYED):
         found, expected = step(*arguments, mapped), step(*arguments)
     assert_same([found[at] for at in (0, 1, 4)], [expected[at] for at in (0, 1, 4)])
     np.testing.assert_allclose(found[2], expected[2], atol=1e-5)
 
 
 def test_vmap_over_an_ensemble():
-    with sj.fp8_autocast(True, DELAYED):
+    with sj.autocast(True, DELAYED):
         members = [(X, KERNEL, BIAS, trained_state(), DY), (DY, -KERNEL, BIAS, sj.init_state(), X)]
         stacked = jax.tree.map(lambda *each: jnp.stack(each), *members)
         expected = jax.tree.map(lambda *each: jnp.stack(each), *(step(*each) for each in members))
@@ -303,12 +302,16 @@ def sharded_step(style, mesh):
     return lambda *arguments: step(*arguments, sharing(mapped) if style == "shared" else mapped)
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(
+    ("kind", "resource"),
+    [(AxisType.Auto, BOTH), (AxisType.Explicit, None)],
+    ids=["auto", "explicit"],
+)
 @pytest.mark.parametrize("style", ["outside", "shared", "inside", "unchecked"])
-def test_every_shard_gets_the_scales_of_one_device(style, kind):
+def test_every_shard_gets_the_scales_of_one_device(style, kind, resource):
     mesh, layer = mesh_of(kind), linear(KERNEL, BIAS)
     run = jax.jit(sharded_step(style, mesh))
-    with sj.fp8_autocast(True, DELAYED, BOTH):
+    with sj.autocast(True, DELAYED, resource):
         state = sj.init_state()
         for seed in range(3):
             x, dy = normal(seed, 8, 16), normal(seed + 9, 8, 16)
@@ -325,7 +328,7 @@ def test_every_shard_gets_the_scales_of_one_device(style, kind):
 
 def test_large_shards_on_every_device_do_not_hang():
     mesh, x = mesh_of(AxisType.Auto), normal(0, 512, 512)
-    with sj.fp8_autocast(True, DELAYED, BOTH):
+    with sj.autocast(True, DELAYED, BOTH):
         found = jax.jit(sharded_step("outside", mesh))(*put(mesh, (x, x, x[0], sj.init_state(), x)))
     assert_same(found[::4], torch_step(linear(x, x[0]), DELAYED, x, x)[::4])
 
@@ -336,27 +339,26 @@ def test_the_callback_of_accelerators(monkeypatch):
     assert_matches_torch(step, recipes.DelayedScaling(amax_history_len=5), X, KERNEL, BIAS)
 
 
-def test_pipeline_stages_keep_their_own_amaxes():
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("resource", ["pp_resource", "ep_resource"])
+def test_stages_and_experts_keep_their_own_amaxes(resource, check_vma):
     def stage(x, state):
         state = step(x, KERNEL, BIAS, jax.tree.map(lambda each: each[0], state), x)[-1]
         return jax.tree.map(lambda each: each[None], state)
 
     mesh = jax.make_mesh((2, 2), ("pp", "dp"), axis_types=(AxisType.Auto,) * 2)
-    run = jax.shard_map(stage, mesh=mesh, in_specs=(P(("pp", "dp")), P("pp")), out_specs=P("pp"))
-    with sj.fp8_autocast(True, DELAYED, sj.MeshResource("dp", pp_resource="pp")):
+    run = jax.shard_map(
+        stage,
+        mesh=mesh,
+        in_specs=(P(("pp", "dp")), P("pp")),
+        out_specs=P("pp"),
+        check_vma=check_vma,
+    )
+    with sj.autocast(True, DELAYED, sj.MeshResource("dp", **{resource: "pp"})):
         found = jax.jit(run)(X, jax.tree.map(lambda each: jnp.stack([each] * 2), sj.init_state()))
     for at, x in enumerate([X[:4], X[4:]]):
         expected = torch_step(linear(KERNEL, BIAS), DELAYED, x, x)[-1]
         assert_same({name: each[at] for name, each in found.items()}, expected)
-
-
-def test_an_axis_that_is_not_named_is_refused():
-    run = jax.jit(sharded_step("outside", mesh_of(AxisType.Auto)))
-    with (
-        sj.fp8_autocast(True, DELAYED, sj.MeshResource("dp")),
-        pytest.raises(samebits.Error, match=r"\['tp'\].*mesh_resource"),
-    ):
-        run(X, KERNEL, BIAS, sj.init_state(), DY)
 
 
 def test_flax_dense_has_the_parameters_of_flax():
@@ -371,7 +373,7 @@ def test_flax_dense_has_the_parameters_of_flax():
 def test_flax_dense_carries_its_state_in_a_collection(module):
     model = module(16)
     gradient = jax.jit(jax.grad(lambda variables, x: (model.apply(variables, x) * DY).sum()))
-    with sj.fp8_autocast(True, DELAYED):
+    with sj.autocast(True, DELAYED):
         variables = model.init(jax.random.key(0), X)
         layer = linear(**variables["params"])
         for x in X, X * 4, X / 2:
@@ -387,19 +389,12 @@ def test_flax_dense_carries_its_state_in_a_collection(module):
 def test_train_state_overwrites_the_state():
     name = "_overwrite_with_gradient"
     model = sj.Dense(16, use_bias=False, collection=name)
-    with sj.fp8_autocast(True, DELAYED):
+    with sj.autocast(True, DELAYED):
         variables = model.init(jax.random.key(0), X)
         train = TrainState.create(apply_fn=model.apply, params=variables, tx=optax.sgd(0.1))
         gradients = jax.grad(lambda variables: (model.apply(variables, X) * DY).sum())(variables)
     expected = torch_step(linear(variables["params"]["kernel"], None), DELAYED, X, DY)[-1]
     assert_same(train.apply_gradients(grads=gradients).params[name], expected)
-
-
-def test_delayed_scaling_without_a_state_warns():
-    variables = sj.Dense(16).init(jax.random.key(0), X)
-    with sj.fp8_autocast(True, DELAYED), pytest.warns(samebits.Warning, match="stays 1"):
-        y = sj.Dense(16).apply(variables, X)
-    assert_same(y, torch_step(linear(**variables["params"]), DELAYED, X, DY)[0])
 
 
 @pytest.mark.parametrize(
@@ -418,6 +413,6 @@ def test_delayed_scaling_without_a_state_warns():
     ],
 )
 def test_bad_arguments_are_refused_while_tracing(change, message):
-    with sj.fp8_autocast(True, DELAYED), pytest.raises(samebits.Error, match=message):
+    with sj.autocast(True, DELAYED), pytest.raises(samebits.Error, match=message):
         arguments = dict(x=X, kernel=KERNEL, bias=BIAS, state=sj.init_state()) | change
         jax.eval_shape(lambda: sj.dense(**arguments))

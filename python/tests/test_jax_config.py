@@ -1,3 +1,5 @@
+import dataclasses
+import itertools
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -29,7 +31,7 @@ def config():
 @pytest.mark.parametrize(
     ("recipe", "expected"),
     [
-        (None, (0, Format.HYBRID, ScalingMode.DELAYED_TENSOR_SCALING, 1024, MAX)),
+        (None, (0, Format.HYBRID, ScalingMode.CURRENT_TENSOR_SCALING, 0, MAX)),
         (
             DelayedScaling(5.0, Format.E4M3, 1, "most_recent"),
             (5, Format.E4M3, ScalingMode.DELAYED_TENSOR_SCALING, 1, AmaxComputeAlgo.MOST_RECENT),
@@ -63,6 +65,41 @@ def test_an_inner_scope_restores_the_outer_one():
             assert config() == IDLE
         assert config() == outer
     assert config() == IDLE
+
+
+def test_transformer_engines_names():
+    kinds = [field.name.removesuffix("_resource") for field in dataclasses.fields(MeshResource)]
+    assert kinds == ["dp", "tp", "tpsp", "fsdp", "pp", "cp", "ep"]
+    resource = sj.sharding.MeshResource(tpsp_resource="tp")
+
+    @sj.quantize.autocast(enabled=True, recipe=MXFP8BlockScaling(), mesh_resource=resource)
+    def report():
+        return QuantizeConfig.SCALING_MODE, sj.sharding.global_mesh_resource()
+
+    assert report() == (ScalingMode.MXFP8_1D_SCALING, resource)
+    assert sj.quantize.is_scaling_mode_supported(ScalingMode.MXFP8_1D_SCALING) == (True, "")
+    assert sj.NVTE_FP8_COLLECTION_NAME == "fp8_metas"
+
+
+def test_ctrl_c_in_any_call_leaves_fp8_off():
+    def interrupted_at(countdown):
+        def trace(frame, event, argument):
+            if next(calls) == countdown:
+                raise KeyboardInterrupt
+
+        calls, before = itertools.count(), sys.gettrace()
+        try:
+            sys.settrace(trace)
+            with sj.autocast(True):
+                pass
+        except KeyboardInterrupt:
+            assert config() == IDLE
+            return True
+        finally:
+            sys.settrace(before)
+        return False
+
+    assert len(list(itertools.takewhile(interrupted_at, itertools.count()))) > 3
 
 
 def test_other_threads_are_outside_the_scope():
@@ -117,6 +154,6 @@ sys.modules.update(flax=None, torch=None)
 import numpy as np, samebits.jax as sj
 with sj.fp8_autocast(True):
     y = sj.dense(np.ones(3), np.ones((3, 1)), state=sj.init_state())
-print(y, sj.update_collections({}, {}))
+print(y.round(3), sj.update_collections({}, {}))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[3.] {}\n"

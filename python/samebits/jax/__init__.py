@@ -2,9 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from ._autocast import fp8_autocast, global_mesh_resource
+from . import quantize, sharding
+from ._autocast import autocast, fp8_autocast, global_mesh_resource
 from ._collections import update_collections
 from ._config import (
+    NVTE_FP8_COLLECTION_NAME,
     AmaxComputeAlgo,
     QuantizeConfig,
     ScalingMode,
@@ -16,17 +18,21 @@ from ._mesh import MeshResource
 from ._state import init_state, share_state
 
 __all__ = [
+    "NVTE_FP8_COLLECTION_NAME",
     "AmaxComputeAlgo",
     "Dense",
     "MeshResource",
     "QuantizeConfig",
     "ScalingMode",
+    "autocast",
     "dense",
     "fp8_autocast",
     "get_delayed_scaling",
     "global_mesh_resource",
     "init_state",
     "is_fp8_available",
+    "quantize",
+    "sharding",
     "share_state",
     "update_collections",
 ]

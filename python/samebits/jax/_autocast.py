@@ -1,14 +1,16 @@
 """The scope in which products run in FP8."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ContextDecorator
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import jax
 
+from .. import _native
 from .._errors import BadType, BadValue
-from ..recipe import DelayedScaling, Recipe
+from ..recipe import DelayedScaling, Float8CurrentScaling, Recipe
+from ._callback import raise_any_failure
 from ._mesh import MeshResource
 
 
@@ -21,6 +23,7 @@ class Scope:
     recipe: Recipe | None = field(default=None, compare=False)
     recipe_text: str = ""
     """Stands for the recipe, which has no hash."""
+    names_recipe: bool = False
 
     @property
     def is_delayed(self) -> bool:
@@ -43,7 +46,7 @@ def reset() -> None:
 
 def _checked_copy(recipe: object) -> Recipe:
     if not isinstance(recipe, Recipe):
-        raise BadType(f"fp8_recipe is {recipe!r}; expected one of samebits.recipe")
+        raise BadType(f"recipe is {recipe!r}; expected one of samebits.recipe")
     recipe._build()
     if isinstance(recipe, DelayedScaling):
         if callable(recipe.amax_compute_algo) or recipe.scaling_factor_compute_algo is not None:
@@ -57,22 +60,48 @@ def _checked_copy(recipe: object) -> Recipe:
     return copy.deepcopy(recipe)
 
 
-@contextmanager
-def fp8_autocast(
-    enabled: bool = False,
-    fp8_recipe: Recipe | None = None,
-    mesh_resource: MeshResource | None = None,
-) -> Iterator[None]:
-    """With `enabled`, runs this thread's products in FP8, by default under `DelayedScaling`.
+class autocast(_native.Setting, ContextDecorator):
+    """With `enabled`, runs this thread's products in FP8, by default under `Float8CurrentScaling`.
 
     A scope replaces all settings of the one around it. A backward pass has the settings of its
     forward pass, wherever it runs.
     """
-    recipe = _checked_copy(DelayedScaling() if fp8_recipe is None else fp8_recipe)
-    if not isinstance(mesh_resource, MeshResource | None):
-        raise BadType(f"mesh_resource is {mesh_resource!r}; expected a MeshResource")
-    with _context(Scope(bool(enabled), mesh_resource or MeshResource(), recipe, repr(recipe))):
-        yield
+
+    # JAX's own `with` is Python code, in the middle of which Ctrl-C may strike.
+    _variable = SimpleNamespace(set=_context._obj.swap_local, reset=_context._obj.set_local)
+
+    def __init__(
+        self,
+        enabled: bool = False,
+        recipe: Recipe | None = None,
+        mesh_resource: MeshResource | None = None,
+    ) -> None:
+        self._arguments = enabled, recipe, mesh_resource
+
+    def _recreate_cm(self) -> "autocast":
+        """A decorated function may run in several threads."""
+        return autocast(*self._arguments)
+
+    def _entering(self) -> Scope:
+        enabled, named, resource = self._arguments
+        recipe = _checked_copy(Float8CurrentScaling() if named is None else named)
+        if not isinstance(resource, MeshResource | None):
+            raise BadType(f"mesh_resource is {resource!r}; expected a MeshResource")
+        resource = resource or MeshResource()
+        return Scope(bool(enabled), resource, recipe, repr(recipe), named is not None)
+
+    def _left(self, scope: Scope, error: BaseException | None) -> None:
+        if error is None:
+            raise_any_failure()
+
+
+def fp8_autocast(
+    enabled: bool = False,
+    fp8_recipe: Recipe | None = None,
+    mesh_resource: MeshResource | None = None,
+) -> autocast:
+    """`autocast`, under TransformerEngine's older names."""
+    return autocast(enabled, fp8_recipe, mesh_resource)
 
 
 def global_mesh_resource() -> MeshResource:

@@ -1,7 +1,9 @@
 """Calls a pure function of NumPy arrays from compiled code."""
 
+import logging
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -9,7 +11,31 @@ from jax import lax
 from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import NamedSharding, PartitionSpec
 
+from .._errors import Error, Unsupported
 
+# In the key of JAX's caches, so that after a failure the next step is traced again, and raises.
+_failure = jax.make_user_context(None)
+
+
+def raise_any_failure() -> None:
+    """Raises what a callback on one of several devices could not."""
+    if (cause := _failure.value) is not None:
+        _failure.set_global(None)
+        raise Error(f"a product failed on one of several devices, and gave NaN: {cause}") from cause
+
+
+def _failing_later(function: Callable[..., Any], shapes: Any, *arrays: Any) -> Any:
+    """If one device stops, the others wait for it in a collective until XLA ends the process."""
+    try:
+        return function(*arrays)
+    except Exception as error:
+        if _failure.value is None:
+            _failure.set_global(error)
+            logging.getLogger("samebits").error("a product failed, and gives NaN: %s", error)
+        return jax.tree.map(lambda each: np.full(each.shape, np.nan, each.dtype), shapes)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _call(function: Callable[..., Any], shapes: Any, arguments: Any) -> Any:
     def on_numpy(*arrays: Any) -> Any:
         return function(*jax.tree.map(np.asarray, arrays))
@@ -23,8 +49,18 @@ def _call(function: Callable[..., Any], shapes: Any, arguments: Any) -> Any:
     return buffer_callback(in_place, shapes, vmap_method="sequential")(*arguments)
 
 
-def on_host(function: Callable[..., Any], results: Any, *arguments: Any) -> Any:
-    """It gets whole arrays, or a shard's. `results` has the shapes and types that it gives."""
+@_call.defjvp
+def _refuse_derivative(*_: Any) -> NoReturn:
+    raise Unsupported("samebits.jax.dense has no second or forward-mode derivative")
+
+
+def on_host(
+    function: Callable[..., Any], results: Any, *arguments: Any, fails_alike: bool = False
+) -> Any:
+    """It gets whole arrays, or a shard's. `results` has the shapes and types that it gives.
+
+    `fails_alike` promises that if it raises on one device, it does on all.
+    """
     meshes = [jax.typeof(array).sharding.mesh for array in jax.tree.leaves(arguments)]
     mesh = next((mesh for mesh in meshes if not (mesh.empty or mesh.manual_axes)), None)
 
@@ -36,4 +72,6 @@ def on_host(function: Callable[..., Any], results: Any, *arguments: Any) -> Any:
         return move(arrays, NamedSharding(mesh, PartitionSpec()))
 
     shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), results)
+    if not fails_alike and any(mesh.size > 1 for mesh in meshes):
+        function = partial(_failing_later, function, shapes)
     return replicate(_call(function, shapes, replicate(arguments)))

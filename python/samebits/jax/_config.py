@@ -7,6 +7,8 @@ from .._errors import BadType, Error
 from ..recipe import DelayedScaling, Format
 from . import _autocast
 
+NVTE_FP8_COLLECTION_NAME = "fp8_metas"
+
 
 class ScalingMode(Enum):
     """`FP8_BLOCK_SCALING` is that of `Float8BlockScaling`. The NVFP4 modes are not available."""
@@ -66,7 +68,7 @@ class QuantizeConfig(metaclass=_FromScope):
     They are `MARGIN`, `FP8_FORMAT`, `SCALING_MODE`, `AMAX_HISTORY_LEN` and `AMAX_COMPUTE_ALGO`.
     """
 
-    COLLECTION_NAME = "fp8_metas"
+    COLLECTION_NAME = NVTE_FP8_COLLECTION_NAME
 
     @staticmethod
     def is_fp8_enabled() -> bool:
@@ -91,8 +93,8 @@ def get_delayed_scaling() -> DelayedScaling:
     return recipe
 
 
-def is_fp8_available(
-    scaling_mode: ScalingMode = ScalingMode.DELAYED_TENSOR_SCALING, gpu_id: int | None = None
+def is_scaling_mode_supported(
+    scaling_mode: ScalingMode = ScalingMode.NO_SCALING, gpu_id: int | None = None
 ) -> tuple[bool, str]:
     """Whether it is, and if not, why. `gpu_id` has no effect: all backends have the same modes."""
     if not isinstance(scaling_mode, ScalingMode):
@@ -104,3 +106,10 @@ def is_fp8_available(
     except Error as error:
         return False, str(error)
     return True, ""
+
+
+def is_fp8_available(
+    scaling_mode: ScalingMode = ScalingMode.DELAYED_TENSOR_SCALING, gpu_id: int | None = None
+) -> tuple[bool, str]:
+    """`is_scaling_mode_supported`, under TransformerEngine's older name."""
+    return is_scaling_mode_supported(scaling_mode, gpu_id)

@@ -13,7 +13,7 @@ from ._dense import dense, floats
 
 
 class Dense(nn.Module):
-    """`flax.linen.Dense` under `fp8_autocast`, with the same parameters.
+    """`flax.linen.Dense` under `autocast`, with the same parameters.
 
     With `dtype`, the input and the kernel are first converted to it. The output has the input's
     type. If it is initialized under delayed scaling, it keeps its state in `collection`, and the
@@ -42,11 +42,14 @@ class Dense(nn.Module):
         return dense(x, kernel, bias, state=self._scaling_state())
 
     def _scaling_state(self) -> dict[str, Any]:
-        if self.has_variable(self.collection, _state.NAMES[0]):
-            return {name: self.get_variable(self.collection, name) for name in _state.NAMES}
-        if not (_autocast.current().is_delayed and self.is_mutable_collection(self.collection)):
-            return {}
-        state = _state.init_state()
+        names = (*_state.NAMES, _state.TALLY)
+        if held := [name for name in names if self.has_variable(self.collection, name)]:
+            return {name: self.get_variable(self.collection, name) for name in held}
+        scope = _autocast.current()
+        state: dict[str, Any] = {}
+        if scope.enabled and self.is_mutable_collection(self.collection):
+            # Under the default recipe it holds no arrays, but a step may still hand it on.
+            state = _state.init_state() if scope.names_recipe else dict.fromkeys(_state.NAMES)
         for name, array in state.items():
             self.put_variable(self.collection, name, array)
         return state

@@ -1,89 +1,124 @@
-"""What runs in JAX's callbacks. Each makes its own layer, so each is a pure function."""
+"""What runs in JAX's callbacks: pure functions of NumPy arrays."""
 
+import math
 from typing import Any
 
+import jax
 import numpy as np
 
 from .. import _native
-from .._arrays import Call, to_numpy
+from .._arrays import Call, to_numpy, type_name
 from .._errors import BadValue
+from ..recipe import DelayedScaling
+from . import _tally
 from ._autocast import Scope
 
-SCALES, HISTORIES = ("scale_fwd", "scale_bwd"), ("amax_history_fwd", "amax_history_bwd")
 State = dict[str, Any]
+NAMES = {
+    "forward": ("scale_fwd", "amax_history_fwd"),
+    "backward": ("scale_bwd", "amax_history_bwd"),
+}
 
 
-def count_uses(state: State) -> float:
-    """The output's scale is always 1, so this says how many states autodiff has added up."""
-    uses = float(np.asarray(state["scale_fwd"])[2])
-    if uses not in (0, 1):
-        raise BadValue(
-            f"scale_fwd[2] is {uses:g}, not 1, so this scaling state is a sum. Replace it by "
-            "its gradient, with no psum or optimizer; if a layer runs twice in a step, pass the "
-            "state through samebits.jax.share_state inside fp8_autocast"
+def first_state(length: int) -> State:
+    state = {}
+    for (scale, history), slots in zip(NAMES.values(), (3, 2), strict=True):
+        state[scale] = np.ones(slots, np.float32)
+        state[history] = np.zeros((length, slots), np.float32)
+    return state
+
+
+def uses(state: State) -> Any:
+    """The output's scale is always 1, so this says how many states have been added up."""
+    return state["scale_fwd"][..., 2]
+
+
+def refuse_sums(counts: Any) -> None:
+    for count in np.ravel(counts):
+        if count not in (0, 1):
+            raise BadValue(
+                f"scale_fwd[2] is {count:g}, not 1, so this scaling state is a sum. Replace it by "
+                "its gradient, with no psum or optimizer; if a layer runs twice in a step, pass "
+                "the state through samebits.jax.share_state inside autocast"
+            )
+
+
+def _usable(scope: Scope, state: State) -> State:
+    """`state` if an update can have made it, and otherwise one with no history.
+
+    JAX gives zeros for a layer that took no part in a step, and a caller may average the states of
+    several batches. A mean of different scales is too large for the mean of their amaxes.
+    """
+    assert isinstance(scope.recipe, DelayedScaling)
+    room = 2.0**scope.recipe.margin * (1 - 1e-5)
+    fits = all(
+        not math.isfinite(amax) or scale * amax * room <= limit
+        for (scales, history), limit in zip(
+            NAMES.values(), scope.recipe.fp8_format.value, strict=True
         )
-    return uses
+        for scale, amax in zip(state[scales].tolist(), state[history][-1].tolist(), strict=True)
+    )
+    return state if fits and uses(state) == 1 else first_state(scope.recipe.amax_history_len)
 
 
-def _layer(call: Call, sizes: tuple[int, int], bias: bool, state: State | None) -> _native.Layer:
-    layer = _native.Layer(call.device, {"kind": "Linear", "sizes": sizes, "bias": bias})
-    # A layer that took no part in the last step has a gradient of zeros, and starts afresh.
-    if state is not None and count_uses(state):
-        layer.load_scaling({name: call.take(array) for name, array in state.items()})
-    return layer
+class _Pass:
+    def __init__(self, scope: Scope, state: State | None) -> None:
+        self.call = Call(None)
+        self.recipe = scope.recipe._build() if scope.enabled and scope.recipe else None
+        self.product = _native.Product(self.recipe)
+        self.state = _usable(scope, state) if state and scope.is_delayed else None
+
+    def history(self, direction: str) -> list[_native.Tensor]:
+        assert self.state
+        return [self.call.take(self.state[name]) for name in NAMES[direction]]
+
+    def given(self, direction: str) -> _native.Tensor | None:
+        if not (self.recipe and self.state):
+            return None
+        return _native.given_scales(self.recipe, direction, self.history(direction))
 
 
-def _prepare(
-    scope: Scope, x: Any, kernel: Any, bias: Any, scales: State | None, inference: bool
-) -> tuple[Call, _native.Layer, tuple[_native.Tensor, list[_native.Tensor], dict[str, object]]]:
-    call = Call(x)
-    if scales is not None:
-        # With empty histories, they end up holding this pass's amaxes alone.
-        scales = scales | {
-            history: np.zeros((1, len(scales[scale])), np.float32)
-            for scale, history in zip(SCALES, HISTORIES, strict=True)
-        }
-    parameters = [call.take(kernel.T), *([] if bias is None else [call.take(bias)])]
-    recipe = scope.recipe._build() if scope.enabled and scope.recipe else None
-    layer = _layer(call, kernel.shape, bias is not None, scales)
-    return call, layer, (call.take(x), parameters, {"recipe": recipe, "inference": inference})
-
-
-def forward(scope: Scope, x: Any, kernel: Any, bias: Any, scales: State | None) -> Any:
-    _, layer, arguments = _prepare(scope, x, kernel, bias, scales, inference=True)
-    return to_numpy(layer.forward(*arguments)[0])
+def forward(scope: Scope, x: Any, kernel: Any, bias: Any, state: State | None) -> Any:
+    run = _Pass(scope, state)
+    operands = run.call.take(x), run.call.take(kernel.T), run.call.take_optional(bias)
+    out, given = type_name(x.dtype), run.given("forward")
+    return to_numpy(run.product.forward(*operands, out, (False, False), None, given)[0])
 
 
 def backward(
-    scope: Scope, x: Any, kernel: Any, bias: Any, scales: State | None, dy: Any
-) -> tuple[tuple[Any, Any, Any], State]:
-    """The gradients, and under delayed scaling the amaxes of both directions."""
-    call, layer, arguments = _prepare(scope, x, kernel, bias, scales, inference=False)
-    dx, dw, *db = map(to_numpy, layer.backward(layer.saved_for(*arguments), call.take(dy)))
-    recorded = layer.scaling()
-    amaxes = {name: to_numpy(recorded[name])[0] for name in HISTORIES if scales is not None}
-    return (dx, dw.T, db[0] if db else None), amaxes
+    scope: Scope, x: Any, kernel: Any, bias: Any, state: State | None, dy: Any
+) -> tuple[tuple[Any, Any, Any], Any]:
+    """The gradients, and with a state the amaxes of `x`, `kernel` and `dy`."""
+    run = _Pass(scope, state)
+    take = run.call.take
+    saved, of_forward = run.product.factors(
+        take(x), take(kernel.T), (True, True), None, run.given("forward")
+    )
+    types = [None if each is None else type_name(each.dtype) for each in (x, kernel, bias)]
+    gradients, of_dy = run.product.backward(saved, take(dy), types, run.given("backward"))
+    (dx, dw, db), amaxes = jax.tree.map(to_numpy, (gradients, (of_forward, of_dy)))
+    joined = np.concatenate(amaxes) if scope.is_delayed else np.zeros(3, np.float32)
+    return (dx, dw.T, db), state and joined
 
 
-def _update_one(recipe: _native.Recipe, state: State, amaxes: State) -> State:
-    if not count_uses(state):
-        state = state | {name: np.ones_like(state[name]) for name in SCALES}
-    for name in HISTORIES:
-        # As integers, since XLA's threads flush subnormals. No amax at all is -Inf, and negative.
-        first_row = state[name][0].view(np.int32)
-        np.maximum(first_row, amaxes[name].view(np.int32), out=first_row)
-    layer = _layer(Call(None), (0, 0), False, state)
-    for direction in "forward", "backward":
-        layer.update_scales(recipe, direction, [])
-    return {name: to_numpy(tensor) for name, tensor in layer.scaling().items()}
+def _updated(scope: Scope, state: State, tallies: Any) -> State:
+    amaxes = [_tally.largest(tally) for tally in tallies]
+    if any(amax is None for amax in amaxes):
+        return first_state(len(state["amax_history_fwd"]))
+    run, updated = _Pass(scope, state), {}
+    assert run.recipe
+    for direction, own in zip(NAMES, np.split(np.array(amaxes), [2]), strict=True):
+        history, recorded = run.history(direction), [run.call.take(own)]
+        tensors = _native.update_scales(run.recipe, direction, history, recorded)
+        updated.update(dict(zip(NAMES[direction], map(to_numpy, tensors), strict=True)))
+    return updated
 
 
-def update(scope: Scope, state: State, amaxes: State) -> State:
-    """The next state. Leading dimensions count stacked layers."""
-    assert scope.recipe is not None
-    recipe, state = scope.recipe._build(), {name: np.array(each) for name, each in state.items()}
-    for index in np.ndindex(state["scale_fwd"].shape[:-1]):
-        one = [{name: of[name][index] for name in of} for of in (state, amaxes)]
-        for name, array in _update_one(recipe, *one).items():
-            state[name][index] = array
-    return state
+def update(scope: Scope, states: State, tallies: Any) -> State:
+    """The next states. Leading dimensions count stacked layers."""
+    updated = {name: np.empty_like(array) for name, array in states.items()}
+    for index in np.ndindex(uses(states).shape):
+        state = {name: array[index] for name, array in states.items()}
+        for name, array in _updated(scope, state, tallies[index]).items():
+            updated[name][index] = array
+    return updated

@@ -8,22 +8,23 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from .._errors import BadType, BadValue, Unsupported
+from .._errors import BadType, Unsupported
 
 
 @dataclass(frozen=True)
 class MeshResource:
-    """The mesh axes of data, tensor, fully sharded, pipeline and context parallelism.
+    """The mesh axes of each kind of parallelism.
 
-    Inside `shard_map`, amaxes are reduced over all but `pp_resource`, whose stages hold different
-    layers.
+    Shards along `pp_resource` and `ep_resource` hold different layers, and keep their own amaxes.
     """
 
     dp_resource: str | None = None
     tp_resource: str | None = None
+    tpsp_resource: str | None = None
     fsdp_resource: str | None = None
     pp_resource: str | None = None
     cp_resource: str | None = None
+    ep_resource: str | None = None
 
     def __post_init__(self) -> None:
         for name, axis in vars(self).items():
@@ -31,21 +32,34 @@ class MeshResource:
                 raise BadType(f"{name} is {axis!r}; expected the name of a mesh axis")
 
 
-def amax_axes(resource: MeshResource) -> tuple[str, ...]:
-    """Only those that are mapped here. Along any other, a callback sees the whole array."""
+def ensure_wholly_mapped() -> None:
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.manual_axes and len(mesh.manual_axes) < len(mesh.axis_names):
         raise Unsupported(
             f"shard_map maps only {mesh.manual_axes} of {mesh.axis_names}; JAX's callbacks need all"
         )
-    named = resource.dp_resource, resource.tp_resource, resource.fsdp_resource, resource.cp_resource
-    return tuple(axis for axis in mesh.manual_axes if axis in named)
 
 
 def varying(*arrays: Any) -> frozenset[str]:
     """The mapped axes along which any of them may differ."""
     types = [jax.typeof(array) for array in jax.tree.leaves(arrays)]
     return frozenset(axis for each in types for axis in each.manual_axis_type.varying)
+
+
+def _untracked() -> frozenset[str]:
+    """Under `pmap` or `check_vma=False`, types do not say which arrays differ between shards."""
+    mapped = jax.sharding.get_abstract_mesh().manual_axes
+    return frozenset(axis for axis in mapped if not varying(lax.axis_index(axis)))
+
+
+def may_differ(array: Any) -> frozenset[str]:
+    return varying(array) | _untracked()
+
+
+def amax_axes(resource: MeshResource, scale: Any) -> tuple[str, ...]:
+    """Those along which shards hold copies of one state, though its type does not say so."""
+    copies = _untracked() | varying(scale) & set(vars(resource).values())
+    return tuple(sorted(copies - {resource.pp_resource, resource.ep_resource}, key=str))
 
 
 def vary(array: Any, axes: frozenset[str]) -> Any:
@@ -78,18 +92,12 @@ def _over_batch_rule(size: int, is_batched: list[bool], bits: Any, scale: Any) -
     if is_batched[1]:
         # Each member has its own state, but an outer vmap may still share it.
         return _over_batch(bits, scale), is_batched[0]
-    # JAX would add what the members give for their one state.
+    # Or there would be a tally for each member.
     return _over_batch(bits.max(axis=0, initial=0), scale), False
 
 
-def reduce_amax(amax: Any, scale: Any, axes: tuple[str, ...]) -> Any:
-    """The maximum over `axes`, and over the members of any `vmap` that share `scale`."""
-    if unnamed := sorted(varying(amax) - varying(scale) - set(axes)):
-        raise BadValue(
-            f"the shards along {unnamed} have one scaling state and different data; name those "
-            "axes in fp8_autocast's mesh_resource, and not as pp_resource"
-        )
+def over_batch(amaxes: Any, scale: Any) -> Any:
+    """The maximum over the members of any `vmap` that share `scale`."""
     # Amaxes have the order of their bits, and XLA would flush subnormal floats.
-    bits = _over_batch(lax.bitcast_convert_type(amax, jnp.int32), scale)
-    bits = lax.pmax(vary(bits, frozenset(axes)), axes) if axes else bits
-    return vary(lax.bitcast_convert_type(bits, jnp.float32), varying(scale))
+    bits = _over_batch(lax.bitcast_convert_type(amaxes, jnp.int32), scale)
+    return lax.bitcast_convert_type(bits, jnp.float32)

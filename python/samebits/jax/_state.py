@@ -1,7 +1,7 @@
 """The state of delayed scaling, whose gradient is the next state.
 
-A product gives its amaxes in the rows of each history's cotangent, and `updating` turns those
-into the next state. Between the two, amaxes must be combined by maximum and never added.
+`_shared` adds a tally of zeros to a state. Each product gives its amaxes as that tally's cotangent,
+JAX adds those up, and the backward pass of `_shared` turns the sum into the next state.
 """
 
 from collections.abc import Mapping
@@ -13,125 +13,115 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._errors import BadType, BadValue, Unsupported
+from .._errors import BadType, BadValue
 from ..recipe import DelayedScaling
-from . import _autocast, _host, _mesh
+from . import _autocast, _host, _mesh, _tally
 from ._autocast import Scope
 from ._callback import on_host
-from ._host import HISTORIES, SCALES, State
+from ._host import State
 
-NAMES = (*SCALES, *HISTORIES)
-
-
-def _shapes(length: int) -> dict[str, tuple[int, ...]]:
-    return dict(zip(NAMES, [(3,), (2,), (length, 3), (length, 2)], strict=True))
+NAMES = tuple(name for names in _host.NAMES.values() for name in names)
+TALLY = "tally"
 
 
 def init_state() -> dict[str, jax.Array]:
-    """The first state of one `dense`, for the running scope. Only `DelayedScaling` needs any."""
-    recipe = _autocast.current().recipe or DelayedScaling()
+    """The first state of one `dense`. It is empty if the scope names a recipe that has none."""
+    scope = _autocast.current()
+    recipe = scope.recipe if scope.names_recipe else DelayedScaling()
     if not isinstance(recipe, DelayedScaling):
         return {}
-    shapes = _shapes(recipe.amax_history_len).items()
-    return {name: jnp.full(shape, name in SCALES, jnp.float32) for name, shape in shapes}
+    state = _host.first_state(recipe.amax_history_len)
+    return {name: jnp.asarray(array) for name, array in state.items()}
 
 
-def is_shared(array: Any) -> bool:
-    return bool(jnp.issubdtype(array.dtype, jax.dtypes.extended))
-
-
-def checked(scope: Scope, state: object, may_be_stacked: bool = False) -> State:
-    if not isinstance(state, Mapping):
+def checked(scope: Scope, state: object, may_be_stacked: bool = False) -> State | None:
+    """None if it holds no arrays."""
+    if not isinstance(state, Mapping | None):
         raise BadType(f"state is a {type(state).__name__}; expected a dict from init_state()")
-    if set(state) != set(NAMES):
+    if state is None or all(array is None for array in state.values()):
+        return None
+    if set(state) - {TALLY} != set(NAMES):
         raise BadValue(f"state has {list(state)}; expected {list(NAMES)}")
     for name, array in state.items():
         if not isinstance(array, jax.Array | np.ndarray):
             raise BadType(f"{name} is a {type(array).__name__}; expected an array")
-        if not (name in HISTORIES and is_shared(array)) and array.dtype != jnp.float32:
+        if array.dtype != jnp.float32:
             raise BadType(f"{name} is {array.dtype}; expected float32")
     if scope.is_delayed:
         stack = state["scale_fwd"].shape[:-1] if may_be_stacked else ()
-        for name, shape in _shapes(getattr(scope.recipe, "amax_history_len", 0)).items():
-            if state[name].shape != (*stack, *shape):
+        for name, first in _host.first_state(getattr(scope.recipe, "amax_history_len", 0)).items():
+            if state[name].shape != (*stack, *first.shape):
                 raise BadValue(
-                    f"{name} is {state[name].shape}; expected {(*stack, *shape)}. Make the state "
-                    "under a recipe with the same amax_history_len"
+                    f"{name} is {state[name].shape}; expected {(*stack, *first.shape)}. Make the "
+                    "state under a recipe with the same amax_history_len"
                 )
-        if not stack and not isinstance(state["scale_fwd"], jax.core.Tracer):
-            _host.count_uses(dict(state))
+        if not isinstance(state["scale_fwd"], jax.core.Tracer):
+            _host.refuse_sums(_host.uses({"scale_fwd": np.asarray(state["scale_fwd"])}))
     return dict(state)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def updating(scope: Scope, state: State) -> State:
-    """`state` itself. Its gradient is the next state."""
-    return state
+def _refusing_sums(state: State, axes: tuple[str, ...]) -> State:
+    """Only if shards differ along no other axes, so that all devices raise at once."""
+    scale, uses = state["scale_fwd"], _host.uses(state)
+    if _mesh.may_differ(scale) - set(axes):
+        return state
 
+    def check(scale: Any, counts: Any) -> Any:
+        _host.refuse_sums(counts)
+        return scale
 
-@partial(jax.jit, static_argnums=0)
-def _update(scope: Scope, state: State, cotangent: State) -> tuple[State]:
-    if not scope.is_delayed:
-        return (state,)
-    amaxes = {name: cotangent[name][..., 0, :] for name in HISTORIES}
-    updated = on_host(partial(_host.update, scope), state, state, amaxes)
-    return (jax.tree.map(_mesh.place, updated, state),)
-
-
-updating.defvjp(lambda scope, state: (state, state), _update)
+    counts = lax.all_gather(uses, axes) if axes else uses
+    passed = on_host(check, scale, scale, counts, fails_alike=True)
+    return state | {"scale_fwd": _mesh.place(passed, scale)}
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _convert(source: Any, target: Any, array: Any) -> Any:
-    """JAX's own rule fails to transpose a conversion from an extended type."""
-    return lax.convert_element_type(array, target)
+def _shared(scope: Scope, axes: tuple[str, ...], state: State) -> State:
+    # From the state, whose layout it then has.
+    zeros = jnp.zeros_like(state["scale_fwd"])
+    tally = jnp.broadcast_to(zeros[..., None, None, None], (*zeros.shape, *_tally.SHAPE))
+    return (_refusing_sums(state, ()) if scope.is_delayed else state) | {TALLY: tally}
 
 
-_convert.defvjp(
-    lambda source, target, array: (_convert(source, target, array), None),
-    lambda source, target, _, cotangent: (_convert(target, source, cotangent),),
-)
+@partial(jax.jit, static_argnums=(0, 1))
+def _update(scope: Scope, axes: tuple[str, ...], state: State, cotangent: State) -> tuple[State]:
+    if not scope.is_delayed:
+        return (state,)
+    tally = cotangent[TALLY]
+    if axes:
+        state, tally = _refusing_sums(state, axes), lax.psum(tally, axes)
+    updated = on_host(partial(_host.update, scope), state, state, tally)
+    return (jax.tree.map(_mesh.place, updated, state),)
 
 
-def _with_histories_as(dtype: Any, state: State) -> State:
-    return state | {name: _convert(state[name].dtype, dtype, state[name]) for name in HISTORIES}
+_shared.defvjp(lambda scope, axes, state: (_shared(scope, axes, state), state), _update)
+
+
+@partial(jax.jit, static_argnums=0)
+def shared(scope: Scope, state: State) -> State:
+    """`state` with a tally, whose cotangent leads to one update."""
+    if TALLY in state:
+        return state
+    return _shared(scope, _mesh.amax_axes(scope.mesh_resource, state["scale_fwd"]), state)
 
 
 def share_state(states: Any) -> Any:
     """Lets layers run more than once in a step. It takes one state or a whole collection.
 
-    Call it once, inside `fp8_autocast` and the function that is differentiated, under `jit`. All
-    uses then have the same scales, and the state is updated once, under this scope's recipe, with
-    the largest of their amaxes.
+    Call it once, inside `autocast` and the function that is differentiated. All uses then have the
+    same scales, and the state is updated once, under this scope's recipe, with the largest of their
+    amaxes.
     """
-    # JAX combines the cotangents of this type by maximum.
-    from flax.linen.fp8_ops import fp32_max_grad
-
     scope = _autocast.current()
 
     def is_state(node: object) -> bool:
         return isinstance(node, Mapping) and "scale_fwd" in node
 
     def share(node: Any) -> Any:
-        if not is_state(node):
-            return node
-        state = checked(scope, node, may_be_stacked=True)
-        if is_shared(state[HISTORIES[0]]):
-            return state
-        is_eager = not isinstance(lax.iota(jnp.int32, 1), jax.core.Tracer)
-        if is_eager and isinstance(state[HISTORIES[0]], jax.core.Tracer):
-            # JAX cannot combine that type's cotangents one operation at a time.
-            raise Unsupported("the gradient of share_state needs jax.jit around it")
-        return _with_histories_as(fp32_max_grad, updating(scope, state))
+        state = checked(scope, node, may_be_stacked=True) if is_state(node) else None
+        return node if state is None else shared(scope, state)
 
     if scope.recipe is None:
         # Outside a scope there is no recipe to update with.
         return states
     return jax.tree.map(share, states, is_leaf=is_state)
-
-
-def for_product(scope: Scope, state: State) -> State:
-    """A state of f32 whose cotangent, the amaxes, leads to an update."""
-    if not is_shared(state[HISTORIES[0]]):
-        return updating(scope, state)
-    return _with_histories_as(jnp.float32, state)
