@@ -89,16 +89,16 @@ class _Lookout:
 
 
 class _Meeting:
-    """This rank's next meeting of the group."""
+    """This rank's next meeting of the group, which starts as `first` if no other has begun it."""
 
-    def __init__(self, group: Any, step: str) -> None:
-        self._group, self._step, self._store = group, step, _private.group_store(group)
+    def __init__(self, group: Any, first: str) -> None:
+        self._group, self._store = group, _private.group_store(group)
         self._count = _counts.setdefault(group, _Count())
         # One that was called off is passed over, which puts this rank in step with the others.
         while True:
             self._key = f"samebits/meeting/{self._count.begun}"
             self._count.begun += 1
-            self._opening = self._store.compare_set(self._key, "", f"open {step}").decode()
+            self._opening = self._store.compare_set(self._key, "", first).decode()
             if not self._opening.startswith(("off", "go")):
                 return
 
@@ -108,12 +108,12 @@ class _Meeting:
             return str(self._opening)
         return str(self._store.compare_set(self._key, self._opening, verdict).decode())
 
-    def attend(self) -> str:
-        if self._opening != f"open {self._step}":
-            steps = sorted([self._step, self._opening.removeprefix("open ")])
+    def attend(self, step: str) -> str:
+        if self._opening != f"open {step}":
+            steps = sorted([step, self._opening.removeprefix("open ")])
             return self.decide(f"failed the ranks are in different calls: {', '.join(steps)}")
         is_last = self._store.add(f"{self._key}/present", 1) == self._group.size()
-        verdict = self.decide("go") if is_last else self._wait()
+        verdict = self.decide("go") if is_last else self._wait(step)
         if verdict == "go":
             # Everyone is here, and so has done with the earlier meetings.
             earlier = range(self._count.deleted, self._count.begun - 1)
@@ -123,7 +123,7 @@ class _Meeting:
                 self._store.delete_key(f"samebits/meeting/{number}/present")
         return verdict
 
-    def _wait(self) -> str:
+    def _wait(self, step: str) -> str:
         lookout, start = _Lookout(self._group), time.monotonic()
         # A look reads every rank's pulse, so large groups look less often.
         interval = next_look = max(_pulse.PERIOD, self._group.size() / 64)
@@ -134,7 +134,7 @@ class _Meeting:
                     if reason is None and waited > (limit := _private.group_timeout(self._group)):
                         reason = f"not every rank came within the group's timeout of {limit:g} s"
                     if reason is not None:
-                        return self.decide(f"off {self._step} cannot finish: {reason}. {_REMEDY}")
+                        return self.decide(f"off {step} cannot finish: {reason}. {_REMEDY}")
                 time.sleep(min(waited / 8, interval / 10))
         return verdict
 
@@ -148,9 +148,9 @@ def meet(group: Any, step: str) -> None:
     """Returns on every rank of the group, or on none."""
     _pulse.watch()
     try:
-        meeting = _Meeting(group, step)
+        meeting = _Meeting(group, f"open {step}")
         try:
-            verdict = meeting.attend()
+            verdict = meeting.attend(step)
         except BaseException as error:
             # This rank may have been counted, and the others must not go on without it.
             meeting.decide(_failure(group, step, error))
@@ -166,4 +166,5 @@ def meet(group: Any, step: str) -> None:
 
 def fail(group: Any, step: str, error: BaseException) -> None:
     """Stands in for `meet`, which then raises on the other ranks. It waits for none of them."""
-    _Meeting(group, step).decide(_failure(group, step, error))
+    failure = _failure(group, step, error)
+    _Meeting(group, failure).decide(failure)
