@@ -142,7 +142,9 @@ class Recipe:
 def _from_text(text: str) -> Recipe:
     own = json.loads(text)
     kind, own["fp8_format"] = _CLASSES[own.pop("class")], Format[own["fp8_format"]]
-    return kind(**{name: tuple(x) if isinstance(x, list) else x for name, x in own.items()})
+    if "amax_epsilon" in own:
+        own["amax_epsilon"] = tuple(own["amax_epsilon"])
+    return kind(**own)
 
 
 class _Role:

@@ -34,7 +34,7 @@ TERMS = {
     "gemm": lambda x: gemm(x, W),
     "gemm, by keyword": lambda x: gemm(W, b=x),
     "gemm's bias": lambda x: gemm(W, W, x[0]),
-    "gemm's c": lambda x: gemm(W, W, c=x),
+    "gemm's c": lambda x: gemm(cast(W).view(E4M3), cast(W).view(E4M3), accumulate="ada", c=x),
     "gemm of Quantized": lambda x: gemm(quantize(W), quantize(x, "e4m3", "1x32", "e8m0-ceil")),
     "dequantize": lambda x: dequantize(quantize(x)),
     "a Quantized made anew": lambda x: dequantize(samebits.Quantized(quantize(x).codes.T, ONE)),
