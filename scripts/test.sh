@@ -5,8 +5,8 @@
 #
 # rust is the lints and the CPU and WGSL tests, arm the NEON kernels under qemu, cuda the tests on the
 # emulated driver, python the wheel and its tests, and web the page in Chromium. With none named, these run.
-# --full adds the long sweeps: all 2^32 casts, and tensors larger than a WebGPU binding. With no part named
-# it also adds compilers, which gives every WGSL kernel to real GPU compilers.
+# --full adds the long sweeps: all 2^32 casts, tensors larger than a WebGPU binding, and the oldest PyTorch.
+# With no part named it also adds compilers, which gives every WGSL kernel to real GPU compilers.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -92,9 +92,10 @@ test_rust() {
     # SwiftShader ships with chromium.
     install_debian_packages chromium
     step "WGSL on SwiftShader"
-    # Every test runs again, so that none that uses a GPU is missed, but for the long ones that use none.
+    # Every test runs again, so that none that uses a GPU is missed, but for the long ones that use none,
+    # and for training in the integer form, whose kernels the conformance tests compare.
     SAMEBITS_FULL=0 on_vulkan_driver "$swiftshader" cargo test --locked --lib --tests -- \
-      --skip={cpu_conforms,the_heap_,kernels_need_,within_f32_rounding,every_result_is_the,threads_change_no,with_the_defaults,exported_cases}
+      --skip={cpu_conforms,the_heap_,kernels_need_,within_f32_rounding,every_result_is_the,threads_change_no,with_the_defaults,exported_cases,the_integer_form_of}
   fi
 
   step "demos"
@@ -188,6 +189,12 @@ test_python() {
   fi
 
   if [ "${SAMEBITS_FULL:-}" = 1 ]; then
+    step "the oldest PyTorch and NumPy that we claim"
+    python_environment oldest-venv python/tests/requirements-oldest.txt
+    "$venv/pip" install --quiet --disable-pip-version-check --force-reinstall --no-deps "$wheels"/*.whl
+    with_an_adapter env -u PYTHONPATH "$venv/pytest" -q -p no:cacheprovider \
+      python/tests/test_{autocast,debug,loss,modules,optimizer,ranks,scaling,state,tools}.py
+
     step "pip install of the latest commit, from its git URL"
     local empty="$CARGO_TARGET_DIR/from-git"
     python3 -m venv --clear "$empty"

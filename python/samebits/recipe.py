@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, fields
 from enum import Enum
-from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 from . import _native
@@ -67,11 +67,15 @@ class Recipe:
 
     def __post_init__(self) -> None:
         self._build()
-        self._text()
+        vars(self)["_json"] = self._serialized()
 
     def __setattr__(self, name: str, value: object) -> None:
-        self.__dict__.pop("_json", None)
         super().__setattr__(name, value)
+        # `torch.compile` reads the text, and cannot make it. A bad value raises when it is used.
+        if "_json" in vars(self):
+            vars(self)["_json"] = ""
+            with suppress(Exception):
+                vars(self)["_json"] = self._serialized()
 
     @classmethod
     def delayed(cls) -> bool:
@@ -126,10 +130,9 @@ class Recipe:
 
     def _text(self) -> str:
         """Canonical JSON for `_from_text`, with the default in place of a custom function."""
-        return self._json
+        return getattr(self, "_json", "") or self._serialized()
 
-    @cached_property
-    def _json(self) -> str:
+    def _serialized(self) -> str:
         kind, own = _CLASSES.get(self._kind), self._settings()
         for name, value in own.items():
             own[name] = getattr(kind, name) if callable(value) else value

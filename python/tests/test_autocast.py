@@ -23,7 +23,6 @@ from samebits.recipe import (
     MXFP8BlockScaling,
 )
 
-
 DELAYED = DelayedScaling()
 
 

@@ -1,4 +1,6 @@
-"""The functions and `AdamW` on distributed tensors, with two ranks."""
+"""The functions, the modules and `AdamW` on distributed tensors, with two ranks."""
+
+import copy
 
 import pytest
 import torch
@@ -54,11 +56,35 @@ def adamw_steps_each_shard(mesh, dtype):
         assert optimizer.state[shard]["exp_avg"].placements == shard.placements
 
 
+def modules_take_dtensors_and_fsdp_frees_their_weights(mesh):
+    def model():
+        torch.manual_seed(0)
+        return te.TransformerLayer(16, 24, 2).eval()
+
+    def step(layer, x):
+        with te.autocast(recipe=samebits.recipe.DelayedScaling()):
+            loss = te.parallel_cross_entropy(layer(x), torch.ones(4, 2).long(), reduce_loss=True)
+        loss.backward()
+        return [loss, *(each.grad for each in layer.parameters())]
+
+    whole, sharded, x = model(), model(), randn(0, 4, 2, 16)
+    for part in (*sharded.children(), sharded):
+        fully_shard(part, mesh=mesh)
+    for _ in range(2):
+        (loss, *shards), expected = step(sharded, x), step(whole, x)
+        assert_same([loss, *(each.full_tensor() for each in shards)], expected)
+    layer, rows = te.convert(torch.nn.Linear(16, 16)), distribute_tensor(x, mesh, [Shard(0)])
+    expected, found = step(copy.deepcopy(layer), x), step(layer, rows)
+    assert_same([found[0].to_local(), *found[1:]], expected)
+    assert_same(whole(collectives.all_reduce(x / 2, "sum", mesh)), whole(x))
+
+
 def run_rank(rank, store):
     torch.set_default_device("cpu")
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
     functions_read_the_whole_tensor(mesh)
+    modules_take_dtensors_and_fsdp_frees_their_weights(mesh)
     for dtype in (torch.float32, torch.bfloat16):
         adamw_steps_each_shard(mesh, dtype)
     dist.destroy_process_group()

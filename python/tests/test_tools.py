@@ -98,6 +98,26 @@ def test_a_compiled_layer_follows_the_scope_with_the_eager_bits(compiled):
     assert_same(module.state_dict(), eager.state_dict())
 
 
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_scope_inside_a_compiled_function(compiled, breaks):
+    layer, recipe = five_modules()[0], MXFP8BlockScaling()
+
+    def function(x):
+        with te.autocast():
+            x = layer(x)
+            if breaks:
+                torch._dynamo.graph_break()
+            with te.autocast(recipe=recipe):
+                x = layer(x)
+            x = layer(x)
+        return layer(x)
+
+    call = torch.compile(function, backend="aot_eager") if breaks else compiled(function)
+    for recipe.accumulate in ("f32", "hopper"):
+        found, expected = step(layer, None, call), step(layer, None, function)
+        assert_same(found[:2], expected[:2])
+
+
 def test_inductor_changes_no_bit(compiled):
     def twice(layer):
         target = torch.ones(5, 2).long()

@@ -19,10 +19,10 @@ TEXT = (
 
 @pytest.mark.parametrize("recipe", [None, DelayedScaling(amax_history_len=16)])
 @pytest.mark.parametrize(
-    "make", [lambda: te.Linear(64, 64), lambda: te.TransformerLayer(64, 256, 4)]
+    "make", [lambda: te.Linear(32, 32), lambda: te.TransformerLayer(32, 64, 4)]
 )
 def test_transformer_engines_quickstart_tracks_f32_and_resumes(make, recipe):
-    x, target = randn(0, 16, 4, 64) * 1e-3, randn(1, 16, 4, 64) * 1e-3
+    x, target = randn(0, 8, 4, 32) * 1e-3, randn(1, 8, 4, 32) * 1e-3
 
     def run(steps, enabled=True, saved=None):
         torch.manual_seed(0)

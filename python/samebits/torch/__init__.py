@@ -1,7 +1,7 @@
 """TransformerEngine's PyTorch API, with the same bits on every machine."""
 
 from . import _paths
-from ._attention import MultiheadAttention, TransformerLayer
+from ._attention import MultiheadAttention
 from ._autocast import (
     autocast,
     fp8_autocast,
@@ -27,6 +27,7 @@ from ._sharded import (
     mxfp8_scaling_compute_partial_amax,
     mxfp8_scaling_partial_cast,
 )
+from ._transformer import TransformerLayer
 
 __all__ = [
     "AdamW",

@@ -1,4 +1,4 @@
-"""The modules with self-attention."""
+"""Self-attention, and its projections."""
 
 from typing import Any
 
@@ -9,10 +9,9 @@ from .._errors import BadValue, Unsupported, whole
 from ..recipe import Recipe
 from . import _context, _op, _upstream
 from ._attention_op import attention
-from ._layer_ops import draw_seed, dropout_add
-from ._layers import LayerNormLinear, LayerNormMLP, Linear
-from ._module import EXTRA_STATE, Device, Initializer, Module, autocast_type, probability
-from ._norms import LayerNorm, RMSNorm
+from ._layer_ops import draw_seed
+from ._layers import LayerNormLinear, Linear
+from ._module import EXTRA_STATE, Device, Initializer, Module, probability
 
 
 def _mask_kinds(mask_type: str, window: tuple[int, int] | None = None) -> list[str]:
@@ -26,13 +25,13 @@ def _mask_kinds(mask_type: str, window: tuple[int, int] | None = None) -> list[s
     return kinds
 
 
-def _is_batch_first(layout: str) -> bool:
+def is_batch_first(layout: str) -> bool:
     if layout not in ("sbhd", "bshd"):
         raise Unsupported(f"the input format is {layout!r}; expected sbhd or bshd")
     return layout == "bshd"
 
 
-def _check_sequences(x: torch.Tensor) -> None:
+def check_sequences(x: torch.Tensor) -> None:
     _op.check_input(x)
     if x.ndim != 3:
         raise BadValue(f"the input is {list(x.shape)}; expected three dimensions")
@@ -55,12 +54,12 @@ def _optional(name: str, value: int | None) -> int | None:
     return None if value is None else whole(name, value, 1)
 
 
-def _microbatch(is_first: bool | None) -> dict[str, bool]:
+def microbatch(is_first: bool | None) -> dict[str, bool]:
     """No keyword unless it is needed, since a part may have been replaced by any module."""
     return {} if is_first is None else {"is_first_microbatch": is_first}
 
 
-def _several(results: Any) -> tuple[Any, ...]:
+def several(results: Any) -> tuple[Any, ...]:
     return results if isinstance(results, tuple) else (results,)
 
 
@@ -84,8 +83,8 @@ class CoreAttention(Module):
         rotary_pos_emb: Any = None,
         seed: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        _check_sequences(qkv)
-        kinds, ambient = _mask_kinds(attn_mask_type), _context.ambient.value
+        check_sequences(qkv)
+        kinds, ambient = _mask_kinds(attn_mask_type), _context.ambient()
         if not isinstance(attention_mask, torch.Tensor) and (
             attention_mask is not None or "padding" in kinds
         ):
@@ -95,7 +94,7 @@ class CoreAttention(Module):
             seed = None
         elif seed is None:
             seed = draw_seed(qkv)
-        is_own = ambient.plan is None or ambient.is_default
+        plan = None if ambient.is_default else ambient.plan
         return attention(
             qkv,
             _angles(rotary_pos_emb),
@@ -103,7 +102,7 @@ class CoreAttention(Module):
             attention_mask,
             "causal" in kinds,
             *self._geometry,
-            self._own_accumulate if is_own else ambient.plan.accumulate,
+            self._own_accumulate if plan is None else plan.accumulate,
             float(self.attention_dropout),
         )
 
@@ -158,14 +157,14 @@ class MultiheadAttention(Module):
         chosen = _optional("num_gqa_groups", num_gqa_groups), _optional("kv_channels", kv_channels)
         _, groups, size = _native.attention_geometry(hidden, heads, *chosen)
         _mask_kinds(attn_mask_type, window_size)
-        self.attn_mask_type, self._is_batch_first = attn_mask_type, _is_batch_first(qkv_format)
+        self.attn_mask_type, self._is_batch_first = attn_mask_type, is_batch_first(qkv_format)
         self._groups = groups if fuse_qkv_params and qkv_weight_interleaved else None
         self._widths = heads * size, groups * size, groups * size
         self._first = "layernorm_qkv" if input_layernorm else "qkv"
 
         shared: dict[str, Any] = dict(bias=bias, params_dtype=params_dtype, device=device)
         split = dict(zip(["query", "key", "value"], self._widths, strict=True))
-        first = dict(
+        first: dict[str, Any] = dict(
             shared, init_method=init_method, parameters_split=None if fuse_qkv_params else split
         )
         qkv: Module
@@ -183,7 +182,9 @@ class MultiheadAttention(Module):
             qkv = Linear(hidden, sum(self._widths), **first)
         self._add_part(self._first, qkv, self._first.replace("qkv", "linear_qkv"))
         self._add_part("core_attention", CoreAttention((heads, groups, size), attention_dropout))
-        last = dict(shared, init_method=output_layer_init_method, return_bias=return_bias)
+        last: dict[str, Any] = dict(
+            shared, init_method=output_layer_init_method, return_bias=return_bias
+        )
         self._add_part("proj", Linear(heads * size, hidden, **last))
 
     @property
@@ -217,143 +218,13 @@ class MultiheadAttention(Module):
     ) -> Any:
         """`attention_mask` is bool of [batch, 1, 1, sequence], true at padding."""
         _upstream.check("forward", dict(upstream, encoder_output=encoder_output))
-        _check_sequences(hidden_states)
-        mask_type, first = attn_mask_type or self.attn_mask_type, _microbatch(is_first_microbatch)
+        check_sequences(hidden_states)
+        mask_type, first = attn_mask_type or self.attn_mask_type, microbatch(is_first_microbatch)
         _mask_kinds(mask_type, window_size)
-        qkv, *norm = _several(getattr(self, self._first)(self._swap(hidden_states), **first))
+        qkv, *norm = several(getattr(self, self._first)(self._swap(hidden_states), **first))
         heads = self.core_attention(
             self._regrouped(qkv), attention_mask, mask_type, rotary_pos_emb, _seed
         )
-        y, *bias = _several(self.proj(heads, **first))
+        y, *bias = several(self.proj(heads, **first))
         y = self._swap(y).contiguous()
         return (y, *bias, *[self._swap(each) for each in norm]) if bias or norm else y
-
-
-class TransformerLayer(Module):
-    """h = x + dropout(attention(norm(x))), and y = h + dropout(mlp(norm(h))).
-
-    Its parts are `self_attention`, `layernorm_mlp`, and `layernorm` with `output_layernorm`.
-    """
-
-    self_attention: MultiheadAttention
-    layernorm_mlp: LayerNormMLP
-
-    def __init__(
-        self,
-        hidden_size: int,
-        ffn_hidden_size: int,
-        num_attention_heads: int,
-        num_gqa_groups: int | None = None,
-        layernorm_epsilon: float = 1e-5,
-        hidden_dropout: float = 0.1,
-        attention_dropout: float = 0.1,
-        init_method: Initializer = None,
-        output_layer_init_method: Initializer = None,
-        layer_number: int | None = None,
-        kv_channels: int | None = None,
-        self_attn_mask_type: str = "causal",
-        window_size: tuple[int, int] | None = None,
-        *,
-        params_dtype: torch.dtype | None = None,
-        output_layernorm: bool = False,
-        fuse_qkv_params: bool = False,
-        zero_centered_gamma: bool = False,
-        qkv_weight_interleaved: bool = True,
-        bias: bool = True,
-        activation: str = "gelu",
-        normalization: str = "LayerNorm",
-        device: Device = None,
-        attn_input_format: str = "sbhd",
-        name: str | None = None,
-        **upstream: Any,
-    ) -> None:
-        _upstream.check("TransformerLayer", upstream)
-        super().__init__(name)
-        self.hidden_dropout = probability("hidden_dropout", hidden_dropout)
-        self.self_attn_mask_type, self.layer_number = self_attn_mask_type, layer_number
-        self.output_layernorm = output_layernorm
-        placed: dict[str, Any] = dict(
-            params_dtype=params_dtype, device=device, zero_centered_gamma=zero_centered_gamma
-        )
-        shared = dict(
-            placed,
-            bias=bias,
-            normalization=normalization,
-            init_method=init_method,
-            output_layer_init_method=output_layer_init_method,
-        )
-        self_attention = MultiheadAttention(
-            hidden_size,
-            num_attention_heads,
-            kv_channels,
-            attention_dropout,
-            layernorm_epsilon,
-            attn_mask_type=self_attn_mask_type,
-            window_size=window_size,
-            num_gqa_groups=num_gqa_groups,
-            input_layernorm=not output_layernorm,
-            fuse_qkv_params=fuse_qkv_params,
-            qkv_weight_interleaved=qkv_weight_interleaved,
-            **shared,
-        )
-        self._add_part("self_attention", self_attention)
-        mlp = LayerNormMLP(
-            hidden_size, ffn_hidden_size, layernorm_epsilon, activation=activation, **shared
-        )
-        self._add_part("layernorm_mlp", mlp)
-        if output_layernorm:
-            norm = LayerNorm if normalization.lower() == "layernorm" else RMSNorm
-            self._add_part("layernorm", norm(hidden_size, layernorm_epsilon, **placed))
-        for module in (self, *self.children()):
-            module._is_batch_first = _is_batch_first(attn_input_format)  # type: ignore[assignment]
-
-    @property
-    def attention_dropout(self) -> float:
-        return self.self_attention.attention_dropout
-
-    @attention_dropout.setter
-    def attention_dropout(self, value: float) -> None:
-        self.self_attention.attention_dropout = value
-
-    def _joined(self, branch: Any, x: torch.Tensor, seed: Any, earlier_draws: int) -> torch.Tensor:
-        branch, *bias = _several(branch)
-        branch = branch if not bias or bias[0] is None else branch + bias[0]
-        mask = seed if self.training and self.hidden_dropout else None
-        drop = float(self.hidden_dropout), earlier_draws
-        return self._swap(dropout_add(self._swap(branch), self._swap(x), mask, *drop))
-
-    def forward(
-        self,
-        hidden_states: torch.Tensor,
-        attention_mask: torch.Tensor | None = None,
-        self_attn_mask_type: str | None = None,
-        window_size: tuple[int, int] | None = None,
-        *,
-        is_first_microbatch: bool | None = None,
-        rotary_pos_emb: Any = None,
-        **upstream: Any,
-    ) -> Any:
-        """`attention_mask` is bool of [batch, 1, 1, sequence], true at padding."""
-        _upstream.check("forward", upstream)
-        _check_sequences(hidden_states)
-        # A view, so that its two gradients are added before any others of the input.
-        x = hidden_states.to(autocast_type(hidden_states) or hidden_states.dtype)
-        x, first = x.view_as(x), _microbatch(is_first_microbatch)
-        # One seed serves the three masks, which are its first draws.
-        core = getattr(self.self_attention, "core_attention", None)
-        draws = int(
-            isinstance(core, CoreAttention) and core.training and core.attention_dropout > 0
-        )
-        seed = draw_seed(x) if draws or (self.training and self.hidden_dropout) else None
-        branch = self.self_attention(
-            x,
-            attention_mask=attention_mask,
-            attn_mask_type=self_attn_mask_type or self.self_attn_mask_type,
-            window_size=window_size,
-            rotary_pos_emb=rotary_pos_emb,
-            **first,
-            **({"_seed": seed} if draws else {}),
-        )
-        h = self._joined(branch, x, seed, draws)
-        y = self._joined(self.layernorm_mlp(h, **first), h, seed, draws + 1)
-        return (self.layernorm(y) if self.output_layernorm else y).contiguous()  # type: ignore[operator]

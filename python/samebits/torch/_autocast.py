@@ -4,7 +4,7 @@ import copy
 import functools
 import threading
 from collections.abc import Callable
-from typing import Literal, ParamSpec, TypeVar, overload
+from typing import Any, Literal, ParamSpec, TypeVar, overload
 
 import torch
 
@@ -31,24 +31,9 @@ def get_default_recipe() -> Recipe:
     return Float8CurrentScaling()
 
 
-class autocast(_context.Entered):
-    """Runs modules in FP8: under `recipe`, else their own from `convert`, else current scaling.
-
-    A scope replaces all settings of the one around it. Threads and tasks that start in it have it
-    too, and a backward pass has that of its forward pass. It can also decorate a function.
-
-    Under `DelayedScaling`, scales are updated when the outermost scope ends and when a backward
-    pass does. Amaxes are then reduced over `amax_reduction_group`, by default all ranks.
-    """
-
-    def __init__(
-        self,
-        enabled: bool = True,
-        calibrating: bool = False,
-        recipe: Recipe | None = None,
-        amax_reduction_group: _ranks.Group = None,
-    ) -> None:
-        self._arguments = bool(enabled), bool(calibrating), recipe, amax_reduction_group
+class _Scoping(_context.Entered):
+    def __init__(self, *arguments: Any) -> None:
+        self._arguments = arguments
 
     def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
         @functools.wraps(function)
@@ -72,13 +57,15 @@ class autocast(_context.Entered):
             is_default=is_used and named is None,
             calibrating=calibrating,
             group=None if group is None else _ranks.handle(group),
+            joined=outer.scope.joined if outer.scope and is_nested else set(),
             # A scope inside a checkpoint is entered again when that is repeated.
             updates_at_exit=not is_nested and outer.past is None,
         )
         updates = Updates() if outer.scope and scope.updates_at_exit else outer.updates
+        context = Context(scope, updates, outer.past)
         if isinstance(recipe, DelayedScaling) and enabled and torch.is_grad_enabled():
-            updates.join(recipe, scope.group)
-        return Context(scope, updates, outer.past)
+            context.join(recipe)
+        return context
 
     def _left(self, context: Context, error: BaseException | None) -> None:
         if context.scope is None or not context.scope.updates_at_exit:
@@ -86,7 +73,44 @@ class autocast(_context.Entered):
         if error is None:
             context.updates.run("forward")
         else:
-            context.updates.abandon("forward", error)
+            context.abandon("forward", error)
+
+
+class _Traced:
+    """A scope inside a compiled graph. If the graph breaks in it, it runs as an ordinary one."""
+
+    def __init__(self, plan: Plan, is_default: bool) -> None:
+        self._settings = plan, is_default
+
+    def __enter__(self) -> None:
+        _context.traced.append(self._settings)
+
+    def __exit__(self, *error: object) -> None:
+        _context.traced.pop()
+
+
+_DEFAULT_PLAN = Plan.of(get_default_recipe())
+
+
+def autocast(
+    enabled: bool = True,
+    calibrating: bool = False,
+    recipe: Recipe | None = None,
+    amax_reduction_group: _ranks.Group = None,
+) -> _Scoping:
+    """Runs modules in FP8: under `recipe`, else their own from `convert`, else current scaling.
+
+    A scope replaces all settings of the one around it. Threads and tasks that start in it have it
+    too, and a backward pass has that of its forward pass. It can also decorate a function.
+
+    Under `DelayedScaling`, scales are updated when the outermost scope ends and when a backward
+    pass does. Amaxes are then reduced over `amax_reduction_group`, by default all ranks.
+    """
+    # An update of delayed scales cannot be part of a graph.
+    if torch.compiler.is_dynamo_compiling() and not (calibrating or (recipe and recipe.delayed())):
+        plan = Plan() if not enabled else _DEFAULT_PLAN if recipe is None else Plan.of(recipe)
+        return _Traced(plan, bool(enabled) and recipe is None)  # type: ignore[return-value]
+    return _Scoping(bool(enabled), bool(calibrating), recipe, amax_reduction_group)
 
 
 def fp8_autocast(
@@ -94,7 +118,7 @@ def fp8_autocast(
     calibrating: bool = False,
     fp8_recipe: Recipe | None = None,
     fp8_group: _ranks.Group = None,
-) -> autocast:
+) -> _Scoping:
     """`autocast` under its earlier names."""
     return autocast(enabled, calibrating, fp8_recipe, fp8_group)
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _native, debug
-from ..recipe import Recipe
+from ..recipe import DelayedScaling, Recipe
 from . import _private, _ranks, _scaling
 from ._updates import Updates
 
@@ -41,6 +41,8 @@ class Scope:
     calibrating: bool
     group: _ranks.Handle | None
     """`None` is all ranks."""
+    joined: set[_ranks.Handle]
+    """The groups that wait for the amaxes of the outermost scope."""
     updates_at_exit: bool
     thread: int = field(default_factory=threading.get_ident)
 
@@ -50,6 +52,24 @@ class Context(NamedTuple):
     updates: Updates
     past: _scaling.Moment | None = None
     """In a backward pass, which may repeat a forward pass: the scales that this one had."""
+
+    @property
+    def _joined(self) -> set[_ranks.Handle]:
+        return self.scope.joined if self.scope else self.updates.groups
+
+    def join(self, recipe: DelayedScaling) -> _ranks.Handle | None:
+        """The ranks that will wait for this one's amaxes, if any."""
+        ranks = _ranks.group_of(self.scope.group) if self.scope and self.scope.group else None
+        if not recipe.reduce_amax or _ranks.size(ranks) == 1:
+            return None
+        _ranks.watch()
+        self._joined.add(group := _ranks.handle(ranks))
+        return group
+
+    def abandon(self, direction: _scaling.Direction, error: BaseException) -> None:
+        self.updates.abandon(direction)
+        for group in filter(None, [handle() for handle in self._joined]):
+            _ranks.tell(group, f"the {direction} pass", error)
 
 
 class _Thread(threading.local):
@@ -78,15 +98,25 @@ class Ambient(NamedTuple):
 
 
 def _ambient() -> Ambient:
-    scope = current().scope
+    scope, is_debugged = current().scope, debug._session is not None
+    will_have_gradients = _private.is_in_function() and _thread.function_has_gradients
+    if scope is None:
+        return Ambient(None, True, False, is_debugged, will_have_gradients)
     return Ambient(
-        *((scope.plan, scope.is_default, scope.calibrating) if scope else (None, True, False)),
-        debug._session is not None,
-        _private.is_in_function() and _thread.function_has_gradients,
+        scope.plan, scope.is_default, scope.calibrating, is_debugged, will_have_gradients
     )
 
 
-ambient = _native.Live(_ambient)
+_live = _native.Live(_ambient)
+traced: list[tuple[Plan, bool]] = []
+"""Scopes that `torch.compile` is tracing. It keeps its changes to itself, so this stays empty."""
+
+
+def ambient() -> Ambient:
+    found = _live.value
+    if not traced:
+        return found
+    return Ambient(*traced[-1], False, found.is_debugged, found.will_have_gradients)
 
 
 class Entered(_native.Setting):
@@ -115,7 +145,7 @@ def _run_backward(context: Context, function: Any, *arguments: Any) -> Any:
     try:
         return _run_in(context, function, *arguments)
     except Exception as error:
-        context.updates.abandon("backward", error)
+        context.abandon("backward", error)
         raise
 
 

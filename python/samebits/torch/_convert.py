@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import torch
 from torch import nn
@@ -43,7 +43,7 @@ class _Converted(Linear):
         self._scaling.is_transposed = not isinstance(self, nn.Linear)
         self._conversion = conversion
 
-    def forward(
+    def forward(  # type: ignore[override]
         self, input: torch.Tensor, is_first_microbatch: bool | None = None, **upstream: Any
     ) -> Any:
         _upstream.check("forward", upstream)
@@ -67,15 +67,15 @@ class _Converted(Linear):
         return f"{self._original.extra_repr(self)}, converted"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _blank, (self._original,), self.__getstate__()
+        return _blank, (self._original,), self.__getstate__()  # type: ignore[no-untyped-call]
 
 
 @functools.cache
-def _converted(original: type[nn.Module]) -> type[_Converted]:
+def _converted(original: Any) -> type[_Converted]:
     return type(original.__name__, (_Converted, original), {"_original": original})
 
 
-def _blank(original: type[nn.Module]) -> _Converted:
+def _blank(original: Any) -> _Converted:
     return object.__new__(_converted(original))
 
 
@@ -142,7 +142,7 @@ def convert(
             if not _is_plain(layer, parent):
                 left.append(path)
                 continue
-            layer.__class__ = _converted(type(layer))
+            layer.__class__ = _converted(cast(Any, type(layer)))
             layer._take_over(path or None, conversion)  # type: ignore[operator]
             if isinstance(parent, nn.TransformerEncoderLayer):
                 # Its fused path for inference reads the weights, and would never call the layers.

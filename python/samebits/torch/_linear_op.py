@@ -96,9 +96,9 @@ class _Pass:
         if scope is not None and not (scope.is_default and recipe):
             recipe = scope.recipe
         if isinstance(recipe, DelayedScaling):
-            group = scope.group if scope else None
             # One rank may calibrate alone.
-            group = updates.join(recipe, group) if self._settings.is_fp8 or group else None
+            is_shared = self._settings.is_fp8 or (scope and scope.group)
+            group = self._context.join(recipe) if is_shared else None
             recorded = self._call.give(amaxes)
             updates.record(
                 direction, self._scaling, self._settings.product, recorded, recipe, group
@@ -173,7 +173,7 @@ def _backward(
     else:
         given = this.given("forward")
         factors, _ = this.product.factors(call.take(x), call.take(weight), wanted, this.kept, given)
-    types = [each and type_name(each) for each in (dx_type, dw_type, db_type)]
+    types = [type_name(each) if each else None for each in (dx_type, dw_type, db_type)]
     gradients, amax = this.product.backward(factors, call.take(dy), types, this.given("backward"))
     this.record("backward", amax)
     return tuple(call.give(each) if each else dy.new_empty(0) for each in gradients)

@@ -25,12 +25,12 @@ def _shaped(logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
     return target.reshape(rows) if target.shape == (rows.numel(),) else target
 
 
-_Totals = tuple[Call, _native.VocabularyShard, _native.Tensor, _native.Tensor, list[int]]
+_Totals = tuple[Call, _native.VocabularyShard, _native.Tensor, _native.Tensor, tuple[int, int]]
 """The last is this rank's first class, and the size of the vocabulary."""
 
 
 def _forward_alone(logits: torch.Tensor, target: torch.Tensor, options: Any) -> _Totals:
-    target, call, place = _shaped(logits, target), Call(logits), [0, logits.shape[-1]]
+    target, call, place = _shaped(logits, target), Call(logits), (0, logits.shape[-1])
     shard = _native.VocabularyShard(call.take(logits), call.take(target), *place, *options)
     return call, shard, *shard.totals(), place
 
@@ -43,7 +43,7 @@ def _forward_on_ranks(
         return logits.shape[-1], (logits.shape[:-1], zlib.crc32(classes.tobytes()), options)
 
     widths, problems = zip(*_ranks.gather(group, _STEP, describe), strict=True)
-    place = [sum(widths[: _ranks.rank(group)]), sum(widths)]
+    place = sum(widths[: _ranks.rank(group)]), sum(widths)
 
     def start() -> tuple[Call, _native.VocabularyShard, torch.Tensor]:
         if len(set(problems)) > 1:

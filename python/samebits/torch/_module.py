@@ -65,7 +65,7 @@ class Module(nn.Module):
         _ranks.watch()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         _context.follow_work()
 
     @property

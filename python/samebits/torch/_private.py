@@ -1,5 +1,6 @@
 """All that samebits uses of PyTorch beyond its public interface."""
 
+import contextvars
 import functools
 import json
 import weakref
@@ -32,9 +33,15 @@ def around_backward(capture: Callable[[], Runner]) -> None:
     def start(node: Any) -> None:
         node._samebits_runner = capture()
 
+    def inside(method: Callable[..., Any], *arguments: Any) -> Any:
+        # A compiled backward pass runs in these context variables, which were those of its caller.
+        if torch._C._is_key_in_tls("context"):
+            torch._C._stash_obj_in_tls("context", contextvars.copy_context())
+        return method(*arguments)
+
     def backward(method: Callable[..., Any], node: Any, *gradients: Any) -> Any:
         runner = vars(node).get("_samebits_runner")
-        return runner(method, node, *gradients) if runner else method(node, *gradients)
+        return runner(inside, method, node, *gradients) if runner else method(node, *gradients)
 
     BackwardCFunction.__init__ = start  # type: ignore[method-assign, assignment]
     for name in {"apply", "apply_boxed"} & vars(BackwardCFunction).keys():
@@ -87,7 +94,8 @@ def version(tensor: torch.Tensor) -> int:
 
 
 def group_named(name: str) -> Any:
-    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+    c10d: Any = torch.distributed.distributed_c10d
+    return c10d._resolve_process_group(name)
 
 
 def process_groups() -> list[Any]:
@@ -119,5 +127,7 @@ def unfinished_gloo_calls() -> list[tuple[str, str]] | None:
     record = json.loads(dump(includeCollectives=True, onlyActive=True)) if dump else {}
     if not record.get("pg_status"):
         return None
-    calls = [(each["process_group"][0], each["profiling_name"]) for each in record.get("entries", [])]
+    calls = [
+        (each["process_group"][0], each["profiling_name"]) for each in record.get("entries", [])
+    ]
     return [(group, name.removeprefix("gloo:").split(" ")[0]) for group, name in calls]

@@ -49,7 +49,7 @@ class Scaled(Module):
         product: int = 0,
     ) -> torch.Tensor:
         _op.check_parameters(x, weight, bias)
-        ambient, scaling = _context.ambient.value, self._scaling
+        ambient, scaling = _context.ambient(), self._scaling
         plan, out, has_gradients = self._plan(ambient), autocast_type(x), torch.is_grad_enabled()
         if out is not None and not plan.is_fp8:
             x, weight = x.to(out), weight.to(out)
@@ -88,7 +88,7 @@ class Scaled(Module):
         state = self._scaling.state if self._scaling.has_state else None
         self._buffers[BUFFER] = None
         try:
-            return super()._apply(fn, recurse)
+            return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         finally:
             self._scaling.forget_weights()
             if state is not None:

@@ -6,6 +6,7 @@ module's state has the shape of a trained one's, as `torch.distributed.checkpoin
 
 import functools
 import json
+import math
 from types import SimpleNamespace
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -65,9 +66,9 @@ class Layout:
         for product, prefix in enumerate(prefixes):
             for direction in SUFFIXES:
                 self._starts[product, direction], width = end, slots(direction)
-                parts = ([width], width), ([rows, width], rows * width), ([], 1)
-                for name, (shape, size) in zip(_names(prefix, direction), parts, strict=True):
-                    offsets = [4 * end, 4 * (end := end + size)]
+                shapes: list[list[int]] = [[width], [rows, width], []]
+                for name, shape in zip(_names(prefix, direction), shapes, strict=True):
+                    offsets = [4 * end, 4 * (end := end + math.prod(shape))]
                     entries[name] = {"dtype": "F32", "shape": shape, "data_offsets": offsets}
         text = json.dumps(entries, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)

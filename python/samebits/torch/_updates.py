@@ -25,16 +25,8 @@ class Updates:
     def __init__(self) -> None:
         self._waiting: dict[Direction, dict[Scaling, _Record]] = {"forward": {}, "backward": {}}
         self._queued: Callable[[], object] = lambda: None
-        self._groups: set[_ranks.Handle] = set()
-
-    def join(self, recipe: DelayedScaling, group: _ranks.Handle | None) -> _ranks.Handle | None:
-        """The ranks that will wait for this one's amaxes, if any. `None` asks for all."""
-        ranks = group and _ranks.group_of(group)
-        if not recipe.reduce_amax or _ranks.size(ranks) <= 1:
-            return None
-        _ranks.watch()
-        self._groups.add(group := _ranks.handle(ranks))
-        return group
+        self.groups: set[_ranks.Handle] = set()
+        """Those that passes without a scope have joined in this step."""
 
     def record(
         self,
@@ -59,16 +51,12 @@ class Updates:
             self._queued = _private.after_backward(lambda: self._finish_step())
 
     def _finish_step(self) -> None:
-        self._queued, self._groups = lambda: None, set()
+        self._queued, self.groups = lambda: None, set()
         self.run("forward")
         self.run("backward")
 
-    def abandon(self, direction: Direction, error: BaseException) -> None:
+    def abandon(self, direction: Direction) -> None:
         self._waiting[direction] = {}
-        groups, self._groups = self._groups, set()
-        for group in filter(None, (handle() for handle in groups)):
-            if isinstance(error, Exception):
-                _ranks.tell(group, f"the {direction} pass", error)
 
     def run(self, direction: Direction) -> None:
         waiting, self._waiting[direction] = self._waiting[direction], {}
