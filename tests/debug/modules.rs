@@ -126,13 +126,14 @@ fn layers_are_selected_by_pattern_or_by_part_of_their_name() {
         "Layer_1 Layer_2.fc1"
     );
     assert_eq!(selected("layer_numbers: [1, 3-9]"), "Layer_1 Layer_3.linear_qkv Layer_3.proj");
-    assert_eq!(selected("layer_numbers: 2, layer_types: [fc1, proj]"), "Layer_2.fc1");
+    assert_eq!(selected("layer_numbers: 2, layer_types: [1]"), "Layer_2.fc1");
     assert_eq!(selected("exact_layer_names: [Layer_1, Layer_3.qkv]"), "Layer_1 Layer_3.linear_qkv");
     for (layers, idle) in [
         ("exact_layer_names: [Layer_1, Layer_2]", r#"the name "Layer_2""#),
         ("layer_types: [decoder]", r#"the type "decoder""#),
         ("layer_types: [fc1, porj]", r#"the type "porj""#),
         ("layer_types: []", "`layers`"),
+        ("layer_numbers: 2, layer_types: [fc1, proj]", r#"the type "proj""#),
         ("layer_numbers: [1, 4-9]", "the range 4-9"),
         ("layer_numbers: [1], layer_types: [fc1]", "`layers`"),
         ("layer_name_regex_pattern: ^fc", r#"the pattern "^fc""#),
