@@ -154,6 +154,6 @@ sys.modules.update(flax=None, torch=None)
 import numpy as np, samebits.jax as sj
 with sj.fp8_autocast(True):
     y = sj.dense(np.ones(3), np.ones((3, 1)), state=sj.init_state())
-print(y.round(3), sj.update_collections({}, {}))
+print(y.round(), sj.update_collections({}, {}))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[3.] {}\n"

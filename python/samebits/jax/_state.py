@@ -1,6 +1,6 @@
 """The state of delayed scaling, whose gradient is the next state.
 
-`_shared` adds a tally of zeros to a state. Each product gives its amaxes as that tally's cotangent,
+`_shared` adds a tally to a state. Each product gives its amaxes as that tally's cotangent,
 JAX adds those up, and the backward pass of `_shared` turns the sum into the next state.
 """
 
@@ -77,9 +77,9 @@ def _refusing_sums(state: State, axes: tuple[str, ...]) -> State:
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _shared(scope: Scope, axes: tuple[str, ...], state: State) -> State:
-    # From the state, whose layout it then has.
-    zeros = jnp.zeros_like(state["scale_fwd"])
-    tally = jnp.broadcast_to(zeros[..., None, None, None], (*zeros.shape, *_tally.SHAPE))
+    # Nothing reads its values. Made from the state, it is batched and sharded as that is.
+    scale = state["scale_fwd"]
+    tally = jnp.broadcast_to(scale[..., None, None, None], (*scale.shape, *_tally.SHAPE))
     return (_refusing_sums(state, ()) if scope.is_delayed else state) | {TALLY: tally}
 
 
