@@ -99,6 +99,13 @@ def test_a_checkpointed_pass_is_logged_once(reentrant, tmp_path):
     assert logs[0] == logs[1] and len(logs[0]) == 4 * 9
 
 
+def test_gradients_that_training_does_not_need_are_logged_too(tmp_path):
+    start(tmp_path, "LogTensorStats: {stats: [max], tensors: [dgrad, wgrad]}")
+    te.Linear(2, 2, name="m")(torch.ones(2)).sum().backward()
+    debug.step()
+    assert list(logged(tmp_path)) == [("m", "dgrad", "max"), ("m", "wgrad", "max")]
+
+
 def test_layers_can_be_named_by_their_paths(tmp_path):
     model = torch.nn.ModuleDict({"layers": torch.nn.ModuleList([five_modules()[4]])})
     start(tmp_path, "LogTensorStats: {stats: [max], tensors: [weight]}")

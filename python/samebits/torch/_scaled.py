@@ -65,8 +65,9 @@ class Scaled(Module):
             plan.recipe,
             plan.is_fp8,
             plan.saves_codes and not ambient.is_debugged,
-            has_gradients and x.requires_grad,
-            has_gradients and weight.requires_grad,
+            # A debug session logs both gradients, needed or not.
+            has_gradients and (x.requires_grad or ambient.is_debugged),
+            has_gradients and (weight.requires_grad or ambient.is_debugged),
             scaling.number if has_state or scaling.has_pins else 0,
             product,
             plan.is_delayed
