@@ -7,6 +7,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 
 import pytest
 import torch
@@ -73,6 +74,17 @@ def test_a_thread_or_task_has_the_scope_that_it_was_started_in():
     assert not torch.equal(fp8, plain) and len(seen) == 5
     for name, y in seen.items():
         assert_same(y, plain if name in ("earlier", "submitted after") else fp8)
+
+
+def test_a_pool_or_a_generator_keeps_no_scope_in_silence():
+    layer, x = five_modules()[0], randn(0, 4, 32)
+    with te.autocast():
+        pool = ThreadPool(1)
+        assert_same(pool.map(layer, [x]), [layer(x)])
+    with pool:
+        assert_same([pool.apply(layer, [x]), *pool.imap(func=layer, iterable=[x])], [layer(x)] * 2)
+    with pytest.raises(samebits.Error, match="enter autocast inside it"):
+        te.autocast()(lambda: (yield))
 
 
 def test_coroutines_keep_their_own_scopes():

@@ -1,11 +1,14 @@
 import copy
+import functools
 import pickle
 
+import accelerate
 import pytest
 import torch
 import transformers
 from helpers import assert_same, error, gradients, randn
 from torch import nn
+from torch.nn.utils import prune
 
 import samebits
 import samebits.torch as te
@@ -118,6 +121,48 @@ def test_a_converted_model_has_a_recipe_or_a_scope_or_is_not_trained():
     assert error(scoped.weight.grad, x.sum(0).expand(32, 32)) < 1e-6
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
+        nn.utils.parametrizations.weight_norm,
+        accelerate.cpu_offload,
+    ],
+)
+def test_pruned_parametrized_and_offloaded_layers_are_converted(change):
+    layer, x, recipe = nn.Linear(32, 32), randn(0, 3, 32), MXFP8BlockScaling()
+    before, after = copy.deepcopy(layer), te.convert(copy.deepcopy(layer), recipe=recipe)
+    arguments = ["cpu"] * (change is accelerate.cpu_offload)
+    change(before, *arguments), change(after, *arguments)
+    plain = before(x)
+    assert_same(te.convert(before, recipe=recipe)(x), after(x))
+    assert 1e-3 < error(before(x), plain) < 0.2
+
+
+def test_a_tied_weight_that_is_loaded_under_its_other_name_meets_no_old_scale():
+    model = nn.Sequential(nn.Embedding(32, 32), nn.Linear(32, 32, bias=False))
+    model[1].weight, x = model[0].weight, randn(0, 3, 32)
+    te.convert(model, recipe=DelayedScaling())[1](x).sum().backward()
+    model.load_state_dict({"0.weight": model[0].weight * 10}, strict=False)
+    assert error(model[1](x), x @ model[0].weight.T) < 0.1
+
+
+def test_from_pretrained_keeps_the_state_of_a_model_that_has_our_modules(tmp_path):
+    class Model(transformers.PreTrainedModel):
+        config_class = transformers.PreTrainedConfig
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.layer = te.Linear(4, 4)
+            self.post_init()
+
+    model = Model(transformers.PreTrainedConfig())
+    te.autocast(recipe=DelayedScaling())(model.layer.forward)(randn(0, 3, 4))
+    model.save_pretrained(tmp_path)
+    assert_same(Model.from_pretrained(tmp_path).state_dict(), model.state_dict())
+    assert model.layer.fp8_meta["scaling_fwd"].scale[0] != 1
+
+
 def test_embeddings_can_be_resized_afterwards():
     model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(CONFIGS["llama"]))
     te.convert(model, recipe=MXFP8BlockScaling()).resize_token_embeddings(60, mean_resizing=False)
@@ -135,6 +180,8 @@ def test_shared_layers_hooks_subclasses_and_a_lone_layer():
     with pytest.warns(samebits.Warning, match="stay: 1$"):
         model = te.convert(nn.Sequential(shared, Doubling(2, 2), shared))
     model(torch.ones(2))
+    with pytest.raises(samebits.Error, match="no layer can be converted"):
+        te.convert(Doubling(2, 2))
     assert (
         model[0] is model[2]
         and converted_names(te.convert(model, skip="1")) == ["0"]
@@ -146,8 +193,13 @@ def test_shared_layers_hooks_subclasses_and_a_lone_layer():
 def test_pytorchs_fused_encoder_does_not_bypass_fp8():
     with pytest.warns(samebits.Warning, match="self_attn.out_proj"):
         layer, x = (
-            te.convert(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()),
+            te.convert(
+                nn.TransformerEncoder(
+                    nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1
+                ).eval()
+            ),
             randn(0, 2, 3, 8),
         )
+    run = functools.partial(layer, x, src_key_padding_mask=torch.eye(3).bool()[[2, 2]])
     with torch.no_grad():
-        assert error(te.autocast(recipe=MXFP8BlockScaling())(layer.forward)(x), layer(x)) > 1e-3
+        assert error(te.autocast(recipe=MXFP8BlockScaling())(run)(), run()) > 1e-3

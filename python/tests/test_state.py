@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
-from helpers import assert_same, every_module, five_modules, randn
+from helpers import assert_same, error, every_module, five_modules, randn
 
 import samebits
 import samebits.torch as te
@@ -65,6 +65,29 @@ def test_a_change_of_type_keeps_the_scaling_state():
     state = train(layer, te.AdamW(layer.parameters()), [0])["_extra_state"].clone()
     assert_same(layer.half().float().type(torch.bfloat16).get_extra_state(), state)
     assert safetensors.torch.load(state.numpy().tobytes())["length_fwd"] == 5
+
+
+@pytest.mark.parametrize("recipe", [None, DelayedScaling()])
+def test_a_running_average_of_state_dicts_runs_and_loads(recipe):
+    layer, average, x = te.Linear(32, 32), te.Linear(32, 32), randn(0, 5, 32)
+    with te.autocast(recipe=recipe):
+        layer(x).sum().backward()
+        average.load_state_dict(layer.state_dict())
+        for old, new in zip(
+            average.state_dict().values(), layer.state_dict().values(), strict=True
+        ):
+            old.copy_(0.9 * old + 0.1 * new * 0.99)
+        y = average(x)
+    assert error(y, average(x)) < 0.1
+    layer.load_state_dict(average.state_dict())
+
+
+def test_a_load_drops_the_amaxes_that_were_waiting():
+    layer, x = te.convert(te.Linear(4, 4), recipe=DelayedScaling()), torch.full((4,), 7.0)
+    layer(x * 1e6)
+    layer.load_state_dict(te.Linear(4, 4).state_dict())
+    layer(x).sum().backward()
+    assert layer.fp8_meta["scaling_fwd"].scale[0] == 64
 
 
 def test_copies_have_scaling_state_of_their_own():

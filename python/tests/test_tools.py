@@ -46,17 +46,34 @@ def test_a_frozen_layer_saves_only_its_weights_codes():
 
 
 @every_module
-def test_func_grad_has_the_bits_of_backward(index):
+@pytest.mark.parametrize("recipe", [None, DelayedScaling()])
+def test_func_grad_has_the_bits_of_backward(index, recipe):
     module, x, target = five_modules()[index].eval(), randn(0, 5, 2, 32), torch.ones(5, 2).long()
 
-    @te.autocast()
+    @te.autocast(recipe=recipe)
     def loss(parameters):
         y = torch.func.functional_call(module, parameters, x)
         return te.parallel_cross_entropy(y, target, reduce_loss=True)
 
     parameters = dict(module.named_parameters())
+    fresh = copy.deepcopy(module.state_dict())
     loss(parameters).backward()
+    expected = copy.deepcopy(module.state_dict())
+    module.load_state_dict(fresh)
     assert_same(list(torch.func.grad(loss)(parameters).values()), gradients(module))
+    assert_same(module.state_dict(), expected)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_vmap_drops_no_gradient():
+    layers = torch.nn.Linear(32, 32), torch.nn.ReLU(inplace=True), torch.nn.Linear(32, 8)
+    model = te.convert(torch.nn.Sequential(*layers), recipe=MXFP8BlockScaling())
+    x = randn(0, 2, 3, 32).requires_grad_()
+    found, expected = (
+        torch.autograd.grad(y.square().sum(), [x, *model.parameters()])
+        for y in (torch.vmap(model)(x), torch.stack([model(each) for each in x]))
+    )
+    assert max(map(error, found, expected)) < 1e-6
 
 
 @pytest.mark.parametrize("fp8", [False, True])
@@ -106,7 +123,7 @@ def test_a_scope_inside_a_compiled_function(compiled, breaks):
         with te.autocast():
             x = layer(x)
             if breaks:
-                torch._dynamo.graph_break()
+                x = checkpoint(torch.compiler.disable(layer), x, use_reentrant=True)
             with te.autocast(recipe=recipe):
                 x = layer(x)
             x = layer(x)
@@ -149,7 +166,8 @@ def test_compiling_and_checkpointing_together(compiled, where):
 def test_a_converted_model_compiles_for_any_batch_and_exports(compiled):
     plain = torch.nn.Sequential(torch.nn.Linear(32, 40), torch.nn.ReLU(), torch.nn.Linear(40, 8))
     model = te.convert(plain, recipe=MXFP8BlockScaling())
-    exported = torch.export.export(model, (randn(0, 70, 32),)).module()
+    with torch.no_grad():
+        exported = torch.export.export(model, (randn(0, 70, 32),)).module()
     for call, rows in [(compiled(model, dynamic=True), (5, 70)), (exported, (70,))]:
         for x in (randn(0, count, 32) for count in rows):
             found, expected = (
@@ -157,6 +175,8 @@ def test_a_converted_model_compiles_for_any_batch_and_exports(compiled):
                 for each in (call, model)
             )
             assert_same(found, expected)
+    with pytest.raises(samebits.Error, match="cannot hold delayed scales"):
+        torch.export.export(te.convert(model, recipe=DelayedScaling()), (x,))
 
 
 @pytest.mark.parametrize("recipe", [None, *RECIPES.values()], ids=["none", *RECIPES])

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import threading
 from collections.abc import Callable
 from typing import Any, Literal, ParamSpec, TypeVar, overload
@@ -11,7 +12,7 @@ import torch
 from .. import _backend
 from .._errors import BadType, Error
 from ..recipe import DelayedScaling, Float8CurrentScaling, Recipe
-from . import _context, _ranks
+from . import _context, _private, _ranks
 from ._context import Context, Plan, Scope
 from ._updates import Updates
 
@@ -36,6 +37,10 @@ class _Scoping(_context.Entered):
         self._arguments = arguments
 
     def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
+        kinds = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
+        if any(is_of_kind(function) for is_of_kind in kinds):
+            raise BadType("a generator or coroutine runs after its call; enter autocast inside it")
+
         @functools.wraps(function)
         def scoped(*arguments: P.args, **keywords: P.kwargs) -> T:
             with autocast(*self._arguments):
@@ -77,7 +82,7 @@ class _Scoping(_context.Entered):
 
 
 class _Traced:
-    """A scope inside a compiled graph. If the graph breaks in it, it runs as an ordinary one."""
+    """A scope inside a graph that cannot break, so no other code sees it."""
 
     def __init__(self, plan: Plan, is_default: bool) -> None:
         self._settings = plan, is_default
@@ -107,7 +112,8 @@ def autocast(
     pass does. Amaxes are then reduced over `amax_reduction_group`, by default all ranks.
     """
     # An update of delayed scales cannot be part of a graph.
-    if torch.compiler.is_dynamo_compiling() and not (calibrating or (recipe and recipe.delayed())):
+    is_traced = torch.compiler.is_dynamo_compiling() and _private.is_compiling_one_graph()
+    if is_traced and not (calibrating or (recipe and recipe.delayed())):
         plan = Plan() if not enabled else _DEFAULT_PLAN if recipe is None else Plan.of(recipe)
         return _Traced(plan, bool(enabled) and recipe is None)  # type: ignore[return-value]
     return _Scoping(bool(enabled), bool(calibrating), recipe, amax_reduction_group)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from multiprocessing.pool import ThreadPool
 from typing import Any, NamedTuple
 
 import torch
@@ -166,11 +167,10 @@ def _start_thread(start: Callable[..., None], thread: Any) -> None:
     start(thread)
 
 
-def _submit(
-    submit: Callable[..., Any], pool: Any, task: Any, /, *rest: Any, **keywords: Any
-) -> Any:
+def _submit(submit: Callable[..., Any], pool: Any, /, *rest: Any, **keywords: Any) -> Any:
     # A task has the scope that it was submitted in, and not that in which its worker started.
-    return submit(pool, functools.partial(_run_in, variable.get(), task), *rest, **keywords)
+    task = rest[0] if rest else keywords.pop("func", None)
+    return submit(pool, functools.partial(_run_in, variable.get(), task), *rest[1:], **keywords)
 
 
 @functools.cache
@@ -178,6 +178,16 @@ def follow_work() -> None:
     """Python and PyTorch carry their own settings to where work runs, and have no hook for ours."""
     _private.wrap(threading.Thread, "start", _start_thread)
     _private.wrap(ThreadPoolExecutor, "submit", _submit)
+    for name in (
+        "apply_async",
+        "map",
+        "map_async",
+        "starmap",
+        "starmap_async",
+        "imap",
+        "imap_unordered",
+    ):
+        _private.wrap(ThreadPool, name, _submit)
     _private.around_backward(_for_function)
     _private.around_recomputation(lambda: functools.partial(_run_in, _as_past()))
     _private.broadcast_only_once(_scaling.BUFFER)

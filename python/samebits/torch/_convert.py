@@ -4,12 +4,14 @@ import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any, ClassVar, TypeVar, cast
+from types import MethodType
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
-from .._errors import BadType, BadValue, warn
+from .._errors import BadType, BadValue, Unsupported, warn
 from ..recipe import Recipe
 from . import _autocast, _op, _upstream
 from ._attention import CoreAttention
@@ -59,7 +61,8 @@ class _Converted(Linear):
         self._conversion.has_trained_in_a_scope |= has_gradients
 
     def reset_parameters(self, defer_init: bool = False) -> None:
-        self._original.reset_parameters(self)
+        if hasattr(self._original, "reset_parameters"):
+            self._original.reset_parameters(self)
         if "_scaling" in vars(self):
             self.set_extra_state(None)
 
@@ -86,16 +89,38 @@ def _is_linear(module: nn.Module) -> bool:
     )
 
 
-def _is_plain(layer: nn.Module, parent: nn.Module | None) -> bool:
+def _is_plain(layer: Any, parent: nn.Module | None) -> bool:
     """Whether it computes nothing but its product, and is called for that."""
-    has_own_forward = "forward" in vars(layer) or (
-        isinstance(layer, nn.Linear) and type(layer).forward is not nn.Linear.forward
+    kind, own = type(layer), vars(layer)
+    # Accelerate's hooks wrap the method, and keep it under another name.
+    method = own.get("_old_forward", own.get("forward"))
+    has_own_forward = (method and getattr(method, "__func__", None) is not kind.forward) or (
+        isinstance(layer, nn.Linear) and kind.forward is not nn.Linear.forward
     )
-    is_ordinary = (
-        type(layer._parameters.get("weight")) is nn.Parameter and "bias" in layer._parameters
-    )
-    is_ordinary &= type(layer).get_extra_state is nn.Module.get_extra_state
+    is_ordinary = type(layer.weight) in (nn.Parameter, torch.Tensor) and hasattr(layer, "bias")
+    is_ordinary &= kind.get_extra_state is nn.Module.get_extra_state
     return is_ordinary and not has_own_forward and not isinstance(parent, nn.MultiheadAttention)
+
+
+def _convert_layer(layer: Any, path: str, conversion: _Conversion) -> None:
+    kind: Any = type(layer)
+    if parametrize.is_parametrized(layer):
+        # PyTorch has made it a class of its own, and later goes back to that one's base.
+        layer.__class__ = type(kind.__name__, (_converted(kind.__base__),), dict(vars(kind)))
+    else:
+        layer.__class__ = _converted(kind)
+    if name := next((each for each in ("_old_forward", "forward") if each in vars(layer)), None):
+        setattr(layer, name, MethodType(_Converted.forward, layer))
+    layer._take_over(path or None, conversion)
+
+
+def _avoid_fused_paths(model: nn.Module) -> None:
+    """For inference, PyTorch's encoders read the weights, and would never call the layers."""
+    for module in model.modules():
+        is_encoder = isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer)
+        if is_encoder and any(isinstance(part, _Converted) for part in module.modules()):
+            is_whole = isinstance(module, nn.TransformerEncoder)
+            setattr(module, "use_nested_tensor" if is_whole else "activation_relu_or_gelu", False)
 
 
 def _chosen(model: nn.Module, skip: Any) -> dict[nn.Module, str]:
@@ -135,20 +160,24 @@ def convert(
     if not isinstance(model, nn.Module):
         raise BadType(f"the model is a {type(model).__name__}; expected an nn.Module")
     recipe = None if recipe is None else _autocast.checked(recipe)
-    conversion, left = _Conversion(), []
-    for layer, path in _chosen(model, skip).items():
+    chosen, conversion = _chosen(model, skip), _Conversion()
+    left = {
+        layer: path
+        for layer, path in chosen.items()
+        if not isinstance(layer, Scaled | CoreAttention)
+        and not _is_plain(layer, model.get_submodule(path.rpartition(".")[0]) if path else None)
+    }
+    stay = f"do more than multiply, or are never called, so stay: {', '.join(left.values())}"
+    if left and len(left) == len(chosen):
+        raise Unsupported(f"no layer can be converted. These {stay}")
+    for layer, path in chosen.items():
+        if layer in left:
+            continue
         if not isinstance(layer, Scaled | CoreAttention):
-            parent = model.get_submodule(path.rpartition(".")[0]) if path else None
-            if not _is_plain(layer, parent):
-                left.append(path)
-                continue
-            layer.__class__ = _converted(cast(Any, type(layer)))
-            layer._take_over(path or None, conversion)  # type: ignore[operator]
-            if isinstance(parent, nn.TransformerEncoderLayer):
-                # Its fused path for inference reads the weights, and would never call the layers.
-                parent.activation_relu_or_gelu = 0
+            _convert_layer(layer, path, conversion)
         if recipe is not None:
             layer._use(recipe)  # type: ignore[operator]
+    _avoid_fused_paths(model)
     if left:
-        warn(f"these layers do more than multiply, or are never called, so stay: {', '.join(left)}")
+        warn(f"these layers {stay}")
     return model

@@ -130,6 +130,9 @@ def differentiable(
                 found = [each if each is None else _Final.apply(each, anchor, dy) for each in found]
             else:
                 found = gradients(tensors, ctx.settings, dy)
+            needs = zip(found, ctx.needs_input_grad, strict=False)
+            if not torch.compiler.is_compiling() and any(a is None and b for a, b in needs):
+                raise Error(f"{name} was traced for inputs that needed no gradient, and they do")
             return *found, *[None] * (count - len(found))
 
     torch.library.register_autograd(
@@ -140,6 +143,8 @@ def differentiable(
         if any(_is_distributed(each) for each in given):
             return _on_whole_tensors(call, given)
         is_followed = torch.is_grad_enabled() or _private.may_have_tangents()
-        return (Node.apply(*given) if is_followed else op(*given))[0]
+        result = (Node.apply(*given) if is_followed else op(*given))[0]
+        # `vmap` gives a view, which could not be changed in place.
+        return result.clone() if _private.is_transforming() else result
 
     return call

@@ -88,6 +88,25 @@ def may_have_tangents() -> bool:
     return bool(torch.autograd.forward_ad._current_level >= 0)
 
 
+def is_transforming() -> bool:
+    """Under `torch.func`, whose tensors do not show whether an outer level needs their gradient."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def outside_transforms() -> Any:
+    return torch._C._DisableFuncTorch()
+
+
+def is_compiling_one_graph() -> bool:
+    """Whether `torch.compile` is tracing with `fullgraph=True`. It does not trace this."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return bool(InstructionTranslator.current_tx().one_graph)
+
+
+vars(is_compiling_one_graph)["_dynamo_marked_constant"] = True
+
+
 def version(tensor: torch.Tensor) -> int:
     """It counts writes in place."""
     return 0 if tensor.is_inference() else tensor._version

@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 
+from .._errors import Unsupported
 from ..recipe import DelayedScaling, Recipe
-from . import _context, _op, _state_file
+from . import _context, _op, _private, _state_file
 from ._context import Plan
 from ._linear_op import linear
 from ._module import EXTRA_STATE, Module, autocast_type
-from ._scaling import BUFFER, Scaling
+from ._scaling import Scaling
 
 
 class Scaled(Module):
@@ -23,11 +24,11 @@ class Scaled(Module):
         """Makes it the module's own."""
         scaling = self._scaling
         scaling.recipe, self._own_plan = recipe, Plan.of(recipe)
-        histories = _state_file.read(self._buffers[BUFFER])
+        histories = scaling.histories()
         if isinstance(recipe, DelayedScaling):
             scaling.load(histories, recipe.amax_history_len)
         elif not histories:
-            self._buffers[BUFFER] = None
+            scaling.remove()
 
     def _plan_without_scope(self) -> Plan:
         return Plan()
@@ -57,6 +58,13 @@ class Scaled(Module):
             self._meet_scope(plan, has_gradients)
         # Without state, all layers of one shape can share their compiled code.
         has_state = plan.is_delayed or ambient.is_debugged or is_first_microbatch is not None
+        has_state, is_exported = has_state or scaling.has_pins, torch.compiler.is_exporting()
+        if has_state and is_exported:
+            raise Unsupported(
+                "an exported graph cannot hold delayed scales, kept weights or a debug session"
+            )
+        # A debug session logs both gradients, and a graph or a transform may come to need them.
+        needs_both = ambient.is_debugged or _private.is_transforming()
         return linear(
             x,
             weight,
@@ -65,10 +73,9 @@ class Scaled(Module):
             plan.recipe,
             plan.is_fp8,
             plan.saves_codes and not ambient.is_debugged,
-            # A debug session logs both gradients, needed or not.
-            has_gradients and (x.requires_grad or ambient.is_debugged),
-            has_gradients and (weight.requires_grad or ambient.is_debugged),
-            scaling.number if has_state or scaling.has_pins else 0,
+            is_exported or (has_gradients and (needs_both or x.requires_grad)),
+            is_exported or (has_gradients and (needs_both or weight.requires_grad)),
+            scaling.number if has_state else 0,
             product,
             plan.is_delayed
             and (has_gradients or ambient.calibrating or ambient.will_have_gradients),
@@ -87,7 +94,7 @@ class Scaled(Module):
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         # It follows the weights, and `to_empty` or `type` must not change its bytes.
         state = self._scaling.state if self._scaling.has_state else None
-        self._buffers[BUFFER] = None
+        self._scaling.remove()
         try:
             return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         finally:
@@ -99,7 +106,7 @@ class Scaled(Module):
     def fp8_meta(self) -> dict[str, Any]:
         """A copy of the delayed scales and amax histories, with a column for each tensor."""
         scaling = self._scaling
-        histories = _state_file.read(scaling.state if scaling.has_state else None)
+        histories = scaling.histories()
         if isinstance(recipe := scaling.recipe or scaling.latest_recipe, DelayedScaling):
             for prefix in scaling.prefixes:
                 empty = torch.zeros(recipe.amax_history_len, 3, device="cpu")
@@ -108,12 +115,13 @@ class Scaled(Module):
 
     def get_extra_state(self) -> torch.Tensor:
         """The bytes of a safetensors file. Like a parameter's, its memory is the module's own."""
-        return self._scaling.state.detach()
+        return self._scaling.saved()
 
     def set_extra_state(self, state: Any) -> None:
         histories = _state_file.read(state)
         if histories or self._scaling.has_state:
             self._scaling.load(histories)
+        self._scaling.loads += 1
         self._scaling.forget_weights()
 
     def _save_to_state_dict(
@@ -124,14 +132,14 @@ class Scaled(Module):
         if not has_state:
             # Its recipe needs none, so the plain model can load this.
             del destination[prefix + EXTRA_STATE]
-            self._buffers[BUFFER] = None
+            self._scaling.remove()
 
     def _hand_state_to_parts(self, state_dict: dict[str, Any], prefix: str) -> None:
         if prefix + EXTRA_STATE in state_dict:
             return
-        # Scales belong to the weights that they were taken with.
-        own = (
-            name for name, each in self._parameters.items() if each is not None and each.ndim == 2
+        # Scales belong to the weights that they were taken with. A tied one has another key.
+        is_loaded = any(
+            key.startswith(prefix) and "weight" in key[len(prefix) :] for key in state_dict
         )
-        is_kept = self._scaling.has_state and not any(prefix + name in state_dict for name in own)
-        state_dict[prefix + EXTRA_STATE] = self._scaling.state if is_kept else None
+        is_kept = self._scaling.has_state and not is_loaded and self._scaling.fits_weights()
+        state_dict[prefix + EXTRA_STATE] = self._scaling.saved() if is_kept else None

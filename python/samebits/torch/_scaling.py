@@ -59,10 +59,10 @@ class Scaling:
 
     def __init__(self, module: nn.Module, prefixes: tuple[str, ...], name: Name) -> None:
         """The module has its parameters. Each prefix starts the names of one product's."""
-        if BUFFER not in module._buffers:
-            module.register_buffer(BUFFER, None, persistent=False)
         # Not the module itself, which would then outlive its last use until a collection.
         self._parameters, self._buffers = module._parameters, module._buffers
+        self._unsaved_buffers = module._non_persistent_buffers_set
+        self._state: torch.Tensor | None = None
         self.prefixes, self.name = prefixes, name
         self.recipe: Recipe | None = None
         """The module's own, for when no scope names one."""
@@ -78,14 +78,17 @@ class Scaling:
         self.serial = (*original, Scaling._serials[original])
         self.number = next(Scaling._numbers)
         self.latest_recipe: Recipe | None = None
-        self._checked: torch.Tensor | None = None
+        self.loads = 0
+        self._sound_at: int | None = None
+        """The version of the state at which its header was last seen."""
         self._updated_in = Moment.now.number
         self.forget_weights()
         Scaling.alive[self.number] = self
 
     def __getstate__(self) -> dict[str, Any]:
-        names = "_parameters _buffers prefixes name recipe is_transposed rows serial".split()
-        return {name: vars(self)[name] for name in names}
+        names = """_parameters _buffers _unsaved_buffers _state prefixes name recipe is_transposed
+        rows serial"""
+        return {name: vars(self)[name] for name in names.split()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -116,18 +119,43 @@ class Scaling:
 
     @property
     def has_state(self) -> bool:
-        return self._buffers[BUFFER] is not None
+        return self._state is not None
 
     @property
     def state(self) -> torch.Tensor:
-        """The module's buffer. Loaders may replace it by one that is unset, which is no history."""
-        state = self._buffers[BUFFER]
-        if state is None or state is not self._checked:
-            if state is None or not self._layout.describes(state):
-                self.load({})
-            state = self._checked = self._buffers[BUFFER]
-        assert state is not None
-        return state
+        """It is also the module's buffer, until a loader replaces that by one that is unset."""
+        if self._state is None:
+            self.move(self._layout.blank())
+        elif self._buffers.get(BUFFER) is not self._state:
+            self.move(self._state)
+        assert self._state is not None
+        return self._state
+
+    def _has_history(self) -> bool:
+        """Others may write to the state in place. Bytes that they have mixed up are no history."""
+        state = self.state
+        if self._sound_at != _private.version(state):
+            self._sound_at = _private.version(state) if self._layout.describes(state) else None
+            if self._sound_at is None and state.any():
+                state.zero_()
+        return self._sound_at is not None
+
+    def histories(self) -> _state_file.Histories:
+        return _state_file.read(self.saved() if self.has_state else None)
+
+    def fits_weights(self) -> bool:
+        """Whether each weight's amax is within a factor of 2 of the latest that was recorded."""
+        for (prefix, direction), (_, amaxes) in self.histories().items():
+            weight, latest = self._parameters.get(f"{prefix}weight"), float(amaxes[-1, 1])
+            if direction != "forward" or type(weight) is not nn.Parameter or weight.is_meta:
+                continue
+            if latest and not latest / 2 <= float(weight.detach().abs().max()) <= latest * 2:
+                return False
+        return True
+
+    def saved(self) -> torch.Tensor:
+        self._has_history()
+        return self.state.detach()
 
     @property
     def _layout(self) -> _state_file.Layout:
@@ -136,10 +164,8 @@ class Scaling:
     def load(self, histories: _state_file.Histories, rows: int = 0) -> None:
         """Replaces the state, in place if it has room for the histories and for `rows`."""
         layout, new = _state_file.write(self.prefixes, histories, max(rows, self.rows))
-        old = self._buffers[BUFFER]
-        if old is not None and old is self._checked and old.shape == new.shape:
-            old.copy_(new)
-            return
+        if self._state is not None and self._state.shape == new.shape:
+            new = self.state.copy_(new)
         self.rows = layout.rows
         self.move(new)
 
@@ -147,7 +173,14 @@ class Scaling:
         """Makes it the state, on the device of the weights."""
         devices = [weight.device for weight in self.weights() if not weight.is_meta]
         with torch.inference_mode(False):
-            self._checked = self._buffers[BUFFER] = state.to(devices[0] if devices else "cpu")
+            self._state = self._buffers[BUFFER] = state.to(devices[0] if devices else "cpu")
+        self._unsaved_buffers.add(BUFFER)
+        self._sound_at = None
+
+    def remove(self) -> None:
+        self._state = None
+        self._buffers.pop(BUFFER, None)
+        self._unsaved_buffers.discard(BUFFER)
 
     def _history(self, product: int, direction: Direction) -> _state_file.History:
         state = self.state
@@ -159,6 +192,8 @@ class Scaling:
         """The multipliers that the history gives, now or in the `past`."""
         if past is not None and self.number in past.replaced:
             return past.replaced[self.number][product]
+        if not self.has_state or not self._has_history():
+            return torch.zeros(slots(direction), dtype=torch.float32, device="cpu")
         call, history = _call_for(self.state), self._history(product, direction)
         state = [call.take(history.scale), call.take(history.amaxes)]
         given: torch.Tensor = call.give(_native.given_scales(recipe, direction, state))
@@ -176,15 +211,21 @@ class Scaling:
         self, direction: Direction, recipe: _native.Recipe, amaxes: list[torch.Tensor]
     ) -> list[list[torch.Tensor]]:
         """Each product's scales and history after an update."""
+        source = self.state if self._has_history() else self._layout.new()
         call, states = _call_for(self.state), []
         for product, latest in enumerate(amaxes):
-            state = [call.take(each) for each in self._history(product, direction)[:2]]
+            state = [
+                call.take(each) for each in self._layout.history(source, product, direction)[:2]
+            ]
             updated = _native.update_scales(recipe, direction, state, [call.take(latest)])
             states.append([call.give(each) for each in updated])
         return states
 
     def store(self, direction: Direction, states: list[list[torch.Tensor]]) -> None:
         if (rows := len(states[0][1])) > self.rows:
-            self.load(_state_file.read(self.state), rows)
+            self.load(self.histories(), rows)
+        if not self._has_history():
+            self.state.copy_(self._layout.new())
         for product, state in enumerate(states):
             self._history(product, direction).write(*state)
+        self._sound_at = _private.version(self.state)

@@ -2,6 +2,7 @@
 
 Each history has room for `LEAST_ROWS` amaxes, and its true length is stored beside it. So a new
 module's state has the shape of a trained one's, as `torch.distributed.checkpoint` and DDP need.
+A state without any history is all zeros, which averaging a model with another leaves as it is.
 """
 
 import functools
@@ -75,11 +76,13 @@ class Layout:
         self._header = len(text).to_bytes(8, "little") + text
         self._size = len(self._header) + 4 * end
 
-    def new(self) -> torch.Tensor:
+    def blank(self) -> torch.Tensor:
         with torch.inference_mode(False):
-            state = torch.frombuffer(
-                bytearray(self._header.ljust(self._size, b"\0")), dtype=torch.uint8
-            ).clone()
+            return torch.zeros(self._size, dtype=torch.uint8, device="cpu")
+
+    def new(self) -> torch.Tensor:
+        state = self.blank()
+        state[: len(self._header)] = torch.frombuffer(bytearray(self._header), dtype=torch.uint8)
         for product, direction in self._starts:
             self.history(state, product, direction).scale.fill_(1)
         return state
@@ -115,7 +118,7 @@ def read(state: object) -> Histories:
     """Those in a state of any version. TransformerEngine's has none that we read."""
     if is_foreign(state) or not isinstance(state, torch.Tensor) or state.is_meta:
         return {}
-    if not state.numel():
+    if not state.any():
         return {}
     if state.dtype != torch.uint8:
         raise BadType(f"_extra_state is {state.dtype}; expected the uint8 that was saved")
@@ -151,7 +154,7 @@ def write(
     """A state with room for them, and for `rows`."""
     rows = max(LEAST_ROWS, rows, *[len(amaxes) for _, amaxes in histories.values()])
     fitting = layout(prefixes, rows)
-    state = fitting.new()
+    state = fitting.new() if histories else fitting.blank()
     for (prefix, direction), tensors in histories.items():
         if prefix not in prefixes:
             name = _names(prefix, direction)[0]

@@ -17,6 +17,8 @@ class _Record:
     """The ranks that reduce it, or `None` for no reduction."""
     amaxes: list[torch.Tensor] = field(default_factory=list)
     """For each product."""
+    loads: int = 0
+    """A record from before a module was loaded belongs to other weights."""
 
 
 class Updates:
@@ -38,9 +40,9 @@ class Updates:
         group: _ranks.Handle | None,
     ) -> None:
         waiting = self._waiting[direction]
-        if scaling not in waiting:
+        if scaling not in waiting or waiting[scaling].loads != scaling.loads:
             zeros = [amaxes.new_zeros(slots(direction) - 1) for _ in scaling.prefixes]
-            waiting.setdefault(scaling, _Record(recipe, group, zeros))
+            waiting[scaling] = _Record(recipe, group, zeros, scaling.loads)
         record = waiting[scaling]
         record.recipe, record.group = recipe, group
         record.amaxes[product] = torch.maximum(record.amaxes[product].to(amaxes.device), amaxes)
@@ -60,6 +62,12 @@ class Updates:
 
     def run(self, direction: Direction) -> None:
         waiting, self._waiting[direction] = self._waiting[direction], {}
+        if waiting := {each: it for each, it in waiting.items() if it.loads == each.loads}:
+            with _private.outside_transforms():
+                self._update(direction, waiting)
+
+    @staticmethod
+    def _update(direction: Direction, waiting: dict[Scaling, _Record]) -> None:
         due: list[tuple[Scaling, DelayedScaling, list[torch.Tensor]]] = []
         for group in dict.fromkeys(record.group for record in waiting.values()):
             own = {scaling: record for scaling, record in waiting.items() if record.group == group}
@@ -79,5 +87,5 @@ class Updates:
             if direction == "forward":
                 scaling.remember_scales(built[id(recipe)])
             scaling.store(direction, state)
-        if due and direction == "forward":
+        if direction == "forward":
             Moment.now = Moment()
