@@ -1,4 +1,4 @@
-"""Threads and forks. Each program runs in a process of its own, so that a hang fails only its test."""
+"""Threads and forks. Each program has its own process, so that a hang fails only its test."""
 
 import sys
 
