@@ -178,6 +178,8 @@ def test_checkpointing_changes_no_bit(index, recipe, reentrant):
 
 def test_a_module_goes_without_a_collection():
     layer, x = five_modules()[4], randn(0, 5, 2, 32)
+    # A first call imports much, which holds on to its frames.
+    te.checkpoint(torch.tanh, x)
     with te.autocast(recipe=DELAYED):
         y = layer(x) + te.checkpoint(layer, x)
     y.sum().backward()

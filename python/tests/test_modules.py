@@ -1,5 +1,7 @@
 """The five modules against plain PyTorch in f64."""
 
+import hashlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -135,6 +137,18 @@ def test_every_backend_gives_the_same_bits_and_takes_over_the_scales(index, reci
         return [*results, *gradients(module), module.state_dict()]
 
     assert_same(run(["reference", GPU, "cpu"]), run(["cpu"] * 3))
+
+
+def test_the_parts_compose_to_the_bits_of_the_rust_layer():
+    """The digest is that of a binding which ran `nn::TransformerLayer` itself."""
+    torch.manual_seed(0)
+    layer = te.TransformerLayer(32, 40, 4, 2, fuse_qkv_params=True, params_dtype=torch.bfloat16)
+    x = (torch.arange(320) * 37 % 64 / 16 - 2).bfloat16().view(5, 2, 32).requires_grad_()
+    with te.autocast(recipe=MXFP8BlockScaling(accumulate="hopper")):
+        y = layer(x)
+    y.backward(x.detach())
+    values = torch.cat([each.flatten() for each in (y, x.grad, *gradients(layer))])
+    assert hashlib.sha256(values.view(torch.uint8).cpu().numpy()).hexdigest()[:16] == "d67b2894432e484b"
 
 
 def test_options_of_norms_and_mlps():

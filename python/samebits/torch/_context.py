@@ -94,18 +94,18 @@ class Ambient(NamedTuple):
     is_default: bool
     calibrating: bool
     is_debugged: bool
+    is_exported: bool
+    """Read here, since older compilers take `is_exporting` for true in any graph."""
     will_have_gradients: bool
     """A reentrant checkpoint turns them off, but repeats the pass with them."""
 
 
 def _ambient() -> Ambient:
-    scope, is_debugged = current().scope, debug._session is not None
     will_have_gradients = _private.is_in_function() and _thread.function_has_gradients
-    if scope is None:
-        return Ambient(None, True, False, is_debugged, will_have_gradients)
-    return Ambient(
-        scope.plan, scope.is_default, scope.calibrating, is_debugged, will_have_gradients
-    )
+    rest = debug._session is not None, torch.compiler.is_exporting(), will_have_gradients
+    if (scope := current().scope) is None:
+        return Ambient(None, True, False, *rest)
+    return Ambient(scope.plan, scope.is_default, scope.calibrating, *rest)
 
 
 _live = _native.Live(_ambient)
@@ -117,7 +117,9 @@ def ambient() -> Ambient:
     found = _live.value
     if not traced:
         return found
-    return Ambient(*traced[-1], False, found.is_debugged, found.will_have_gradients)
+    return Ambient(
+        *traced[-1], False, found.is_debugged, found.is_exported, found.will_have_gradients
+    )
 
 
 class Entered(_native.Setting):

@@ -58,7 +58,7 @@ class Scaled(Module):
             self._meet_scope(plan, has_gradients)
         # Without state, all layers of one shape can share their compiled code.
         has_state = plan.is_delayed or ambient.is_debugged or is_first_microbatch is not None
-        has_state, is_exported = has_state or scaling.has_pins, torch.compiler.is_exporting()
+        has_state, is_exported = has_state or scaling.has_pins, ambient.is_exported
         if has_state and is_exported:
             raise Unsupported(
                 "an exported graph cannot hold delayed scales, kept weights or a debug session"
