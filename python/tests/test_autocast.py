@@ -185,9 +185,9 @@ def test_a_module_goes_without_a_collection():
     y.sum().backward()
     gc.disable()
     try:
-        weight = weakref.ref(layer.self_attention.proj.weight)
+        part = weakref.ref(layer.self_attention.proj)
         del layer, y
-        assert weight() is None
+        assert part() is None
     finally:
         gc.enable()
 
