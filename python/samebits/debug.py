@@ -20,6 +20,7 @@ __all__ = [
 _session: _native.Session | None = None
 _group: Any = None
 _unnamed = itertools.count(1)
+_has_stepped = False
 
 
 def _distributed() -> Any:
@@ -43,7 +44,7 @@ def initialize(
     With an `init_training_step` past 0, a run resumes and adds to the logs in `log_dir`. Otherwise
     they move to `earlier_logs/N` there. A `config_file` that does not exist is an error.
     """
-    global _session, _unnamed
+    global _session, _unnamed, _has_stepped
     if _session is not None:
         raise Error("debugging is already initialized; call end_debug() first")
     if tb_writer is not None or statistics_logger is not None:
@@ -52,7 +53,7 @@ def initialize(
     _session = _native.Session(
         config_file or "", log_dir, whole("init_training_step", init_training_step), rank
     )
-    _unnamed = itertools.count(1)
+    _unnamed, _has_stepped = itertools.count(1), False
     if _distributed():
         from .torch import _ranks
 
@@ -90,12 +91,17 @@ def set_tensor_reduction_group(group: Any, layer_name: None = None) -> None:
 
 def step() -> None:
     """Writes this iteration's statistics, and starts the next. Every rank must call it."""
+    global _has_stepped
     if _session is None:
         raise Error("debugging is not initialized; call initialize() first")
     if not _distributed():
         return _session.step()
     from .torch import _ranks
 
+    if not _has_stepped and _ranks.size(_group) < _ranks.size(None):
+        # The config is judged now, and another stage of a pipeline may have its layers.
+        _session.count_layers_of(_ranks.gather(None, "the first debug.step", _session.partial))
+    _has_stepped = True
     partials = _ranks.gather(_group, "debug.step", _session.partial)
     return _session.step_merged(partials)
 

@@ -304,6 +304,24 @@ def check_merged_statistics(rank, ranks, folder):
     assert line["value"] == pytest.approx(x.double().std().item(), rel=1e-6)
 
 
+def check_a_config_may_name_the_layers_of_another_stage(rank, ranks, folder):
+    config, stages = (
+        folder / f"stage-{rank}.yaml",
+        [dist.new_group([each]) for each in range(ranks)],
+    )
+    config.write_text(
+        "a: {enabled: True, layers: {layer_types: [stage0]}, "
+        "LogTensorStats: {stats: [max], tensors: [weight]}}"
+    )
+    samebits.debug.initialize(config, log_dir=folder / "stages")
+    samebits.debug.set_tensor_reduction_group(stages[rank])
+    te.Linear(4, 4, name=f"stage{rank}")(torch.ones(4))
+    samebits.debug.step()
+    samebits.debug.end_debug()
+    log = (folder / f"stages/samebits_logs/rank-{rank}.jsonl").read_text()
+    assert ("stage0" in log) == (rank == 0)
+
+
 def check_old_meetings_are_deleted(rank, ranks, folder):
     store, counts = dist.distributed_c10d._get_default_store(), []
     for _ in range(2):
@@ -453,6 +471,7 @@ SUITES = {
         check_an_error_on_one_rank_raises_on_all,
         check_an_error_while_the_others_are_in_a_collective,
         check_merged_statistics,
+        check_a_config_may_name_the_layers_of_another_stage,
         check_old_meetings_are_deleted,
         # From here on, the ranks have built different modules.
         check_amax_reduction,

@@ -148,7 +148,8 @@ def test_the_parts_compose_to_the_bits_of_the_rust_layer():
         y = layer(x)
     y.backward(x.detach())
     values = torch.cat([each.flatten() for each in (y, x.grad, *gradients(layer))])
-    assert hashlib.sha256(values.view(torch.uint8).cpu().numpy()).hexdigest()[:16] == "d67b2894432e484b"
+    digest = hashlib.sha256(values.view(torch.uint8).cpu().numpy()).hexdigest()
+    assert digest[:16] == "d67b2894432e484b"
 
 
 def test_options_of_norms_and_mlps():
