@@ -39,9 +39,6 @@ def loss_of(
 def print_perplexities(model: torch.nn.Module, tokens: torch.Tensor) -> None:
     print(f"perplexity on {len(tokens)} tokens")
     for name, fp8 in RECIPES.items():
-        if fp8 is not None and fp8.delayed():
-            # Its first scales are 1. A pass with gradients on measures real ones.
-            loss_of(model, tokens, fp8)
         with torch.no_grad():
             print(f"  {name:24} {math.exp(loss_of(model, tokens, fp8)):.3f}", flush=True)
 

@@ -236,6 +236,9 @@ source scripts/build-folder.sh
 # Every run holds its own trials, and leaves the user's verdicts alone.
 export SAMEBITS_WGSL_CACHE="$CARGO_TARGET_DIR/wgsl-cache"
 rm -rf "$SAMEBITS_WGSL_CACHE"
+# Tests start many interpreters, and each would compile PyTorch again.
+export PYTHONPYCACHEPREFIX="$cache/bytecode"
+unset PYTHONDONTWRITEBYTECODE
 
 # Why a part cannot run on this machine, if it cannot.
 obstacle() {

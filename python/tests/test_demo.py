@@ -19,9 +19,9 @@ def test_a_real_model_is_measured_tuned_and_the_same_on_cpu_and_wgpu(real_model)
     )
     assert ran.returncode == 0, ran.stderr
     plain, *fp8 = map(float, re.findall(r"^  .* (\S+)$", ran.stdout, re.MULTILINE))
-    assert (
-        len(set(fp8)) == 5 and all(0 < abs(each / plain - 1) < 0.25 for each in fp8) and plain < 50
-    )
+    # Without a history, delayed scaling is current scaling.
+    assert fp8[0] == fp8[1] and len(set(fp8)) == 4
+    assert all(0 < abs(each / plain - 1) < 0.25 for each in fp8) and plain < 50
     first, second = map(float, re.findall(r"loss (\S+)", ran.stdout))
     assert second < first
     (cpu, digest), (wgpu, other) = re.findall(r"on (\w+) +([0-9a-f]{16})", ran.stdout)

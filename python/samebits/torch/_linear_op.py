@@ -56,7 +56,6 @@ class _Pass:
         self._call, self._settings, self.kept = call, settings, None
         self._recipe, self._is_delayed = _built(settings.recipe)
         calibrating = self._recipe is not None and not settings.is_fp8
-        # A graph may outlive its module, which then needs no record either.
         self._scaling = scaling = Scaling.alive.get(settings.scaling) if settings.scaling else None
         if scaling is None:
             self.product = _native.Product(self._recipe, calibrating)
@@ -205,11 +204,15 @@ _backward_op = _op.define(
 def _save(arguments: Sequence[Any], codes: Sequence[Tensor]) -> tuple[Sequence[Tensor], Any]:
     x, weight, bias, _, *rest = arguments
     types = x.dtype, weight.dtype, None if bias is None else bias.dtype
-    saved = codes if Settings(*rest).saves_codes else [x, codes[1], weight, codes[3]]
-    return saved, (*types, *rest)
+    settings = Settings(*rest)
+    saved = codes if settings.saves_codes else [x, codes[1], weight, codes[3]]
+    # The backward pass finds it by its number, also if the module has gone.
+    scaling = None if torch.compiler.is_compiling() else Scaling.alive.get(settings.scaling)
+    return saved, (scaling, *types, *rest)
 
 
-def _gradients(saved: Sequence[Tensor], rest: Any, dy: Tensor) -> list[Tensor | None]:
+def _gradients(saved: Sequence[Tensor], held: Any, dy: Tensor) -> list[Tensor | None]:
+    rest = held[1:]
     settings = Settings(*rest[3:])
     needs = settings.needs_dx, settings.needs_dw, rest[2] is not None
     gradients = _backward_op(dy, *saved, *rest)
