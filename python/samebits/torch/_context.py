@@ -54,22 +54,23 @@ class Context(NamedTuple):
     past: _scaling.Moment | None = None
     """In a backward pass, which may repeat a forward pass: the scales that this one had."""
 
-    @property
-    def _joined(self) -> set[_ranks.Handle]:
-        return self.scope.joined if self.scope else self.updates.groups
-
     def join(self, recipe: DelayedScaling) -> _ranks.Handle | None:
         """The ranks that will wait for this one's amaxes, if any."""
         ranks = _ranks.group_of(self.scope.group) if self.scope and self.scope.group else None
         if not recipe.reduce_amax or _ranks.size(ranks) == 1:
             return None
         _ranks.watch()
-        self._joined.add(group := _ranks.handle(ranks))
+        self.updates.groups.add(group := _ranks.handle(ranks))
+        if self.scope is not None:
+            self.scope.joined.add(group)
         return group
 
     def abandon(self, direction: _scaling.Direction, error: BaseException) -> None:
         self.updates.abandon(direction)
-        for group in filter(None, [handle() for handle in self._joined]):
+        # A backward pass may fail in a part of the step that ran outside the scope.
+        joined = self.scope.joined if self.scope and direction == "forward" else self.updates.groups
+        self.updates.groups = set()
+        for group in filter(None, [handle() for handle in joined]):
             _ranks.tell(group, f"the {direction} pass", error)
 
 

@@ -28,7 +28,7 @@ class Updates:
         self._waiting: dict[Direction, dict[Scaling, _Record]] = {"forward": {}, "backward": {}}
         self._queued: Callable[[], object] = lambda: None
         self.groups: set[_ranks.Handle] = set()
-        """Those that passes without a scope have joined in this step."""
+        """Those that wait for the backward amaxes of this step."""
 
     def record(
         self,
