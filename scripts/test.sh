@@ -180,7 +180,7 @@ test_python() {
   "$venv/pip" install --quiet --disable-pip-version-check --force-reinstall --no-deps "$wheels"/*.whl
   local pytest=(env -u PYTHONPATH "$venv/pytest" -q -p no:cacheprovider)
   cargo build --locked --quiet --profile test
-  SAMEBITS_COMMAND="$CARGO_TARGET_DIR/debug/samebits" with_an_adapter "${pytest[@]}"
+  SAMEBITS_COMMAND="$CARGO_TARGET_DIR/debug/samebits" with_an_adapter "${pytest[@]}" -n 2 --dist loadfile --durations 5
   if [ "$(uname -s)" = Linux ]; then
     step "CUDA arrays, emulated"
     # PyTorch brings a newer NVRTC than the emulator reads.
