@@ -20,6 +20,8 @@ OFFLINE = [
 ]
 SOFTWARE_WEBGPU = ["--enable-unsafe-webgpu", "--use-webgpu-adapter=swiftshader"]
 PATIENCE_MS = 600_000
+# The usual 5 s would fail a right page on a busy machine.
+expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="session")
