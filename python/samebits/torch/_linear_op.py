@@ -1,6 +1,7 @@
 """y = x · Wᵀ + b as an op, and its gradients as another."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from .._arrays import Call, type_name
 from .._errors import Error
 from ..recipe import DelayedScaling, _from_text
 from . import _context, _op
+from ._scaled_mm import scale_grid
 from ._scaling import Direction, Scaling
 
 UNSCOPED = "unscoped"
@@ -122,17 +124,10 @@ def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, out: torch.dtype, *
     return call.give(y), *[call.give(each) if each else x.new_empty(0) for each in saved]
 
 
-def grid(block: str, rows: int, columns: int) -> tuple[int, int]:
-    if block == "tensor":
-        return 1, 1
-    height, width = map(int, block.split("x"))
-    return (rows + height - 1) // height, (columns + width - 1) // width
-
-
 def _forward_shapes(x: Tensor, weight: Tensor, bias: Any, out: torch.dtype, *rest: Any) -> Any:
     settings, saved = Settings(*rest), []
     recipe, _ = _built(settings.recipe)
-    matrices = [functools.reduce(lambda a, b: a * b, x.shape[:-1], 1), x.shape[-1]], weight.shape
+    matrices = [math.prod(x.shape[:-1]), x.shape[-1]], weight.shape
     for side, is_needed in enumerate([settings.needs_dw, settings.needs_dx]):
         if not (recipe and settings.saves_codes and is_needed):
             saved += [x.new_empty(0), x.new_empty(0)]
@@ -140,7 +135,7 @@ def _forward_shapes(x: Tensor, weight: Tensor, bias: Any, out: torch.dtype, *res
         block, is_e8m0 = recipe.saved_layouts()[side]
         scale_type = torch.uint8 if is_e8m0 else torch.float32
         saved.append(x.new_empty(matrices[side], dtype=torch.uint8))
-        saved.append(x.new_empty(grid(block, *matrices[side]), dtype=scale_type))
+        saved.append(x.new_empty(scale_grid(block, *matrices[side]), dtype=scale_type))
     return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=out), *saved
 
 

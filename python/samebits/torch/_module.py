@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from .. import _native
-from .._arrays import Call, type_name
+from .._arrays import Call, is_dtensor, type_name
 from .._errors import BadType, BadValue
 from . import _context, _ranks, _state_file
 from ._layer_ops import draw_seed
@@ -42,7 +42,7 @@ def _draw_normal(weight: torch.Tensor) -> None:
     call = Call(torch.empty(0, device="cpu"), "cpu")
     seed, dtype = int(draw_seed()), type_name(weight.dtype)
     values = call.give(_native.normal(call.device, seed, dtype, weight.shape, _DEVIATION))
-    if hasattr(weight, "device_mesh"):
+    if is_dtensor(weight):
         from torch.distributed.tensor import distribute_tensor
 
         layout = weight.device_mesh, weight.placements  # type: ignore[attr-defined]

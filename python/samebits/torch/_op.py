@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from .._arrays import is_dtensor
 from .._errors import BadType, BadValue, Error, Unsupported
 from . import _private
 
@@ -61,19 +62,13 @@ class _Final(torch.autograd.Function):
         )
 
 
-def _is_distributed(value: object) -> bool:
-    return isinstance(value, Tensor) and hasattr(value, "device_mesh")
-
-
 def _on_whole_tensors(function: Kernel, arguments: Sequence[Any]) -> Any:
     """Each rank of the DTensors' mesh computes all of the result."""
     from torch.distributed.tensor import DTensor
 
-    if not _is_distributed(arguments[0]):
+    if not is_dtensor(arguments[0]):
         raise BadType("a parameter is a DTensor, and the input is not")
-    result = function(
-        *[each.full_tensor() if _is_distributed(each) else each for each in arguments]
-    )
+    result = function(*[each.full_tensor() if is_dtensor(each) else each for each in arguments])
     return DTensor.from_local(result, arguments[0].device_mesh)
 
 
@@ -140,7 +135,7 @@ def differentiable(
     )
 
     def call(*given: Any) -> Any:
-        if any(_is_distributed(each) for each in given):
+        if any(is_dtensor(each) for each in given):
             return _on_whole_tensors(call, given)
         is_followed = torch.is_grad_enabled() or _private.may_have_tangents()
         result = (Node.apply(*given) if is_followed else op(*given))[0]

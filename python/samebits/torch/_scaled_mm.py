@@ -11,7 +11,7 @@ from ._op import check_input
 _BLOCKS = ("tensor", "row", "1x32", "1x128", "128x128", "1x64", "32x32")
 
 
-def _grid(block: str, rows: int, depth: int) -> tuple[int, int]:
+def scale_grid(block: str, rows: int, depth: int) -> tuple[int, int]:
     if block in ("tensor", "row"):
         return 1 if block == "tensor" else rows, 1
     height, _, width = block.partition("x")
@@ -22,7 +22,7 @@ def _grid(block: str, rows: int, depth: int) -> tuple[int, int]:
 
 def _is_swizzled(scale: torch.Tensor, rows: int, depth: int) -> bool:
     """Whether it is shaped as cuBLASLt's tiles of 32 x 16 are: flat, as torchao's, or stacked."""
-    down, across = _grid("128x128", rows, depth)
+    down, across = scale_grid("128x128", rows, depth)
     if scale.numel() != down * across * 512:
         return False
     if scale.ndim == 2:
@@ -44,7 +44,7 @@ def _reading(
     readings = {}
     for how, layout in layouts.items():
         # Blocks that have the same grid also cover the same elements.
-        fitting = [each for each in blocks if layout.shape == _grid(each, rows, depth)]
+        fitting = [each for each in blocks if layout.shape == scale_grid(each, rows, depth)]
         if fitting:
             readings[f"a grid for {fitting[0]}, {how}"] = fitting[0], layout
         tiles = scale if scale.ndim < 2 else layout
@@ -62,7 +62,9 @@ def _reading(
             "scales. For a grid, name block_b, and if it is E8M0 make it contiguous with N first"
         )
     order = -1 if name == "scale_b" and not is_e8m0 else 1
-    shapes = ", ".join(f"{list(_grid(each, rows, depth)[::order])} for {each}" for each in blocks)
+    shapes = ", ".join(
+        f"{list(scale_grid(each, rows, depth)[::order])} for {each}" for each in blocks
+    )
     raise BadValue(f"{found}; over {[rows, depth][::order]}, expected {shapes}")
 
 
@@ -74,7 +76,7 @@ def _side(
     block, scale = _reading(name, scale, rows, depth, block)
     grid = call.take(scale)
     if block == "swizzled":
-        block, grid = "1x32", _native.unswizzle(grid, _grid("1x32", rows, depth))
+        block, grid = "1x32", _native.unswizzle(grid, scale_grid("1x32", rows, depth))
     if block == "tensor" and not matrix.is_contiguous() and matrix.T.is_contiguous():
         return call.take(matrix.T), grid, block, True
     return call.take(matrix), grid, block, False

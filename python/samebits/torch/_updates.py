@@ -1,7 +1,7 @@
 """When delayed scaling updates its scales, and with whose amaxes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
@@ -15,9 +15,9 @@ class _Record:
     recipe: DelayedScaling
     group: _ranks.Handle | None
     """The ranks that reduce it, or `None` for no reduction."""
-    amaxes: list[torch.Tensor] = field(default_factory=list)
+    amaxes: list[torch.Tensor]
     """For each product."""
-    loads: int = 0
+    loads: int
     """A record from before a module was loaded belongs to other weights."""
 
 
