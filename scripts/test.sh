@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
 # Installs what is missing, then runs the checks.
 #
-#   scripts/test.sh [--full] [rust] [arm] [cuda] [python] [web] [compilers]
+#   scripts/test.sh [--full] [rust] [arm] [cuda] [python] [web] [release] [compilers]
 #
 # rust is the lints and the CPU and WGSL tests, arm the NEON kernels under qemu, cuda the tests on the
-# emulated driver, python the wheel and its tests, and web the page in Chromium. With none named, these run.
+# emulated driver, python the wheel and its tests, web the page in Chromium, and release scripts/guard.sh.
+# With none named, these run.
 # --full adds the long sweeps: all 2^32 casts, tensors larger than a WebGPU binding, and the oldest PyTorch.
 # With no part named it also adds compilers, which gives every WGSL kernel to real GPU compilers.
 set -euo pipefail
@@ -24,12 +25,12 @@ sweeps=()
 for argument in "$@"; do
   case "$argument" in
     --full) export SAMEBITS_FULL=1 && sweeps=(--include-ignored) ;;
-    rust | arm | cuda | python | web | compilers) parts+=("$argument") ;;
-    *) fail "unknown argument '$argument'; usage: scripts/test.sh [--full] [rust] [arm] [cuda] [python] [web] [compilers]" ;;
+    rust | arm | cuda | python | web | release | compilers) parts+=("$argument") ;;
+    *) fail "unknown argument '$argument'; usage: scripts/test.sh [--full] [rust] [arm] [cuda] [python] [web] [release] [compilers]" ;;
   esac
 done
 if [ ${#parts[@]} -eq 0 ]; then
-  parts=(rust arm cuda python web)
+  parts=(rust arm cuda python web release)
   [ "${SAMEBITS_FULL:-}" != 1 ] || parts+=(compilers)
 fi
 # Without their data, these are not for --full to include.
@@ -220,6 +221,11 @@ test_web() {
   cargo build --locked --quiet --profile test
   step "the page, in Chromium"
   SAMEBITS_COMMAND="$CARGO_TARGET_DIR/debug/samebits" "$venv/pytest" -q -p no:cacheprovider tests/web
+}
+
+test_release() {
+  command -v npm >/dev/null || install_debian_packages npm
+  scripts/guard.sh
 }
 
 test_compilers() {
