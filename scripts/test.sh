@@ -113,7 +113,7 @@ test_arm() (
   build_for "$target"
   export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
   export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -L /usr/aarch64-linux-gnu"
-  cargo test --locked --target "$target" --no-default-features --test conformance -- simd_level golden
+  cargo test --locked --target "$target" --no-default-features --test library -- simd_level golden_digests
 )
 
 # emulated CHIPS ARGUMENTS...: cargo test, with one device for each chip.
@@ -135,9 +135,9 @@ test_cuda() {
     emulated 90,89 --test cuda -- offsets:: --test-threads=1
   # The hardware results have just run, with a check of the kernel that gave them.
   SAMEBITS_FULL=0 SAMEBITS_TEST_GPU=cuda,cuda:1,cuda:2 emulated 90,89,120 \
-    --test bad_input --test edge_cases --test tensor_cores -- --skip all_hardware_results
-  SAMEBITS_TEST_GPU=cuda emulated 90 --test training --test layers --test debug --test checkpoints \
-    -- backend --skip integer_form
+    --test library -- bad_input:: edge_cases:: tensor_cores:: --skip layers:: --skip all_hardware_results
+  SAMEBITS_TEST_GPU=cuda emulated 90 --test command --test library -- backend \
+    --skip={integer_form,cli::,conformance::,wrong_backends::,tensor_cores::,edge_cases::,oracle_}
 
   if [ "${SAMEBITS_FULL:-}" = 1 ]; then
     step "the GPU check, rehearsed"

@@ -5,7 +5,6 @@
 #[cfg(feature = "cli")]
 pub mod command;
 pub mod hardware;
-pub mod heap;
 pub mod suite;
 
 use std::path::PathBuf;

@@ -1,0 +1,10 @@
+//! The tests that also run the `samebits` command.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod checkpoints;
+#[cfg(feature = "wgpu")]
+mod cli;
+mod debug;
+mod training;

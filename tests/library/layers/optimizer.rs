@@ -1,0 +1,92 @@
+//! AdamW and clipping, against f64.
+
+use samebits::nn::{AdamW, Parameter, State};
+use samebits::{DType, bf16};
+
+use super::{bell, doubles, error, with};
+use crate::common::cpu;
+
+#[test]
+fn adamw_follows_its_formula_through_a_save_and_a_load() {
+    let device = cpu();
+    let new = || {
+        with(|adam: &mut AdamW| {
+            (adam.betas, adam.eps, adam.weight_decay) = ([0.8, 0.95], 1e-3, 0.3)
+        })
+    };
+    let (mut optimizer, mut parameter) =
+        (new(), Parameter::new(bell(&device, 0, DType::F32, &[7, 11])).unwrap());
+    let (mut weights, mut moments) = (doubles(parameter.value()), vec![[0.0; 2]; 77]);
+    for step in 1..=40 {
+        let (gradient, rate) =
+            (bell(&device, step as u64, DType::F32, &[7, 11]), 0.1 / f64::from(step));
+        parameter.set_gradient(Some(gradient.clone())).unwrap();
+        optimizer.learning_rate = rate;
+        // The second call finds no gradient, and changes nothing.
+        (0..2).for_each(|_| optimizer.step(State::default().with("w", &mut parameter)).unwrap());
+        for ((weight, [first, second]), g) in
+            weights.iter_mut().zip(&mut moments).zip(doubles(&gradient))
+        {
+            (*first, *second) = (0.8 * *first + 0.2 * g, 0.95 * *second + 0.05 * g * g);
+            let direction = *first
+                / (1.0 - 0.8f64.powi(step))
+                / ((*second / (1.0 - 0.95f64.powi(step))).sqrt() + 1e-3);
+            *weight -= rate * (direction + 0.3 * *weight);
+        }
+        assert!(error(&doubles(parameter.value()), &weights, 0.0) < 1e-6, "step {step}");
+        let saved = optimizer.tensors().unwrap();
+        optimizer = new();
+        optimizer.load(saved).unwrap();
+    }
+}
+
+#[test]
+fn a_bf16_parameter_keeps_steps_that_are_below_its_precision() {
+    let device = cpu();
+    let mut optimizer =
+        with(|adam: &mut AdamW| (adam.learning_rate, adam.weight_decay) = (1e-4, 0.0));
+    let mut parameter = Parameter::new(device.tensor(&[bf16::ONE], &[1]).unwrap()).unwrap();
+    let mut step = |parameter: &mut Parameter| {
+        parameter.set_gradient(Some(device.tensor(&[1f32], &[1]).unwrap())).unwrap();
+        optimizer.step(State::default().with("w", parameter)).unwrap();
+        parameter.value().to_vec::<bf16>().unwrap()[0]
+    };
+    assert_eq!(
+        (0..200).map(|_| step(&mut parameter)).collect::<Vec<_>>()[199],
+        bf16::from_f32(0.98)
+    );
+    // A value that the user sets is not overruled by the old master copy.
+    parameter.set_value(device.tensor(&[bf16::from_f32(4.0)], &[1]).unwrap()).unwrap();
+    assert_eq!(step(&mut parameter), bf16::from_f32(4.0));
+}
+
+#[test]
+fn clipping_scales_all_gradients_by_their_joint_norm() {
+    let device = cpu();
+    for max_norm in [0.5, 1e4] {
+        let gradients =
+            [&[300, 41][..], &[5], &[], &[0, 3]].map(|shape| bell(&device, 3, DType::F32, shape));
+        let mut parameters = gradients.clone().map(|gradient| Parameter::new(gradient).unwrap());
+        parameters.iter_mut().zip(&gradients).for_each(|(parameter, gradient)| {
+            parameter.set_gradient(Some(gradient.clone())).unwrap()
+        });
+        let mut state = parameters
+            .iter_mut()
+            .fold(State::default(), |state, parameter| state.with("", parameter));
+        let (found, all) =
+            (state.clip_gradients(max_norm).unwrap(), gradients.iter().flat_map(doubles));
+        let norm = all.clone().map(|x| x * x).sum::<f64>().sqrt();
+        assert!(error(&doubles(&found), &[norm], 0.0) < 2e-7);
+        let clipped: Vec<_> = parameters
+            .iter()
+            .flat_map(|parameter| doubles(parameter.gradient().unwrap()))
+            .collect();
+        assert!(
+            error(
+                &clipped,
+                &all.map(|x| x * (f64::from(max_norm) / norm).min(1.0)).collect::<Vec<_>>(),
+                0.0
+            ) < 2e-7
+        );
+    }
+}

@@ -1,0 +1,15 @@
+//! The tests that need only the library. They share one binary, since each binary is slow to build.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod bad_input;
+mod conformance;
+mod edge_cases;
+mod layers;
+mod oracle_casts;
+mod oracle_gemm;
+mod oracle_loss;
+mod oracle_scaling;
+mod tensor_cores;
+mod wrong_backends;
