@@ -2,8 +2,8 @@
 //!
 //!     cargo run --release --example curves -- [STEPS [PICTURE.svg]]
 
-use samebits::train::{Config, RecipeName, Text, Trainer};
 use samebits::{Device, Error, Result};
+use samebits_engine::train::{Config, RecipeName, Text, Trainer};
 
 const POINTS: u64 = 30;
 const COLOURS: [&str; 5] = ["#222", "#0072b2", "#e69f00", "#009e73", "#cc79a7"];

@@ -11,7 +11,8 @@ forget_other_checkouts() {
   local profile
   for profile in dev release; do
     cargo clean --quiet --profile "$profile" "$@" -p samebits -p samebits-core -p samebits-shaders \
-      -p samebits-cuda -p samebits-backends -p samebits-python -p samebits-web
+      -p samebits-cuda -p samebits-backends -p samebits-engine -p samebits-checkpoint \
+      -p samebits-conformance -p samebits-python -p samebits-web
   done
   cargo clean --quiet --manifest-path tests/cuda-driver/Cargo.toml -p samebits-cuda-driver
   mkdir -p "$CARGO_TARGET_DIR"

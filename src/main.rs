@@ -1,5 +1,7 @@
 //! The `samebits` command.
 
+mod cli;
+
 fn main() -> std::process::ExitCode {
-    samebits::cli::main()
+    cli::main()
 }

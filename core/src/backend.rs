@@ -25,13 +25,11 @@ pub struct DeviceInfo {
     /// for 16-bit operands only.
     pub native_profile: Option<Accumulate>,
     /// The alignment from which kernels take other paths, if they do.
-    #[doc(hidden)]
     pub vector_bytes: Option<usize>,
 }
 
 impl DeviceInfo {
     /// A device that only free memory limits.
-    #[doc(hidden)]
     pub fn new(name: impl Into<String>, description: impl Into<String>) -> Self {
         Self {
             name: name.into(),
@@ -44,7 +42,6 @@ impl DeviceInfo {
     }
 
     /// Whether its tensors take the host's memory.
-    #[doc(hidden)]
     pub fn uses_host_memory(&self) -> bool {
         self.software_adapter || matches!(&*self.name, "reference" | "cpu")
     }

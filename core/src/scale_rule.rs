@@ -28,7 +28,6 @@ impl ScaleRule {
     }
 
     /// The multiplier of a block, and the bits of its stored scale.
-    #[doc(hidden)]
     pub fn derive(self, format: Format, amax: f32) -> (f32, u32) {
         let amax = amax.abs();
         if self.scale_dtype() == DType::U8 {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use samebits::debug::{self, SessionOptions};
+use samebits_engine::debug::{self, SessionOptions};
 
 use crate::run::run;
 

@@ -4,29 +4,30 @@ use std::sync::Mutex;
 
 use dlpark::python::from_dlpack;
 use pyo3::prelude::*;
-use samebits::Result;
 use samebits_backends::cuda::{Cuda, cards};
 use samebits_backends::fork::{PerProcess, Published};
 use samebits_core::ensure;
 use samebits_core::host::{lock, process_id};
+use samebits_engine::Result;
+use samebits_engine::device::Internals;
 
 use crate::import;
 use crate::run::run;
 use crate::tensor::{Tensor, dtype_named};
 
 /// Whether its buffers are the host's memory.
-pub fn is_host(device: &samebits::Device) -> bool {
+pub fn is_host(device: &samebits_engine::Device) -> bool {
     matches!(&*device.info().name, "cpu" | "reference")
 }
 
-pub fn open(name: &str) -> Result<samebits::Device> {
-    open_once(name, || samebits::Device::open(name))
+pub fn open(name: &str) -> Result<samebits_engine::Device> {
+    open_once(name, || samebits_engine::Device::open(name))
 }
 
 #[derive(Clone)]
 struct Opened {
     alias: String,
-    device: samebits::Device,
+    device: samebits_engine::Device,
     process: u32,
 }
 
@@ -39,8 +40,8 @@ fn find(name: &str) -> Option<&'static Opened> {
 /// Other names of a device that is open, such as `auto`, give the same one.
 fn open_once(
     name: &str,
-    open: impl FnOnce() -> Result<samebits::Device>,
-) -> Result<samebits::Device> {
+    open: impl FnOnce() -> Result<samebits_engine::Device>,
+) -> Result<samebits_engine::Device> {
     static OPENING: PerProcess<Mutex<()>> = PerProcess::unused();
     let known = match find(name) {
         Some(known) => known.clone(),
@@ -58,7 +59,7 @@ fn open_once(
 }
 
 /// Only one thread at a time may call it.
-fn register(alias: &str, device: samebits::Device) -> Opened {
+fn register(alias: &str, device: samebits_engine::Device) -> Opened {
     let opened = match find(&device.info().name) {
         Some(known) => Opened { alias: alias.into(), ..known.clone() },
         None => Opened { alias: alias.into(), device, process: process_id() },
@@ -70,7 +71,7 @@ fn register(alias: &str, device: samebits::Device) -> Opened {
 
 #[pyfunction]
 pub fn device_names(py: Python<'_>) -> PyResult<Vec<String>> {
-    run(py, || Ok(samebits::Device::names()))
+    run(py, || Ok(samebits_engine::Device::names()))
 }
 
 /// Fails if `name` is no backend of this machine. It opens no card: which one a call needs is not
@@ -90,7 +91,7 @@ pub fn ensure_available(py: Python<'_>, name: &str) -> PyResult<()> {
 }
 
 #[pyclass(frozen)]
-pub struct Device(pub samebits::Device);
+pub struct Device(pub samebits_engine::Device);
 
 #[pymethods]
 impl Device {
@@ -103,7 +104,7 @@ impl Device {
     #[staticmethod]
     fn auto(py: Python<'_>, first_card: usize) -> PyResult<Self> {
         let name = format!("auto for cuda:{first_card}");
-        run(py, || open_once(&name, || samebits::Device::auto(first_card)).map(Self))
+        run(py, || open_once(&name, || samebits_engine::device::auto(first_card)).map(Self))
     }
 
     #[getter]

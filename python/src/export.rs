@@ -10,9 +10,10 @@ use dlpark::python::{DlpackExporter, ExportRequest, export_dlpack};
 use dlpark::{DlpackFlags, Managed, ManagedTensorBase};
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
-use samebits::{DType, Result, Tensor, sharing};
 use samebits_backends::cuda::Cuda;
 use samebits_core::host::{self, lock};
+use samebits_engine::device::Internals;
+use samebits_engine::{DType, Result, Tensor, sharing};
 
 use crate::import::TYPES;
 use crate::run::exception;

@@ -2,10 +2,11 @@
 
 use dlpark::ffi::{DLDataType, DLDataTypeCode as Code, DLDeviceType};
 use dlpark::python::ImportedDlpack;
-use samebits::{DType, Device, Error, Format, Result, Tensor, sharing};
 use samebits_backends::cuda::Cuda;
 use samebits_core::host::LentBytes;
 use samebits_core::{Buffer, ensure};
+use samebits_engine::device::Internals;
+use samebits_engine::{DType, Device, Error, Format, Result, Tensor, sharing};
 
 use crate::device::{is_host, open};
 

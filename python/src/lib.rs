@@ -43,7 +43,7 @@ mod _native {
         super::run::collect_warnings();
         let path = module.py().import("sys")?.getattr("path")?;
         samebits_backends::cuda::set_python_path(path.extract().unwrap_or_default());
-        module.add("arithmetic", samebits::ARITHMETIC)?;
+        module.add("arithmetic", samebits_engine::ARITHMETIC)?;
         module.add("version", env!("CARGO_PKG_VERSION"))
     }
 }

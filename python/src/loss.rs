@@ -1,14 +1,14 @@
 //! The steps of the loss, for a whole vocabulary or for one rank's part.
 
 use pyo3::prelude::*;
-use samebits::{DType, Error, LossOptions};
 use samebits_core::ensure;
+use samebits_engine::{DType, Error, LossOptions};
 
 use crate::run::run;
 use crate::tensor::Tensor;
 
 #[pyclass(frozen)]
-pub struct VocabularyShard(samebits::VocabularyShard);
+pub struct VocabularyShard(samebits_engine::VocabularyShard);
 
 #[pymethods]
 impl VocabularyShard {
@@ -42,7 +42,7 @@ impl VocabularyShard {
                 .reduction(reduction.parse()?)
                 .ignore_index(ignore_index);
             let target = logits.0.device().tensor(&targets, target.0.shape())?;
-            let shard = samebits::VocabularyShard::new(
+            let shard = samebits_engine::VocabularyShard::new(
                 &logits.0,
                 &target,
                 first_class,
@@ -63,7 +63,10 @@ impl VocabularyShard {
     }
 
     fn totals(&self, py: Python<'_>) -> PyResult<(Tensor, Tensor)> {
-        run(py, || self.0.totals().map(|(range, sums)| (Tensor(range), Tensor(sums))))
+        run(py, || {
+            samebits_engine::ops::loss::totals_of(&self.0)
+                .map(|(range, sums)| (Tensor(range), Tensor(sums)))
+        })
     }
 
     fn sums(&self, py: Python<'_>, range: Tensor) -> PyResult<Tensor> {

@@ -3,9 +3,11 @@
 #![allow(clippy::too_many_arguments, reason = "they are Python's arguments")]
 
 use pyo3::prelude::*;
-use samebits::nn::{AdamW, Generator};
-use samebits::sharded::{self, Shard};
-use samebits::{Block, CastOptions, GemmOptions, Operand, Quantized, Result, ScaleLayout, Scheme};
+use samebits_engine::nn::{AdamW, Generator, hosted};
+use samebits_engine::sharded::{self, Shard};
+use samebits_engine::{
+    Block, CastOptions, GemmOptions, Operand, Quantized, Result, ScaleLayout, Scheme,
+};
 
 use crate::device::Device;
 use crate::run::run;
@@ -25,7 +27,7 @@ pub fn cast(
     check_range: bool,
 ) -> PyResult<Tensor> {
     run(py, || {
-        samebits::cast(
+        samebits_engine::cast(
             &x.0,
             format.parse()?,
             &scaled_by(log2_scale, check_range).overflow(overflow.parse()?),
@@ -43,7 +45,7 @@ pub fn decode(
     check_range: bool,
 ) -> PyResult<Tensor> {
     run(py, || {
-        samebits::decode(&codes.0, dtype_named(out)?, &scaled_by(log2_scale, check_range))
+        samebits_engine::decode(&codes.0, dtype_named(out)?, &scaled_by(log2_scale, check_range))
             .map(Tensor)
     })
 }
@@ -58,9 +60,15 @@ pub fn cast_scaled(
 ) -> PyResult<Tensor> {
     run(py, || {
         Ok(Tensor(
-            samebits::quantize_with(&x.0, format.parse()?, Block::Tensor, &multiplier.0, None)?
-                .codes()
-                .clone(),
+            samebits_engine::quantize_with(
+                &x.0,
+                format.parse()?,
+                Block::Tensor,
+                &multiplier.0,
+                None,
+            )?
+            .codes()
+            .clone(),
         ))
     })
 }
@@ -74,7 +82,7 @@ pub fn quantize(
     scale_rule: &str,
 ) -> PyResult<(Tensor, Tensor)> {
     run(py, || {
-        let quantized = samebits::quantize(
+        let quantized = samebits_engine::quantize(
             &x.0,
             Scheme::new(format.parse()?, block.parse()?, scale_rule.parse()?),
         )?;
@@ -91,8 +99,11 @@ pub fn dequantize(
     out: &str,
 ) -> PyResult<Tensor> {
     run(py, || {
-        samebits::dequantize(&Quantized::new(codes.0, scale.0, block.parse()?)?, dtype_named(out)?)
-            .map(Tensor)
+        samebits_engine::dequantize(
+            &Quantized::new(codes.0, scale.0, block.parse()?)?,
+            dtype_named(out)?,
+        )
+        .map(Tensor)
     })
 }
 
@@ -128,7 +139,7 @@ pub fn gemm(
             .out(dtype_named(out)?);
         let options = bias.iter().fold(options, |options, bias| options.bias(&bias.0));
         let options = c.iter().fold(options, |options, c| options.c(&c.0));
-        samebits::gemm(a.operand()?, b.operand()?, &options).map(Tensor)
+        samebits_engine::gemm(a.operand()?, b.operand()?, &options).map(Tensor)
     })
 }
 
@@ -207,8 +218,7 @@ pub fn adamw(
     (optimizer.learning_rate, optimizer.betas, optimizer.eps, optimizer.weight_decay) =
         (learning_rate, betas, eps, weight_decay);
     run(py, || {
-        Ok(optimizer
-            .step_tensor(&weight.0, &gradient.0, moments.map(|moment| moment.0), steps)?
-            .map(Tensor))
+        let moments = moments.map(|moment| moment.0);
+        Ok(hosted::adam_step(&optimizer, &weight.0, &gradient.0, moments, steps)?.map(Tensor))
     })
 }

@@ -1,16 +1,16 @@
 //! Graphcore's product under a power-of-two scale.
 
 use pyo3::prelude::*;
-use samebits::{Block, DType, Error, GemmOptions, Operand, Result, sharing};
 use samebits_core::ensure;
 use samebits_core::loss_math::power_of_two;
 use samebits_core::op::LOG2_SCALE_RANGE;
+use samebits_engine::{Block, DType, Error, GemmOptions, Operand, Result, sharing};
 
 use crate::run::run;
 use crate::tensor::Tensor;
 
 /// `x`, repeated as NumPy would over `batch`. A lone matrix is shared as it is.
-fn broadcast(x: &samebits::Tensor, batch: &[usize]) -> Result<samebits::Tensor> {
+fn broadcast(x: &samebits_engine::Tensor, batch: &[usize]) -> Result<samebits_engine::Tensor> {
     if x.shape().len() <= 2 {
         return Ok(x.clone());
     }
@@ -46,7 +46,7 @@ pub fn matmul_pow2scaled(
         // Beyond these, every sum that is not zero leaves f16's range all the same.
         let scale = lhs.0.device().tensor(&[power_of_two(log2_scale.clamp(-126, 126))], &[])?;
         let (a, b) = (broadcast(&lhs.0, &batch)?, broadcast(&rhs.0, &batch)?);
-        samebits::gemm(
+        samebits_engine::gemm(
             Operand::new(&a, Some(&scale), Block::Tensor),
             b.t(),
             &GemmOptions::default().out(DType::F16),

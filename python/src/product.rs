@@ -1,11 +1,12 @@
 //! The products of a linear layer whose parameters, tape and scaling state a framework owns.
 
 use pyo3::prelude::*;
-use samebits::nn::Pass;
-use samebits::nn::hosted::{self, Factor, Gauge, Pair};
-use samebits::{Error, Quantized, Result, convert, recipe};
 use samebits_core::ensure;
 use samebits_core::op::{FLOATS, ensure_dtype};
+use samebits_engine::debug::SessionInternals;
+use samebits_engine::nn::Pass;
+use samebits_engine::nn::hosted::{self, Factor, Gauge, Pair};
+use samebits_engine::{Error, Quantized, Result, convert, recipe};
 
 use crate::debug::Session;
 use crate::recipe::Recipe;
@@ -30,12 +31,12 @@ impl KeptWeight {
     }
 }
 
-fn as_matrix(x: &samebits::Tensor) -> Result<samebits::Tensor> {
+fn as_matrix(x: &samebits_engine::Tensor) -> Result<samebits_engine::Tensor> {
     let (width, rows) = x.shape().split_last().unwrap_or((&1, &[]));
     x.reshape(&[rows.iter().product(), *width])
 }
 
-fn matrix_for(x: &Tensor, weight: &Tensor) -> Result<samebits::Tensor> {
+fn matrix_for(x: &Tensor, weight: &Tensor) -> Result<samebits_engine::Tensor> {
     let shape = weight.0.shape();
     ensure!(shape.len() == 2, Shape, "Linear: the weight is {shape:?}; expected a matrix");
     ensure_dtype("Linear", "the weight", weight.0.dtype(), FLOATS)?;
@@ -51,7 +52,7 @@ fn side(factor: Option<Factor>) -> Side {
 }
 
 /// Those that the pass has taken, if any.
-fn amaxes(gauges: &[Gauge], like: &samebits::Tensor) -> Result<Option<Tensor>> {
+fn amaxes(gauges: &[Gauge], like: &samebits_engine::Tensor) -> Result<Option<Tensor>> {
     gauges[0].amax.as_ref().map(|_| Gauge::amaxes(gauges, like.device()).map(Tensor)).transpose()
 }
 
@@ -165,7 +166,7 @@ impl Product {
             let [dx, dw] = self.product.gradients(&factors, &matrix, dx_type, &mut gauges[0])?;
             let rows = dy.0.shape().split_last().map_or(&[][..], |(_, rows)| rows);
             let dx = dx.map(|dx| dx.reshape(&[rows, &dx.shape()[1..]].concat())).transpose()?;
-            let rounded = |(gradient, dtype): (samebits::Tensor, _)| {
+            let rounded = |(gradient, dtype): (samebits_engine::Tensor, _)| {
                 if gradient.dtype() == dtype { Ok(gradient) } else { convert(&gradient, dtype) }
             };
             let dw = dw.zip(dw_type?).map(rounded).transpose()?;

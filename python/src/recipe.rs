@@ -3,9 +3,9 @@
 use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
-use samebits::recipe::{self, AmaxAlgorithm, PerRole, ScaleFunction};
-use samebits::{Error, Result};
 use samebits_core::host::lock;
+use samebits_engine::recipe::{self, AmaxAlgorithm, PerRole, ScaleFunction};
+use samebits_engine::{Error, Result};
 
 use crate::run::run;
 use crate::tensor::Tensor;
@@ -44,16 +44,16 @@ type Raised = Arc<Mutex<Option<PyErr>>>;
 
 fn call_back(
     raised: &Raised,
-    device: &samebits::Device,
+    device: &samebits_engine::Device,
     call: impl FnOnce(Python<'_>) -> PyResult<Py<PyAny>>,
-) -> Result<samebits::Tensor> {
+) -> Result<samebits_engine::Tensor> {
     let result =
         Python::attach(|py| Ok(call(py)?.extract::<Tensor>(py)?.0)).map_err(|error: PyErr| {
             *lock(raised) = Some(error);
             Error::Option("a function of the recipe has raised an exception".into())
         });
     // A copy, which lies on the layer's device and is no longer the function's to change.
-    samebits::convert(&result?, samebits::DType::F32)?.to_device(device)
+    samebits_engine::convert(&result?, samebits_engine::DType::F32)?.to_device(device)
 }
 
 fn per_role<T: Copy>(roles: &mut PerRole<T>, values: [T; 3]) {
@@ -137,7 +137,7 @@ impl Recipe {
 
     /// For the input and the weight, as the backward pass takes them: the block, and whether scales are E8M0.
     fn saved_layouts(&self) -> [(String, bool); 2] {
-        samebits::nn::hosted::saved_layouts(&self.recipe)
-            .map(|(block, _, scales)| (block.to_string(), scales == samebits::DType::U8))
+        samebits_engine::nn::hosted::saved_layouts(&self.recipe)
+            .map(|(block, _, scales)| (block.to_string(), scales == samebits_engine::DType::U8))
     }
 }

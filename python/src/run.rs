@@ -4,9 +4,9 @@ use std::cell::RefCell;
 use std::sync::Mutex;
 
 use pyo3::prelude::*;
-use samebits::{Error, Result};
 use samebits_backends::fork::PerProcess;
 use samebits_core::host::lock;
+use samebits_engine::{Error, Result};
 
 use crate::float_mode;
 

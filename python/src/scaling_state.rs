@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use pyo3::prelude::*;
 use safetensors::{Dtype, SafeTensors};
-use samebits::nn::hosted::History;
-use samebits::recipe::{self, DelayedScaling, Direction};
-use samebits::{DType, Error, Result};
 use samebits_core::ensure;
+use samebits_engine::nn::hosted::History;
+use samebits_engine::recipe::{self, DelayedScaling, Direction};
+use samebits_engine::{DType, Error, Result};
 
 use crate::device::open;
 use crate::recipe::Recipe;

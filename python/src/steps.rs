@@ -1,9 +1,9 @@
 //! The steps of the layers that are not products, each beside its gradient.
 
 use pyo3::prelude::*;
-use samebits::nn::hosted::{self, Geometry, NormRule};
-use samebits::nn::{self, Generator, LayerOptions, Pass};
-use samebits::{Error, Result};
+use samebits_engine::nn::hosted::{self, Geometry, NormRule};
+use samebits_engine::nn::{self, Generator, LayerOptions, Pass};
+use samebits_engine::{Error, Result};
 
 use crate::run::run;
 use crate::tensor::Tensor;

@@ -1,7 +1,7 @@
 //! A tensor between its import and its export.
 
 use pyo3::prelude::*;
-use samebits::{DType, Error, Result, sharing};
+use samebits_engine::{DType, Error, Result, sharing};
 
 use crate::device::{is_host, open};
 use crate::export::Exported;
@@ -15,7 +15,7 @@ pub fn dtype_named(name: &str) -> Result<DType> {
 
 #[pyclass(from_py_object)]
 #[derive(Clone)]
-pub struct Tensor(pub samebits::Tensor);
+pub struct Tensor(pub samebits_engine::Tensor);
 
 #[pymethods]
 impl Tensor {
@@ -46,7 +46,7 @@ impl Tensor {
     }
 
     fn convert(&self, py: Python<'_>, dtype: &str) -> PyResult<Self> {
-        run(py, || samebits::convert(&self.0, dtype_named(dtype)?).map(Self))
+        run(py, || samebits_engine::convert(&self.0, dtype_named(dtype)?).map(Self))
     }
 
     /// Hands it to a consumer on this CUDA card, or else on the host. It is not to be used again.

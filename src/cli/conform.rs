@@ -4,14 +4,14 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use pollster::block_on;
+use samebits_conformance::case::save_results;
+use samebits_conformance::report::{self, Failures};
+use samebits_conformance::{Entry, check, expect, suite};
 use samebits_core::Result;
+use samebits_engine::Device;
+use samebits_engine::file::FileKind;
 
 use super::{Backends, Status, terminal};
-use crate::Device;
-use crate::case::save_results;
-use crate::conformance::report::{self, Failures};
-use crate::conformance::{Entry, check, expect, suite};
-use crate::file::FileKind;
 
 const EXPORT_FOLDERS: [&str; 2] = ["cases", "results"];
 

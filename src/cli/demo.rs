@@ -5,13 +5,13 @@ use std::time::Instant;
 
 use clap::Args;
 use pollster::block_on;
+use samebits_checkpoint::Source;
+use samebits_conformance::demo::{DEFAULT_SHAPE, Step, TOKENS};
 use samebits_core::Result;
+use samebits_engine::Device;
 use serde_json::json;
 
 use super::{Backends, Status, terminal};
-use crate::Device;
-use crate::checkpoint::Source;
-use crate::demo::{DEFAULT_SHAPE, Step, TOKENS};
 
 /// Past this many weights the scalar reference is slow, so it runs only if it is named.
 const LARGEST_FOR_REFERENCE: usize = 1 << 23;

@@ -1,12 +1,13 @@
 //! `samebits devices`.
 
 use clap::Args;
+use samebits_conformance::report::forms_as_json;
 use samebits_core::{Error, Result};
+use samebits_engine::Device;
+use samebits_engine::device::Internals;
 use serde_json::json;
 
 use super::{Status, terminal};
-use crate::Device;
-use crate::conformance::report::forms_as_json;
 
 #[derive(Args)]
 pub(super) struct Options {

@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use pollster::block_on;
+use samebits_conformance::case::{Case, save_results};
 use samebits_core::{Error, Result};
+use samebits_engine::Device;
 
 use super::{Status, terminal};
-use crate::Device;
-use crate::case::{Case, save_results};
 
 #[derive(Args)]
 pub(super) struct Options {

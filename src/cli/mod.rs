@@ -19,8 +19,7 @@ use std::process::ExitCode;
 
 use clap::{Args, Parser, Subcommand};
 use samebits_core::{Error, Result};
-
-use crate::Device;
+use samebits_engine::Device;
 
 /// An FP8 engine that gives the same bits on every machine.
 #[derive(Parser)]

@@ -9,9 +9,9 @@ pub mod suite;
 
 use std::path::PathBuf;
 
-use samebits::case::Case;
-use samebits::file::{HostTensor, Tensors};
 use samebits::{DType, Device, Format, bf16, f16};
+use samebits_conformance::case::Case;
+use samebits_engine::file::{HostTensor, Tensors};
 
 pub fn reference() -> Device {
     Device::open("reference").unwrap()
@@ -44,7 +44,7 @@ pub fn vectors(name: &str) -> PathBuf {
 }
 
 pub fn run(case: &Case, device: &Device) -> Tensors {
-    pollster::block_on(samebits::conformance::run_guarded(case, device)).unwrap()
+    pollster::block_on(samebits_conformance::run_guarded(case, device)).unwrap()
 }
 
 /// The value of an FP8 code, from the formats' published definitions and not from the product.
@@ -96,7 +96,7 @@ pub fn stored(values: &[f32], dtype: DType, shape: &[usize]) -> HostTensor {
         DType::Bf16 => bf16::from_f32(value).to_bits().into(),
         _ => f16::from_f32(value).to_bits().into(),
     });
-    samebits::conformance::data::from_bits(dtype, shape, bits)
+    samebits_conformance::data::from_bits(dtype, shape, bits)
 }
 
 /// Rounds to FP8 by searching the list of the format's values.
@@ -140,7 +140,7 @@ impl NearestCode {
 
 /// The suite's cases of some ops, by name.
 pub fn cases_of(ops: &[&str]) -> Vec<(String, Case)> {
-    let entries = samebits::conformance::suite(false).into_iter();
+    let entries = samebits_conformance::suite(false).into_iter();
     let related = entries
         .filter(|entry| ops.iter().any(|op| entry.name.starts_with(op.split('_').next().unwrap())));
     let cases: Vec<_> = related
@@ -180,7 +180,7 @@ pub fn block_of(block: samebits::Block, row: usize, col: usize) -> [usize; 2] {
 #[track_caller]
 pub fn assert_same(name: &str, expected: &HostTensor, found: &HostTensor) {
     if let Some(difference) =
-        samebits::conformance::Difference::between(expected.into(), found.into())
+        samebits_engine::file::Difference::between(expected.into(), found.into())
     {
         panic!("{name}: {difference}");
     }

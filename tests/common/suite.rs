@@ -3,10 +3,10 @@
 use std::sync::LazyLock;
 
 use pollster::block_on;
-use samebits::case::Case;
-use samebits::conformance::{check, run_guarded, suite};
-use samebits::file::Tensors;
 use samebits::{Device, Result};
+use samebits_conformance::case::Case;
+use samebits_conformance::{check, run_guarded, suite};
+use samebits_engine::file::Tensors;
 
 pub type Answered = (String, Case, Result<Tensors>);
 

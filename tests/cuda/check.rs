@@ -36,7 +36,7 @@ fn a_sound_card_passes_every_step() {
     let (report, cuda) = (&outcome.1, &outcome.1["backends"][0]);
     assert!(refused(report).is_empty() && cuda["software_adapter"] == true);
     assert_eq!(cuda["kernels"]["forms"]["gemm hopper, FP8"], "tensor cores, wgmma");
-    assert_eq!(cuda["conformance"]["passed"], samebits::conformance::suite(false).len());
+    assert_eq!(cuda["conformance"]["passed"], samebits_conformance::suite(false).len());
     assert!(cuda["large_cases"]["passed"].as_u64().unwrap() > 10);
     assert!(cuda["bench"].as_array().unwrap().len() > 30);
 }

@@ -16,8 +16,8 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use common::command::{Folder, Ran};
-use samebits::case::save_results;
-use samebits::conformance::suite;
+use samebits_conformance::case::save_results;
+use samebits_conformance::suite;
 
 /// Where NVRTC and nvdisasm are installed.
 fn sdk() -> PathBuf {

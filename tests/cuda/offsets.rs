@@ -3,14 +3,14 @@
 //! for this, and a real card 40 GB.
 
 use pollster::block_on;
-use samebits::conformance::data::{Data, codes, floats};
-use samebits::file::HostTensor;
 use samebits_backends::cuda::{Cuda, Options, cards};
+use samebits_conformance::data::{Data, codes, floats};
 use samebits_core::op::{self, GemmOperand, LossStage, Op, Scaling};
 use samebits_core::{
     Accumulate, Backend, Block, Buffer, DType, Format, Input, Output, Overflow, Random, Reference,
     Result, ScaleRule, Tiling,
 };
+use samebits_engine::file::HostTensor;
 
 const E4M3: DType = DType::Fp8(Format::E4m3);
 const DATA_ROWS: usize = 128;

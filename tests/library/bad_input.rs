@@ -2,14 +2,14 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use samebits::conformance::{compare, random_case, run_guarded};
-use samebits::file::HostTensor;
 use samebits::sharded::{self, Shard};
 use samebits::{
     Block, CastOptions, DType, Error, Format, GemmOptions, LossOptions, Operand, Quantized,
     ScaleLayout, ScaleRule, Scheme, cast, cross_entropy, gemm, quantize,
 };
+use samebits_conformance::{compare, random_case, run_guarded};
 use samebits_core::Random;
+use samebits_engine::file::HostTensor;
 
 use crate::common;
 

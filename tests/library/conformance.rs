@@ -5,10 +5,11 @@ use std::sync::LazyLock;
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use samebits::conformance::{random_case, suite};
-use samebits::file::digest;
 use samebits::{Device, Error};
 use samebits_backends::cpu::{Cpu, SimdLevel};
+use samebits_conformance::{random_case, suite};
+use samebits_engine::device::Internals;
+use samebits_engine::file::digest;
 
 use crate::common;
 use crate::common::suite::{CASES, answered, assert_conforms, failure};

@@ -2,8 +2,8 @@
 
 use float8::{F8E4M3, F8E5M2};
 use rayon::prelude::*;
-use samebits::file::HostTensor;
 use samebits::{CastOptions, DType, Device, Format, Overflow, bf16, cast, convert, decode, f16};
+use samebits_engine::file::HostTensor;
 
 use crate::common::{
     self, NearestCode, assert_same, cases_of, doubles, fp8_value, option, out_dtype, reference,

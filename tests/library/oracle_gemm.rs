@@ -1,12 +1,12 @@
 //! The reference's GEMM against the real product in f64, and against the contract's steps redone on
 //! the case file's own tensors.
 
-use samebits::case::Case;
-use samebits::file::HostTensor;
 use samebits::{
     Accumulate, Block, DType, Format, GemmOptions, ScaleRule, Scheme, gemm, quantize, quantize_both,
 };
+use samebits_conformance::case::Case;
 use samebits_core::Random;
+use samebits_engine::file::HostTensor;
 
 use crate::common::{
     self, assert_same, block_of, cases_of, doubles, fp8_value, option, out_dtype, reference, run,

@@ -1,10 +1,10 @@
 //! Cross-entropy against f64, within the room that the contract gives.
 
-use samebits::case::Case;
-use samebits::file::HostTensor;
 use samebits::{DType, Reduction};
+use samebits_conformance::case::Case;
 use samebits_core::Random;
 use samebits_core::loss_math::{exp_of_half_gap, log_of_fixed};
+use samebits_engine::file::HostTensor;
 
 use crate::common::{assert_same, cases_of, doubles, option, reference, run, stored};
 

@@ -1,8 +1,8 @@
 //! The reference's block scaling against a second derivation, in f64 and by search.
 
-use samebits::file::HostTensor;
 use samebits::sharded::{self, Shard};
 use samebits::{Block, DType, Format, ScaleLayout, ScaleRule, Scheme, Tensor, bf16, quantize_both};
+use samebits_engine::file::HostTensor;
 
 use crate::common::{
     self, NearestCode, assert_same, block_of, cases_of, doubles, fp8_value, option, out_dtype,

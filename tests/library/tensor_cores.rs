@@ -6,8 +6,8 @@ use std::sync::LazyLock;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use samebits::Accumulate::{Ada, Blackwell, Hopper};
-use samebits::conformance::data::from_values;
 use samebits::{Accumulate, Block, DType, Device, Error, Format, GemmOptions, Operand, gemm};
+use samebits_conformance::data::from_values;
 
 use crate::common;
 

@@ -1,10 +1,11 @@
 //! The suite can fail: it catches backends that are wrong in one small way, and says where.
 
 use pollster::block_on;
-use samebits::conformance::{Failure, compare, run_guarded};
 use samebits::{DType, Device, DeviceInfo, Result};
+use samebits_conformance::{Failure, compare, run_guarded};
 use samebits_core::op::{self, Checked, Op};
 use samebits_core::{Backend, Buffer, DeviceId, Input, Pending, Reference, host};
+use samebits_engine::device::Internals;
 
 use crate::common;
 

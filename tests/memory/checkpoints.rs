@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::Path;
 use std::sync::atomic::Ordering;
 
-use samebits::checkpoint::{Destination, Plan, Request, SchemeName, Selection, Source, measure};
+use samebits_checkpoint::{Destination, Plan, Request, SchemeName, Selection, Source, measure};
 use serde_json::json;
 
 use crate::common;

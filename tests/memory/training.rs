@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 
 use samebits::Device;
-use samebits::train::{Config, RecipeName, Text, Trainer};
+use samebits_engine::train::{Config, RecipeName, Text, Trainer};
 
 use crate::heap::{self, LIVE_BYTES};
 

@@ -1,12 +1,13 @@
 //! One device, and the suite, the demo step and the training run on it.
 
-use samebits::conformance::check;
-use samebits::conformance::report::{self, Failures, forms_as_json};
-use samebits::demo::{DEFAULT_SHAPE, Step};
-use samebits::file::{self, HostTensor, Metadata};
-use samebits::train::{Config, Text, Trainer};
-use samebits::{Device, Error, Result};
 use samebits_backends::webgpu::{self, Form, Options, WebGpu};
+use samebits_conformance::check;
+use samebits_conformance::demo::{DEFAULT_SHAPE, Step};
+use samebits_conformance::report::{self, Failures, forms_as_json};
+use samebits_engine::device::Internals;
+use samebits_engine::file::{self, HostTensor, Metadata};
+use samebits_engine::train::{Config, Text, Trainer};
+use samebits_engine::{Device, Error, Result};
 use serde_json::json;
 use wasm_bindgen::prelude::*;
 
@@ -65,7 +66,7 @@ impl Engine {
 
     /// Tries each kernel's native form, and tells which form will run.
     pub async fn admit(&self) -> Answer {
-        Ok(forms_as_json(&self.device.read_kernel_forms().await?).to_string())
+        Ok(forms_as_json(&self.device.backend().kernel_forms().await?).to_string())
     }
 
     /// Forgets the cases that it has checked.

@@ -1,10 +1,10 @@
 //! What each format and scaling scheme makes of a row of values.
 
-use samebits::{
+use samebits_core::{Encoding, Tiling, e8m0_value};
+use samebits_engine::{
     Block, CastOptions, DType, Device, Format, Overflow, Result, ScaleRule, Scheme, Tensor, cast,
     decode, dequantize, quantize,
 };
-use samebits_core::{Encoding, Tiling, e8m0_value};
 use serde_json::{Value, json};
 use wasm_bindgen::prelude::*;
 

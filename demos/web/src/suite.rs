@@ -1,9 +1,9 @@
 //! The cases of one conformance run, with the reference's answers.
 
-use samebits::case::Case;
-use samebits::conformance::{Entry, expect, suite};
-use samebits::file::Tensors;
-use samebits::{Device, Result};
+use samebits_conformance::case::Case;
+use samebits_conformance::{Entry, expect, suite};
+use samebits_engine::file::Tensors;
+use samebits_engine::{Device, Result};
 use wasm_bindgen::prelude::*;
 
 /// The cases whose names contain some text.

@@ -5,11 +5,11 @@ use std::hint::black_box;
 
 use rayon::prelude::*;
 use samebits_core::{Result, host};
+use samebits_engine::Tensor;
+use samebits_engine::sharing::{overwrite, unwritten};
 
 use super::family;
 use super::workloads::Job;
-use crate::Tensor;
-use crate::ops::copy::Strided;
 
 /// Copies `x`, whose bytes are also on the host, into memory that is already mapped.
 pub(super) fn copy(x: &Tensor, on_host: Vec<u8>) -> Result<Vec<Job>> {
@@ -25,8 +25,8 @@ pub(super) fn copy(x: &Tensor, on_host: Vec<u8>) -> Result<Vec<Job>> {
 
 /// The backend hands a dense box to the driver.
 fn device_copy(x: Tensor) -> Result<Job> {
-    let (mut out, dense) = (x.device().empty(x.dtype(), x.shape())?, Strided::rows(0, 0));
-    Ok(Job::new("device copy", move || out.copy_box([1, 1, 1, x.len()], dense, &x, dense)))
+    let mut out = unwritten(x.device(), x.dtype(), x.shape())?;
+    Ok(Job::new("device copy", move || overwrite(&mut out, &x)))
 }
 
 /// One `memcpy` a thread.

@@ -2,12 +2,12 @@
 
 use std::rc::Rc;
 
+use samebits_checkpoint::{Destination, Plan, Request, SchemeName, Source};
 use samebits_core::{DType, Result};
+use samebits_engine::Device;
+use samebits_engine::file::{self, Metadata};
 
 use super::workloads::{Group, Job, bell};
-use crate::Device;
-use crate::checkpoint::{Destination, Plan, Request, SchemeName, Source};
-use crate::file::{self, Metadata};
 
 const WEIGHTS: usize = 64;
 

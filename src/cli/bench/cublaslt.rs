@@ -2,9 +2,11 @@
 
 use samebits_backends::cuda::{CublasLt, Cuda};
 use samebits_core::{Block, DType, Error, Result, ensure};
+use samebits_engine::device::Internals;
+use samebits_engine::sharing::{elements, unshared};
+use samebits_engine::{Device, GemmOptions, Quantized, Scheme, Tensor, convert, gemm, quantize};
 
 use super::workloads::{Group, Job, bell, e4m3};
-use crate::{Device, GemmOptions, Quantized, Scheme, Tensor, convert, gemm, quantize};
 
 pub(super) fn group(device: &Device, side: usize, fast: bool) -> Result<Option<Group>> {
     let Some((cuda, profile)) = device.backend_as::<Cuda>().zip(device.info().native_profile)
@@ -43,10 +45,11 @@ pub(super) fn group(device: &Device, side: usize, fast: bool) -> Result<Option<G
 
 /// It is run once here, to see that it computes the product that `ours` holds.
 fn baseline(cuda: &Cuda, [a, b]: [Quantized; 2], fast: bool, ours: &Tensor) -> Result<Job> {
-    let scales = [&a, &b].map(|operand| operand.scale().input());
+    let scales = [elements(a.scale())?, elements(b.scale())?];
     let plan = CublasLt::plan(cuda, [ours.shape()[0]; 3], scales, ours.dtype(), fast)?;
     let mut d = ours.device().zeros(ours.dtype(), ours.shape())?;
-    let run = move |d: &mut Tensor| plan.run(a.codes().input(), b.codes().input(), &d.output()?);
+    let run =
+        move |d: &mut Tensor| plan.run(elements(a.codes())?, elements(b.codes())?, &unshared(d)?);
     run(&mut d)?;
 
     let values = |d: &Tensor| convert(d, DType::F32)?.to_vec::<f32>();

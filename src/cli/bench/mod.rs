@@ -14,11 +14,13 @@ use std::time::{Duration, Instant};
 
 use clap::Args;
 use samebits_core::{Result, ensure};
+use samebits_engine::Device;
+#[cfg(feature = "cuda")]
+use samebits_engine::device::Internals;
 use serde_json::{Value, json};
 
 use self::workloads::{Group, Job};
 use super::{Backends, Status, terminal};
-use crate::Device;
 
 /// Each group runs for at least this many rounds, and then until its time is spent.
 const ROUNDS: usize = 6;
@@ -181,7 +183,7 @@ fn print_json(reports: &[(Device, Vec<Timing>)]) -> Result<()> {
         json!({ "name": info.name, "device": info.description, "software_adapter": info.software_adapter, "kernels": kernels })
     });
     terminal::print_json(
-        &json!({ "arithmetic": crate::ARITHMETIC, "threads": rayon::current_num_threads(), "backends": backends.collect::<Vec<_>>() }),
+        &json!({ "arithmetic": samebits_engine::ARITHMETIC, "threads": rayon::current_num_threads(), "backends": backends.collect::<Vec<_>>() }),
     )
 }
 

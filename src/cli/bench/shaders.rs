@@ -2,9 +2,11 @@
 
 use samebits_backends::webgpu::{CopyShape, PlainTiling, WebGpu};
 use samebits_core::{DType, Error, Result};
+use samebits_engine::device::Internals;
+use samebits_engine::sharing::{elements, unshared, unwritten};
+use samebits_engine::{Device, Tensor};
 
 use super::workloads::Job;
-use crate::{Device, Tensor};
 
 fn backend(device: &Device) -> Result<&WebGpu> {
     device.backend_as().ok_or_else(|| Error::WrongDevice("a shader needs a wgpu device".into()))
@@ -13,8 +15,9 @@ fn backend(device: &Device) -> Result<&WebGpu> {
 /// Into a buffer that exists.
 pub(super) fn copies(x: &Tensor) -> Result<Vec<Job>> {
     let job = |shape| {
-        let (x, mut out) = (x.clone(), x.device().empty(x.dtype(), x.shape())?);
-        let copy = move || backend(x.device())?.plain_copy(shape, x.input(), out.output()?);
+        let (x, mut out) = (x.clone(), unwritten(x.device(), x.dtype(), x.shape())?);
+        let copy =
+            move || backend(x.device())?.plain_copy(shape, elements(&x)?, unshared(&mut out)?);
         Ok(Job::new("copy shader", copy))
     };
     CopyShape::ALL.into_iter().map(job).collect()
@@ -27,12 +30,12 @@ pub(super) fn f32_gemms(a: &Tensor, b: &Tensor) -> Result<Vec<Job>> {
         for tiling in PlainTiling::ALL {
             let (a, b) = (a.clone(), b.clone());
             jobs.push(Job::new(name, move || {
-                let mut d = a.device().empty(DType::F32, a.shape())?;
+                let mut d = unwritten(a.device(), DType::F32, a.shape())?;
                 backend(a.device())?.plain_gemm(
                     tiling,
                     shielded,
-                    [a.input(), b.input()],
-                    d.output()?,
+                    [elements(&a)?, elements(&b)?],
+                    unshared(&mut d)?,
                 )
             }));
         }

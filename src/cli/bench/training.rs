@@ -1,16 +1,17 @@
 //! The kernels of layers, and whole steps of `samebits train`.
 
 use samebits_core::{DType, Result};
+use samebits_engine::Device;
+use samebits_engine::debug::SessionInternals;
+use samebits_engine::debug::{Session, SessionOptions};
+use samebits_engine::nn::{Activation, LayerOptions, Norm};
+use samebits_engine::ops::layers::dropout::{Dropout, dropout};
+use samebits_engine::ops::layers::norm::bias_gradient;
+use samebits_engine::ops::layers::softmax::softmax;
+use samebits_engine::train::{Config, RecipeName, Text, Trainer};
 
 use super::baselines;
 use super::workloads::{Group, Job, bell};
-use crate::Device;
-use crate::debug::{Session, SessionOptions};
-use crate::nn::{Activation, LayerOptions, Norm};
-use crate::ops::layers::dropout::{Dropout, dropout};
-use crate::ops::layers::norm::bias_gradient;
-use crate::ops::layers::softmax::softmax;
-use crate::train::{Config, RecipeName, Text, Trainer};
 
 pub(super) fn kernels(device: &Device, side: usize) -> Result<Group> {
     let host = bell(5, DType::F32, [side, side]);
@@ -79,7 +80,7 @@ pub(super) fn logged_steps(device: &Device, size: usize) -> Result<Group> {
             (trainer(device, size, RecipeName::Delayed)?.0, tempfile::tempdir()?);
         trainer.debug(Session::with_config(
             &config,
-            &SessionOptions { log_dir: folder.path().into(), ..Default::default() },
+            &SessionOptions::default().log_dir(folder.path()),
         )?);
         jobs.push(Job::new(format!("logging {name}"), move || {
             let _lives_as_long_as_the_job = &folder;

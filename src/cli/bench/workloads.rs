@@ -1,14 +1,14 @@
 //! What is timed: the public functions, as users call them, on data that is already on the device.
 
+use samebits_conformance::data::{Data, floats};
 use samebits_core::{Accumulate, Block, DType, Format, Random, Result, ScaleRule};
-
-use super::{baselines, family, is_gpu};
-use crate::conformance::data::{Data, floats};
-use crate::file::HostTensor;
-use crate::{
+use samebits_engine::file::HostTensor;
+use samebits_engine::{
     CastOptions, Device, GemmOptions, LossOptions, Scheme, cast, convert, cross_entropy,
     dequantize, gemm, quantize, quantize_with,
 };
+
+use super::{baselines, family, is_gpu};
 
 pub(super) struct Job {
     pub name: String,
@@ -65,7 +65,7 @@ fn scaling(device: &Device, dtype: DType, side: usize) -> Result<Group> {
     let host = bell(1, dtype, [side, side]);
     let x = host.upload(device)?;
     let (mut jobs, bytes) = (baselines::copy(&x, host.bytes)?, x.len() * (dtype.size() + 1));
-    let columnwise = Scheme { block: Block::Tile(32, 1), ..Scheme::MXFP8 };
+    let columnwise = Scheme::MXFP8.block(Block::Tile(32, 1));
     let others = [Block::Tile(1, 128), Block::Tile(128, 128), Block::Row, Block::Tensor].map(e4m3);
     for scheme in [Scheme::MXFP8, columnwise].into_iter().chain(others) {
         let (x, name) = (x.clone(), format!("quantize {} {}", scheme.block, scheme.scale_rule));
@@ -104,7 +104,7 @@ fn products(device: &Device, side: usize) -> Result<Group> {
         let (a, b) = (quantize(&a, for_a)?, quantize(&b, for_b)?);
         jobs.push(Job::new(format!("gemm {name}"), move || gemm(&a, &b, &GemmOptions::default())));
     }
-    let columnwise = Scheme { block: Block::Tile(32, 1), ..Scheme::MXFP8 };
+    let columnwise = Scheme::MXFP8.block(Block::Tile(32, 1));
     let (a_cols, b_cols) = (quantize(&a, columnwise)?, quantize(&b, columnwise)?);
     jobs.push(Job::new("gemm mxfp8, transposed", move || {
         gemm(a_cols.t(), b_cols.t(), &GemmOptions::default())

@@ -2,13 +2,15 @@
 //! another profile the report says what was found, and the check does not fail.
 
 use samebits_backends::cuda::{CublasLt, Cuda};
+use samebits_conformance::data::{Data, floats};
 use samebits_core::{Accumulate, Block, DType, Format, Random, Result, ScaleRule};
+use samebits_engine::device::Internals;
+use samebits_engine::file::HostTensor;
+use samebits_engine::sharing::{elements, unshared};
+use samebits_engine::{Device, GemmOptions, Scheme, Tensor, gemm, quantize};
 use serde_json::{Value, json};
 
 use super::steps::Finding;
-use crate::conformance::data::{Data, floats};
-use crate::file::HostTensor;
-use crate::{Device, GemmOptions, Scheme, Tensor, gemm, quantize};
 
 /// cuBLASLt picks its own split of K, so each up to this is tried. It deals K out in spans.
 const MOST_PARTS: usize = 32;
@@ -61,8 +63,9 @@ fn search(
         quantize(&floats(&mut random, Data::Bell, DType::F32, &[rows, k]).upload(device)?, scheme)
     };
     let (a, b, mut d) = (operand(m)?, operand(n)?, device.zeros(out, &[m, n])?);
-    let plan = CublasLt::plan(cuda, shape, [a.scale().input(), b.scale().input()], out, fast)?;
-    plan.run(a.codes().input(), b.codes().input(), &d.output()?)?;
+    let plan =
+        CublasLt::plan(cuda, shape, [elements(a.scale())?, elements(b.scale())?], out, fast)?;
+    plan.run(elements(a.codes())?, elements(b.codes())?, &unshared(&mut d)?)?;
     let bytes_of = |d: &Tensor| pollster::block_on(HostTensor::read(d)).map(|host| host.bytes);
     let theirs = bytes_of(&d)?;
 

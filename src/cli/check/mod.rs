@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 
 use clap::{Args, ValueEnum};
 use samebits_core::{Error, Result, ensure};
+use samebits_engine::file;
 use serde_json::{Value, json};
 
 use self::process::{End, Process};
@@ -22,7 +23,6 @@ use self::steps::{Finding, Step};
 use self::worker::Task;
 use super::bench::Size;
 use super::{Status, terminal};
-use crate::file;
 
 /// Keys may be added under the same version.
 const REPORT_VERSION: u32 = 1;
@@ -118,7 +118,7 @@ pub(super) fn run(options: &Options) -> Result<Status> {
 
     report["version"] = json!(REPORT_VERSION);
     report["samebits"] = json!(env!("CARGO_PKG_VERSION"));
-    report["arithmetic"] = json!(crate::ARITHMETIC);
+    report["arithmetic"] = json!(samebits_engine::ARITHMETIC);
     report["threads"] = json!(rayon::current_num_threads());
     report["identical"] = json!(true);
     report["complete"] = json!(false);

@@ -1,14 +1,14 @@
 //! What `samebits check` does on each device. Bits come before speed.
 
 use clap::ValueEnum;
+use samebits_conformance::report::outcome_as_json;
+use samebits_conformance::{Entry, large_cases, suite};
 use samebits_core::{Accumulate, Error, Result};
+use samebits_engine::Device;
+use samebits_engine::train::{Config, Text, Trainer};
 use serde_json::{Value, json};
 
-use crate::Device;
 use crate::cli::{bench, conform};
-use crate::conformance::report::outcome_as_json;
-use crate::conformance::{Entry, large_cases, suite};
-use crate::train::{Config, Text, Trainer};
 
 const TRAINING_STEPS: usize = 100;
 

@@ -4,15 +4,16 @@
 use std::time::{Duration, Instant};
 
 use samebits_backends::retrial::{self, Refusal};
+use samebits_conformance::report::forms_as_json;
 use samebits_core::Result;
+use samebits_engine::Device;
+use samebits_engine::device::Internals;
 use serde_json::{Value, json};
 
 use super::process::End;
 use super::steps::{Finding, Step};
 use super::worker::{Task, send};
-use crate::Device;
 use crate::cli::terminal;
-use crate::conformance::report::forms_as_json;
 
 const TIME_PER_TRIAL: Duration = Duration::from_secs(40);
 

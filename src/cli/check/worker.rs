@@ -6,12 +6,12 @@ use std::time::Instant;
 
 use clap::Args;
 use samebits_core::{Error, Result};
+use samebits_engine::Device;
 use serde_json::{Value, json};
 
 use super::process::{End, Process};
 use super::steps::Step;
 use super::{Options, trials};
-use crate::Device;
 use crate::cli::{Status, terminal};
 
 #[derive(Args, Default)]
@@ -92,7 +92,7 @@ pub(super) fn run(options: &Options) -> Result<Status> {
     let opened = Device::open(name);
     let answer = match (task.worker_step, &opened) {
         (None, Err(error @ Error::Option(_))) => Ok(json!({ "bad_option": error.to_string() })),
-        (None, Err(Error::Unavailable(why))) if Device::is_absent(name) => {
+        (None, Err(Error::Unavailable(why))) if samebits_engine::device::is_absent(name) => {
             Ok(json!({ "absent": why }))
         }
         (_, Err(error)) => Err(error.clone()),

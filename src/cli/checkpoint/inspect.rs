@@ -2,11 +2,11 @@
 
 use clap::Args;
 use indicatif::HumanBytes;
+use samebits_checkpoint::{Kind, Loss, Quality, SchemeName, measure};
 use samebits_core::{Result, ensure};
 use serde_json::{Map, Value, json};
 
 use super::{Input, total_bytes, with_progress};
-use crate::checkpoint::{Kind, Loss, Quality, SchemeName, measure};
 use crate::cli::{Status, terminal};
 
 #[derive(Args)]

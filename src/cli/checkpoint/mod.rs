@@ -6,11 +6,11 @@ pub(super) mod rewrite;
 use std::path::PathBuf;
 
 use clap::Args;
+use samebits_checkpoint::{Source, Watcher, Weight};
 use samebits_core::Result;
+use samebits_engine::Device;
 
 use super::{interrupt, terminal};
-use crate::Device;
-use crate::checkpoint::{Source, Watcher, Weight};
 
 #[derive(Args)]
 struct Input {

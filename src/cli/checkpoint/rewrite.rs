@@ -5,14 +5,14 @@ use std::path::PathBuf;
 
 use clap::Args;
 use indicatif::HumanBytes;
-use samebits_core::op::FLOATS;
-use samebits_core::{Error, Result, ScaleRule};
-
-use super::{Input, total_bytes, with_progress};
-use crate::Device;
-use crate::checkpoint::{
+use samebits_checkpoint::{
     Destination, Kind, Layout, Loader, Plan, Request, SchemeName, Selection, Source, Split, Target,
 };
+use samebits_core::op::FLOATS;
+use samebits_core::{Error, Result, ScaleRule};
+use samebits_engine::Device;
+
+use super::{Input, total_bytes, with_progress};
 use crate::cli::{Status, interrupt, terminal};
 
 /// A longer list ends in a count.

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
 use samebits_core::{Result, ensure};
+use samebits_engine::debug::log::{Key, Log, Logged, read_folder};
 
 use crate::cli::{Status, terminal};
-use crate::debug::log::{Key, Log, Logged, read_folder};
 
 type Logs = BTreeMap<usize, Log>;
 

@@ -8,13 +8,13 @@ use std::fmt::Display;
 use std::path::PathBuf;
 
 use clap::Args;
+use samebits_checkpoint::{Distance, is_model_folder};
 use samebits_core::Result;
+use samebits_engine::file::TensorFile;
+use samebits_engine::file::{Difference, Elements};
+use samebits_engine::train::SavedRun;
 
 use super::{Status, terminal};
-use crate::checkpoint::{Distance, is_model_folder};
-use crate::conformance::{Difference, Elements};
-use crate::file::TensorFile;
-use crate::train::SavedRun;
 
 #[derive(Args)]
 pub(super) struct Options {

@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
+use samebits_checkpoint::{Distance, Outcome, Source, compare, compare_further};
 use samebits_core::Result;
+use samebits_engine::Device;
 
 use super::{verdict, with_errors};
-use crate::Device;
-use crate::checkpoint::{Distance, Outcome, Source, compare, compare_further};
 use crate::cli::checkpoint::with_progress;
 use crate::cli::{Status, terminal};
 

@@ -9,11 +9,11 @@ use std::path::PathBuf;
 
 use clap::Args;
 use samebits_core::Result;
+use samebits_engine::debug::log::{Key, Log, Logged, read_folder};
+use samebits_engine::file::{self, FileKind};
 
 use self::chart::Series;
 use super::{Status, terminal};
-use crate::debug::log::{Key, Log, Logged, read_folder};
-use crate::file::{self, FileKind};
 
 #[derive(Args)]
 pub(super) struct Options {

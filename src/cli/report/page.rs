@@ -2,10 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 
+use samebits_engine::debug::log::Key;
+use samebits_engine::file::PAGE_TITLE_END;
+
 use super::chart::{Series, short};
 use super::ranking::{self, Cost};
-use crate::debug::log::Key;
-use crate::file::PAGE_TITLE_END;
 
 const STYLE: &str = include_str!("style.css");
 const WORST_ROWS: usize = 12;

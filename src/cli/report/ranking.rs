@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use samebits_engine::debug::log::Key;
+
 use super::chart::Series;
-use crate::debug::log::Key;
 
 /// What quantization does to one tensor, in percent, as far as it was logged.
 pub(super) struct Cost<'a> {

@@ -6,14 +6,15 @@ use std::path::PathBuf;
 
 use clap::Args;
 use samebits_core::{Result, ensure};
+use samebits_engine::Device;
+use samebits_engine::debug::SessionInternals;
+use samebits_engine::debug::{Session, SessionOptions};
+use samebits_engine::file::Metadata;
+use samebits_engine::train::{Config, SavedRun, Text, Trainer};
 use serde_json::{Value, json};
 
 use self::save::SaveFile;
 use super::{Status, interrupt, terminal};
-use crate::Device;
-use crate::debug::{Session, SessionOptions};
-use crate::file::Metadata;
-use crate::train::{Config, SavedRun, Text, Trainer};
 
 /// Without `--json`, about so many steps get a line.
 const LINES: u64 = 10;
@@ -144,16 +145,12 @@ fn start_debugging(options: &Options, trainer: &mut Trainer) -> Result<()> {
     trainer.debug(rehearsal.clone());
     trainer.sample(1)?;
     rehearsal.step().map_err(|error| error.in_file(config))?;
-    trainer.debug(rehearsal.with_logs(
-        &SessionOptions {
-            config_file: config.clone(),
-            log_dir: options.log_dir.clone().unwrap_or_else(|| ".".into()),
-            init_training_step: trainer.steps(),
-            append: options.resume.is_some(),
-            ..SessionOptions::default()
-        },
-        &trainer.name_of_run(),
-    )?);
+    let logging = SessionOptions::default()
+        .config_file(config)
+        .log_dir(options.log_dir.clone().unwrap_or_else(|| ".".into()))
+        .init_training_step(trainer.steps())
+        .append(options.resume.is_some());
+    trainer.debug(rehearsal.with_logs(&logging, &trainer.name_of_run())?);
     Ok(())
 }
 

@@ -5,10 +5,9 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use samebits_core::{DType, Error, Result, ensure};
-
-use crate::digest::Digest;
-use crate::file::{self, FileKind};
-use crate::train::SavedRun;
+use samebits_engine::digest::Digest;
+use samebits_engine::file::{self, FileKind};
+use samebits_engine::train::SavedRun;
 
 /// A locked file beside the state, which tells other runs that its name is taken.
 struct Lock {

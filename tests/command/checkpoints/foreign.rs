@@ -1,7 +1,7 @@
 //! FP8 checkpoints as others write them.
 
 use samebits::Format;
-use samebits::conformance::data::{codes, scales};
+use samebits_conformance::data::{codes, scales};
 
 use super::*;
 

@@ -14,9 +14,9 @@ use std::collections::BTreeMap;
 
 use safetensors::{Dtype, SafeTensors};
 use samebits::DType;
-use samebits::conformance::data::{Data, floats};
-use samebits::file::HostTensor;
+use samebits_conformance::data::{Data, floats};
 use samebits_core::Random;
+use samebits_engine::file::HostTensor;
 use serde_json::{Value, json};
 
 use crate::common;

@@ -7,12 +7,12 @@ mod modules;
 mod sessions;
 mod values;
 
-use samebits::conformance::data::{Data, floats};
 use samebits::debug::{Session, SessionOptions};
-use samebits::file::HostTensor;
 use samebits::nn::{Generator, LayerOptions, Linear, Pass};
 use samebits::{DType, Device, Result, Tensor};
+use samebits_conformance::data::{Data, floats};
 use samebits_core::Random;
+use samebits_engine::file::HostTensor;
 use serde_json::Value;
 use tempfile::TempDir;
 

@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use samebits::Device;
-use samebits::file::Metadata;
-use samebits::train::{Config, RecipeName, SavedRun, Text, Trainer};
 use samebits_core::op::{self, Checked};
 use samebits_core::{Backend, Buffer, DeviceId, DeviceInfo, Pending, Reference, Result};
+use samebits_engine::device::Internals;
+use samebits_engine::file::Metadata;
+use samebits_engine::train::{Config, RecipeName, SavedRun, Text, Trainer};
 
 use super::SMALL;
 use crate::common;

@@ -1,6 +1,6 @@
 //! `samebits train`, as users run it.
 
-use samebits::train::SavedRun;
+use samebits_engine::train::SavedRun;
 use serde_json::Value;
 
 use super::SMALL;

@@ -11,14 +11,14 @@ mod tape;
 
 use std::collections::BTreeMap;
 
-use samebits::conformance::data::{Data, floats};
-use samebits::file::HostTensor;
 use samebits::nn::{Generator, LayerOptions, Linear, State};
 use samebits::recipe::{
     DelayedScaling, Direction, Float8BlockScaling, Float8CurrentScaling, MXFP8BlockScaling, Recipe,
 };
 use samebits::{DType, Device, Tensor};
+use samebits_conformance::data::{Data, floats};
 use samebits_core::Random;
+use samebits_engine::file::HostTensor;
 
 use crate::common;
 

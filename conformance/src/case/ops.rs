@@ -1,0 +1,270 @@
+//! The ops that a case can name, in terms of the public functions.
+
+use samebits_core::op::{FLOATS, ensure_dtype};
+use samebits_core::{Error, Result, ensure};
+use samebits_engine::sharded::{self, Shard};
+use samebits_engine::{
+    CastOptions, GemmOptions, LossOptions, Operand, Quantized, ScaleLayout, Scheme, Tensor,
+};
+
+use super::arguments::Arguments;
+use super::layer_ops::*;
+
+/// The most pieces that a case may cut a vocabulary into.
+const MAX_SHARDS: usize = 65_536;
+
+pub(super) type Outputs = Vec<(&'static str, Tensor)>;
+
+pub(super) struct Op {
+    pub name: &'static str,
+    pub tensors: &'static [&'static str],
+    pub options: &'static [&'static str],
+    pub run: fn(&Arguments<'_>) -> Result<Outputs>,
+}
+
+macro_rules! ops {
+    ($($name:ident($($tensor:ident),*; $($option:ident),*)),+ $(,)?) => {
+        &[$(Op {
+            name: stringify!($name),
+            tensors: &[$(stringify!($tensor)),*],
+            options: &[$(stringify!($option)),*],
+            run: $name,
+        }),+]
+    };
+}
+
+const OPS: &[Op] = ops![
+    cast(x, log2_scale; format, overflow, log2_scale, check_range),
+    decode(q, log2_scale; format, log2_scale, check_range, out),
+    convert(x; out),
+    amax(x; block),
+    scales(amax; format, scale_rule),
+    quantize(x; format, block, scale_rule),
+    quantize_both(x; format, block, scale_rule, transpose),
+    quantize_with(x, given, amax; format, block),
+    dequantize(q, scale; format, block, out),
+    arrange_scales(scale; block, layout),
+    compact_scales(scale; block, layout, rows, cols),
+    partial_amax(x, amax_row, amax_col; rows, cols, start),
+    partial_cast(x, scale_row, scale_col; rows, cols, start),
+    gemm(
+        a, b, scale_a, scale_b, bias, c;
+        format_a, format_b, block_a, block_b, transpose_a, transpose_b, accumulate, fast, split_k, out
+    ),
+    cross_entropy(logits, target, grad_loss; label_smoothing, reduction, ignore_index, shards),
+    norm(x, gamma, beta, dy; normalization, eps, zero_centered_gamma),
+    activation(x, dy; activation),
+    softmax(x, padding, dy; causal, scale, out),
+    dropout(x, residual; probability, seed),
+    rotary(x, dy; base),
+    embedding(table, tokens, dy;),
+    statistics(x; block, format, multiplier),
+    clip(gradient; max_norm),
+    adamw(weight, gradient, exp_avg, exp_avg_sq; steps, learning_rate, beta1, beta2, eps, weight_decay),
+    update_scales(scale, amax_history; margin, most_recent, direction),
+    multipliers(amax; amax_epsilon, power_of_two),
+    combine_amax(a, b;),
+];
+
+pub(super) fn find(name: &str) -> Result<&'static Op> {
+    OPS.iter().find(|op| op.name == name).ok_or_else(|| {
+        let names: Vec<_> = OPS.iter().map(|op| op.name).collect();
+        Error::Option(format!("op is {name:?}; expected one of {}", names.join(", ")))
+    })
+}
+
+fn cast_options(arguments: &Arguments<'_>) -> Result<CastOptions> {
+    let options = CastOptions::default()
+        .overflow(arguments.choice_or_default("overflow")?)
+        .log2_scale(arguments.number("log2_scale", "a 32-bit integer")?.unwrap_or(0))
+        .check_range(arguments.flag("check_range")?.unwrap_or(true));
+    let Some(tensor) = arguments.optional_tensor("log2_scale")? else { return Ok(options) };
+    ensure!(
+        !arguments.has_option("log2_scale"),
+        Option,
+        "log2_scale is both an option and a tensor"
+    );
+    Ok(options.log2_scale_tensor(&tensor))
+}
+
+fn cast(arguments: &Arguments<'_>) -> Result<Outputs> {
+    let (format, options) = (arguments.choice_or_default("format")?, cast_options(arguments)?);
+    Ok(vec![("q", samebits_engine::cast(&arguments.tensor("x")?, format, &options)?)])
+}
+
+fn decode(arguments: &Arguments<'_>) -> Result<Outputs> {
+    let codes = arguments.codes("q", "format")?;
+    Ok(vec![("y", samebits_engine::decode(&codes, arguments.out()?, &cast_options(arguments)?)?)])
+}
+
+fn convert(arguments: &Arguments<'_>) -> Result<Outputs> {
+    Ok(vec![("y", samebits_engine::convert(&arguments.tensor("x")?, arguments.out()?)?)])
+}
+
+fn scheme(arguments: &Arguments<'_>) -> Result<Scheme> {
+    Ok(Scheme::new(
+        arguments.choice_or_default("format")?,
+        arguments.choice_or_default("block")?,
+        arguments.choice_or_default("scale_rule")?,
+    ))
+}
+
+fn amax(arguments: &Arguments<'_>) -> Result<Outputs> {
+    Ok(vec![("amax", samebits_engine::amax(&arguments.tensor("x")?, scheme(arguments)?.block)?)])
+}
+
+fn scales(arguments: &Arguments<'_>) -> Result<Outputs> {
+    let Scheme { format, scale_rule, .. } = scheme(arguments)?;
+    Ok(vec![("scale", samebits_engine::scales(&arguments.tensor("amax")?, format, scale_rule)?)])
+}
+
+fn parts([codes, scale]: [&'static str; 2], quantized: &Quantized) -> Outputs {
+    vec![(codes, quantized.codes().clone()), (scale, quantized.scale().clone())]
+}
+
+fn quantize(arguments: &Arguments<'_>) -> Result<Outputs> {
+    Ok(parts(
+        ["q", "scale"],
+        &samebits_engine::quantize(&arguments.tensor("x")?, scheme(arguments)?)?,
+    ))
+}
+
+fn quantize_both(arguments: &Arguments<'_>) -> Result<Outputs> {
+    let (rowwise, mut columnwise) =
+        samebits_engine::quantize_both(&arguments.tensor("x")?, scheme(arguments)?)?;
+    if arguments.flag("transpose")? == Some(true) {
+        columnwise = columnwise.transpose()?;
+    }
+    Ok([parts(["q_row", "scale_row"], &rowwise), parts(["q_col", "scale_col"], &columnwise)]
+        .concat())
+}
+
+fn quantize_with(arguments: &Arguments<'_>) -> Result<Outputs> {
+    let (Scheme { format, block, .. }, mut amax) =
+        (scheme(arguments)?, arguments.optional_tensor("amax")?);
+    let (x, given) = (arguments.tensor("x")?, arguments.tensor("given")?);
+    let mut outputs = parts(
+        ["q", "scale"],
+        &samebits_engine::quantize_with(&x, format, block, &given, amax.as_mut())?,
+    );
+    outputs.extend(amax.map(|amax| ("amax", amax)));
+    Ok(outputs)
+}
+
+fn dequantize(arguments: &Arguments<'_>) -> Result<Outputs> {
+    let (codes, scale) = (arguments.codes("q", "format")?, arguments.tensor("scale")?);
+    let quantized = Quantized::new(codes, scale, scheme(arguments)?.block)?;
+    Ok(vec![("y", samebits_engine::dequantize(&quantized, arguments.out()?)?)])
+}
+
+fn rows_and_cols(arguments: &Arguments<'_>) -> Result<[usize; 2]> {
+    Ok([
+        arguments.required("rows", Arguments::count)?,
+        arguments.required("cols", Arguments::count)?,
+    ])
+}
+
+fn arrange_scales(arguments: &Arguments<'_>) -> Result<Outputs> {
+    let layout: ScaleLayout = arguments.required("layout", Arguments::choice)?;
+    Ok(vec![("scale", layout.arrange(&arguments.tensor("scale")?, scheme(arguments)?.block)?)])
+}
+
+fn compact_scales(arguments: &Arguments<'_>) -> Result<Outputs> {
+    let layout: ScaleLayout = arguments.required("layout", Arguments::choice)?;
+    let (scale, block) = (arguments.tensor("scale")?, scheme(arguments)?.block);
+    Ok(vec![("scale", layout.compact(&scale, block, rows_and_cols(arguments)?)?)])
+}
+
+fn shard<'a>(arguments: &Arguments<'_>, x: &'a Tensor) -> Result<Shard<'a>> {
+    Shard::new(x, rows_and_cols(arguments)?, arguments.count("start")?.unwrap_or(0))
+}
+
+fn partial_amax(arguments: &Arguments<'_>) -> Result<Outputs> {
+    let x = arguments.tensor("x")?;
+    let shard = shard(arguments, &x)?;
+    let given_or_zeros = |name, shape: [usize; 2]| {
+        arguments.optional_tensor(name)?.map_or_else(|| x.device().zeros(x.dtype(), &shape), Ok)
+    };
+    let [row_shape, col_shape] = shard.padded_shapes();
+    let (mut rowwise, mut columnwise) =
+        (given_or_zeros("amax_row", row_shape)?, given_or_zeros("amax_col", col_shape)?);
+    sharded::partial_amax(&shard, &mut rowwise, &mut columnwise)?;
+    Ok(vec![("amax_row", rowwise), ("amax_col", columnwise)])
+}
+
+fn partial_cast(arguments: &Arguments<'_>) -> Result<Outputs> {
+    let x = arguments.tensor("x")?;
+    let (by_row, by_col) = (arguments.tensor("scale_row")?, arguments.tensor("scale_col")?);
+    let (rowwise, columnwise) = sharded::partial_cast(&shard(arguments, &x)?, &by_row, &by_col)?;
+    Ok(vec![("q_row", rowwise), ("q_col", columnwise)])
+}
+
+fn gemm(arguments: &Arguments<'_>) -> Result<Outputs> {
+    let tensors = |side: &str| {
+        let values = arguments.codes(side, &format!("format_{side}"))?;
+        Result::<_>::Ok((values, arguments.optional_tensor(&format!("scale_{side}"))?))
+    };
+    fn operand<'a>(
+        arguments: &Arguments<'_>,
+        side: &str,
+        (values, scale): &'a (Tensor, Option<Tensor>),
+    ) -> Result<Operand<'a>> {
+        let operand = Operand::new(
+            values,
+            scale.as_ref(),
+            arguments.choice_or_default(&format!("block_{side}"))?,
+        );
+        Ok(if arguments.flag(&format!("transpose_{side}"))? == Some(true) {
+            operand.t()
+        } else {
+            operand
+        })
+    }
+    let mut options = GemmOptions::default()
+        .accumulate(arguments.choice_or_default("accumulate")?)
+        .split_k(arguments.count("split_k")?.unwrap_or(1))
+        .fast(arguments.flag("fast")?.unwrap_or(false))
+        .out(arguments.out()?);
+    if let Some(c) = arguments.optional_tensor("c")? {
+        options = options.c(&c);
+    }
+    if let Some(bias) = arguments.optional_tensor("bias")? {
+        options = options.bias(&bias);
+    }
+    let (a, b) = (tensors("a")?, tensors("b")?);
+    Ok(vec![(
+        "d",
+        samebits_engine::gemm(
+            operand(arguments, "a", &a)?,
+            operand(arguments, "b", &b)?,
+            &options,
+        )?,
+    )])
+}
+
+fn cross_entropy(arguments: &Arguments<'_>) -> Result<Outputs> {
+    let mut options = LossOptions::default()
+        .label_smoothing(
+            arguments.number("label_smoothing", "a number from 0 to 1")?.unwrap_or(0.0),
+        )
+        .reduction(arguments.choice_or_default("reduction")?);
+    if let Some(index) = arguments.number("ignore_index", "a 64-bit integer")? {
+        options = options.ignore_index(index);
+    }
+    let shards = arguments.count("shards")?.unwrap_or(1);
+    ensure!(
+        (1..=MAX_SHARDS).contains(&shards),
+        Option,
+        "shards is {shards}; expected 1 to {MAX_SHARDS}"
+    );
+    let (logits, target) = (arguments.tensor("logits")?, arguments.tensor("target")?);
+    // Checked whole, so that an error gives the user's shape and type rather than a piece's.
+    samebits_engine::VocabularyShard::new(&logits, &target, 0, 0, &options)?;
+    ensure_dtype("cross_entropy", "logits", logits.dtype(), FLOATS)?;
+    // One empty shard shows as much as many.
+    let shards = shards.min(logits.as_matrix()[1] + 1);
+    let forward =
+        samebits_engine::cross_entropy_sharded(&logits.split_columns(shards)?, &target, &options)?;
+    let gradient = forward.gradient(arguments.optional_tensor("grad_loss")?.as_ref())?;
+    Ok(vec![("loss", forward.loss().clone()), ("grad", gradient)])
+}

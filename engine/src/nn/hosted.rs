@@ -1,0 +1,60 @@
+//! The steps of the layers, for a framework that owns the parameters and the tape. None of it is stable.
+
+use samebits_core::{Block, DType, Result};
+
+pub use super::attention::{Attention, Geometry};
+pub use super::master_weights::ShardedWeight;
+use super::optimizer::Moments;
+pub use super::product::{KeptWeight, Pair, Product};
+use super::{AdamW, Pass};
+use crate::Tensor;
+pub use crate::ops::layers::ensure_width;
+pub use crate::ops::layers::norm::{NormRule, bias_gradient};
+use crate::ops::layers::{dropout::ensure_probability, ensure_floats};
+pub use crate::recipe::history::History;
+pub use crate::recipe::quantizer::{Factor, Gauge};
+use crate::recipe::{Recipe, Role};
+
+/// `x` under the pass's next mask, plus `residual`. It is its own gradient.
+pub fn dropout(
+    x: &Tensor,
+    probability: f64,
+    residual: Option<&Tensor>,
+    pass: &mut Pass<'_>,
+) -> Result<Tensor> {
+    ensure_probability("hidden_dropout", probability)?;
+    residual.iter().try_for_each(|it| ensure_floats("dropout", "the residual", it, x.shape()))?;
+    crate::ops::layers::dropout::dropout(x, pass.draw_mask(probability), residual)
+}
+
+/// The blocks of the factors that the backward pass takes, with the types of their codes and scales.
+pub fn saved_layouts(recipe: &Recipe) -> Pair<(Block, DType, DType)> {
+    [Role::Input, Role::Weight].map(|role| {
+        let scheme = recipe.quantizer(role).scheme;
+        (scheme.block.transposed(), scheme.format.into(), scheme.scale_rule.scale_dtype())
+    })
+}
+
+/// What `quantize_with` takes for each amax of a layer's input.
+pub fn input_factors(recipe: &Recipe, amax: &Tensor) -> Result<Tensor> {
+    recipe.quantizer(Role::Input).factors(amax)
+}
+
+/// The next f32 weight and moments, after so many earlier steps.
+pub fn adam_step(
+    optimizer: &AdamW,
+    weight: &Tensor,
+    gradient: &Tensor,
+    [first, second]: [Tensor; 2],
+    steps: u64,
+) -> Result<[Tensor; 3]> {
+    optimizer.validate()?;
+    for (name, tensor) in
+        [("weight", weight), ("gradient", gradient), ("exp_avg", &first), ("exp_avg_sq", &second)]
+    {
+        ensure_floats("AdamW", name, tensor, weight.shape())?;
+    }
+    let (weight, moments) =
+        optimizer.stepped(weight, gradient, Some(&Moments { first, second, steps }))?;
+    Ok([weight, moments.first, moments.second])
+}

@@ -1,0 +1,218 @@
+//! Gradient clipping and AdamW. Neither reads from the device.
+
+use std::collections::BTreeMap;
+
+use samebits_core::op::{Per, ensure_dtype};
+use samebits_core::{DType, Error, Function, Result, ensure};
+
+use super::State;
+use crate::ops::terms::Terms;
+use crate::setters::setters;
+use crate::{Tensor, convert, math};
+
+/// What PyTorch adds to the norm before it divides.
+const CLIP_EPSILON: f32 = 1e-6;
+const SUFFIXES: [&str; 3] = [".exp_avg", ".exp_avg_sq", ".step"];
+
+impl State<'_> {
+    /// Scales all gradients so that their joint 2-norm is at most `max_norm`, and gives the norm that
+    /// they had, as an f32 scalar.
+    pub fn clip_gradients(&mut self, max_norm: f32) -> Result<Tensor> {
+        ensure!(
+            max_norm >= 0.0,
+            Option,
+            "max_norm is {max_norm}; expected a number that is not negative"
+        );
+        let mut gradients: Vec<_> = self
+            .parameters
+            .iter_mut()
+            .filter_map(|(_, parameter)| parameter.gradient.as_mut())
+            .collect();
+        ensure!(
+            !gradients.is_empty(),
+            Option,
+            "there are no gradients to clip; run a backward pass first"
+        );
+        let total = |terms: &Tensor| Terms::of(Function::Sum, terms).total(Per::Row);
+        let squares = gradients.iter().map(|gradient| {
+            total(&Terms::of(Function::Dot, gradient).each(&**gradient).total(Per::Row)?)
+        });
+        let sum = total(&Tensor::join_columns(&squares.collect::<Result<Vec<_>>>()?)?)?;
+        let norm = Terms::of(Function::Root, &sum).store(DType::F32, &[])?;
+        let factor = Terms::of(Function::ClipFactor, &norm)
+            .constants([max_norm, CLIP_EPSILON])
+            .store_like(&norm)?;
+        for gradient in &mut gradients {
+            **gradient =
+                Terms::of(Function::Product, gradient).scalar(&factor).store_like(gradient)?;
+        }
+        Ok(norm)
+    }
+}
+
+/// What Adam remembers of one parameter.
+#[derive(Debug, Clone)]
+pub(crate) struct Moments {
+    pub first: Tensor,
+    pub second: Tensor,
+    pub steps: u64,
+}
+
+/// Adam with decoupled weight decay, and PyTorch's defaults. Its moments are f32, and a 16-bit parameter
+/// is stepped through an f32 master copy. The settings may change between steps.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct AdamW {
+    /// By default, 0.001.
+    pub learning_rate: f64,
+    /// How much of each moment a step keeps. By default, 0.9 and 0.999.
+    pub betas: [f64; 2],
+    /// What is added to the root of the second moment. By default, 1e-8.
+    pub eps: f64,
+    /// By default, 0.01.
+    pub weight_decay: f64,
+    moments: BTreeMap<String, Moments>,
+}
+
+setters!(AdamW { learning_rate: f64, betas: [f64; 2], eps: f64, weight_decay: f64 });
+
+impl Default for AdamW {
+    fn default() -> Self {
+        Self {
+            learning_rate: 1e-3,
+            betas: [0.9, 0.999],
+            eps: 1e-8,
+            weight_decay: 0.01,
+            moments: BTreeMap::new(),
+        }
+    }
+}
+
+impl AdamW {
+    pub(crate) fn validate(&self) -> Result<()> {
+        for (name, value) in [
+            ("learning_rate", self.learning_rate),
+            ("eps", self.eps),
+            ("weight_decay", self.weight_decay),
+        ] {
+            ensure!(
+                value >= 0.0 && value.is_finite(),
+                Option,
+                "{name} is {value}; expected a finite number that is not negative"
+            );
+        }
+        ensure!(
+            self.betas.iter().all(|beta| (0.0..1.0).contains(beta)),
+            Option,
+            "betas are {:?}; expected at least 0 and less than 1",
+            self.betas
+        );
+        Ok(())
+    }
+
+    /// The next f32 weight, and the next moments.
+    pub(crate) fn stepped(
+        &self,
+        weight: &Tensor,
+        gradient: &Tensor,
+        moments: Option<&Moments>,
+    ) -> Result<(Tensor, Moments)> {
+        let ([beta1, beta2], steps) =
+            (self.betas, moments.map_or(1, |moments| moments.steps.saturating_add(1)));
+        let blend = |function, old: Option<&Tensor>, beta: f64| {
+            let [rows, cols] = gradient.as_matrix();
+            let terms = Terms::over(gradient.device(), function, [1, 1, rows, cols])
+                .each(old)
+                .each(gradient);
+            terms.constants([beta as f32, (1.0 - beta) as f32]).store(DType::F32, gradient.shape())
+        };
+        let first = blend(Function::Blend, moments.map(|moments| &moments.first), beta1)?;
+        let second = blend(Function::SecondMoment, moments.map(|moments| &moments.second), beta2)?;
+        let constants = [
+            1.0 - self.learning_rate * self.weight_decay,
+            1.0 / (1.0 - math::power(beta2, steps)).sqrt(),
+            self.eps,
+            self.learning_rate / (1.0 - math::power(beta1, steps)),
+        ];
+        let terms = Terms::of(Function::AdamStep, weight).each(&first).each(&second);
+        let weight = terms
+            .constants(constants.map(|constant| constant as f32))
+            .store(DType::F32, weight.shape())?;
+        Ok((weight, Moments { first, second, steps }))
+    }
+
+    /// Steps each parameter that has a gradient, and clears that gradient. So if memory runs out on the
+    /// way, calling it again finishes the step.
+    pub fn step(&mut self, state: State<'_>) -> Result<()> {
+        self.validate()?;
+        state.ensure_unique_names()?;
+        for (name, parameter) in &state.parameters {
+            self.moments.get(name).iter().try_for_each(|moments| {
+                parameter.ensure_fits(&format!("the moment of {name}"), &moments.first)
+            })?;
+        }
+        for (name, parameter) in state.parameters {
+            let Some(gradient) = &parameter.gradient else { continue };
+            let (exact, dtype) =
+                (parameter.master.as_ref().unwrap_or(&parameter.value), parameter.value.dtype());
+            let (weight, moments) = self.stepped(exact, gradient, self.moments.get(&name))?;
+            (parameter.value, parameter.master) = if dtype == DType::F32 {
+                (weight, None)
+            } else {
+                (convert(&weight, dtype)?, Some(weight))
+            };
+            (parameter.gradient, parameter.changes) = (None, parameter.changes + 1);
+            self.moments.insert(name, moments);
+        }
+        Ok(())
+    }
+
+    /// What must be saved to go on later: `NAME.exp_avg`, `NAME.exp_avg_sq` and `NAME.step`.
+    pub fn tensors(&self) -> Result<BTreeMap<String, Tensor>> {
+        let mut tensors = BTreeMap::new();
+        for (name, Moments { first, second, steps }) in &self.moments {
+            let parts =
+                [first.clone(), second.clone(), first.device().tensor(&[*steps as i64], &[])?];
+            tensors.extend(SUFFIXES.map(|suffix| format!("{name}{suffix}")).into_iter().zip(parts));
+        }
+        Ok(tensors)
+    }
+
+    /// The inverse of [`AdamW::tensors`]. After an error, nothing has changed.
+    pub fn load(&mut self, mut tensors: BTreeMap<String, Tensor>) -> Result<()> {
+        let names: Vec<String> = tensors
+            .keys()
+            .filter_map(|name| name.strip_suffix(SUFFIXES[0]).map(String::from))
+            .collect();
+        let mut moments = BTreeMap::new();
+        for name in names {
+            let mut take = |suffix: &str, dtype| {
+                let name = format!("{name}{suffix}");
+                let tensor = tensors
+                    .remove(&name)
+                    .ok_or_else(|| Error::Malformed(format!("there is no tensor {name:?}")))?;
+                ensure_dtype("AdamW", &name, tensor.dtype(), &[dtype]).map(|()| tensor)
+            };
+            let (first, second) = (take(SUFFIXES[0], DType::F32)?, take(SUFFIXES[1], DType::F32)?);
+            ensure!(
+                first.shape() == second.shape(),
+                Shape,
+                "the moments of {name} are {:?} and {:?}",
+                first.shape(),
+                second.shape()
+            );
+            let &[steps @ 0..=i64::MAX] = &take(SUFFIXES[2], DType::I64)?.to_vec::<i64>()?[..]
+            else {
+                return Err(Error::Malformed(format!(
+                    "{name}.step is not one number that is not negative"
+                )));
+            };
+            moments.insert(name, Moments { first, second, steps: steps as u64 });
+        }
+        if let Some(name) = tensors.keys().next() {
+            return Err(Error::Malformed(format!("the tensor {name:?} belongs to no moments")));
+        }
+        self.moments = moments;
+        Ok(())
+    }
+}

@@ -1,0 +1,249 @@
+//! Matrix multiplication.
+
+use samebits_core::op::product;
+use samebits_core::op::{self, GemmOperand};
+use samebits_core::{Accumulate, Block, DType, Error, Result, Tiling, ensure};
+
+use super::quantize::is_grid;
+use crate::device::Internals;
+use crate::{Quantized, Tensor};
+
+/// A or B of [`gemm()`]. A `&Quantized` or a `&Tensor` converts into one.
+#[derive(Debug, Clone, Copy)]
+pub struct Operand<'a> {
+    values: &'a Tensor,
+    scale: Option<&'a Tensor>,
+    block: Block,
+    transposed: bool,
+}
+
+impl<'a> Operand<'a> {
+    /// FP8 codes with any scales that GEMM takes: a grid for each item of a batch, one grid that
+    /// all share, or none, which means ones.
+    pub fn new(codes: &'a Tensor, scale: Option<&'a Tensor>, block: Block) -> Self {
+        Self { values: codes, scale, block, transposed: false }
+    }
+
+    /// The transposed operand, without a copy: its K is the next to last dimension as stored.
+    #[must_use]
+    pub fn t(self) -> Self {
+        Self { transposed: !self.transposed, ..self }
+    }
+
+    /// Leading dimensions, and the matrix as stored.
+    fn stored_shape(&self, name: &str) -> Result<(&'a [usize], [usize; 2])> {
+        let shape = self.values.shape();
+        shape.split_last_chunk().map(|(leading, matrix)| (leading, *matrix)).ok_or_else(|| {
+            Error::Shape(format!("gemm: {name} is {shape:?}; expected two dimensions or more"))
+        })
+    }
+
+    /// Leading dimensions, rows and K.
+    fn shape(&self, name: &str) -> Result<(&'a [usize], usize, usize)> {
+        let (leading, [rows, cols]) = self.stored_shape(name)?;
+        Ok(if self.transposed { (leading, cols, rows) } else { (leading, rows, cols) })
+    }
+
+    /// Whether its scales are the grid that `quantize` gives a batch: over flattened rows.
+    fn has_flattened_grid(&self) -> bool {
+        let [rows, cols] = self.values.as_matrix();
+        let is_its_grid = |tiling: Tiling| {
+            self.scale.is_none_or(|scale| is_grid(scale, self.block, tiling.grid()))
+        };
+        Tiling::new(self.block, rows, cols).is_ok_and(is_its_grid)
+    }
+
+    /// `batch` is D's leading dimensions, or `None` if this operand's have flattened into its rows.
+    fn describe(&self, name: &str, batch: Option<&[usize]>) -> Result<GemmOperand<'a>> {
+        let (leading, [rows, cols]) = self.stored_shape(name)?;
+        let mut scale_batched = false;
+        if let (Some(scale), Some(batch)) = (self.scale, batch) {
+            let tiling = Tiling::new(self.block, rows, cols)?;
+            let (shared, each) = (tiling.grid(), [batch, &tiling.grid()].concat());
+            // Blocks that do not straddle items make the flattened grid a grid for each.
+            let ends_with_item =
+                !matches!(self.block, Block::Tile(height, _) if !rows.is_multiple_of(height));
+            scale_batched = !is_grid(scale, self.block, shared);
+            ensure!(
+                !scale_batched
+                    || ends_with_item
+                    || !self.has_flattened_grid()
+                    || scale.shape() == each,
+                Shape,
+                "gemm: {name} was quantized as one tall matrix, so its {} blocks run across items of \
+                 {rows} rows; quantize and multiply each item on its own, or pad the rows to whole blocks",
+                self.block
+            );
+            ensure!(
+                !scale_batched
+                    || scale.shape() == each
+                    || (ends_with_item && self.has_flattened_grid()),
+                Shape,
+                "gemm: the scale of {name} is {:?}, but block {} over {:?} needs {shared:?}{}",
+                scale.shape(),
+                self.block,
+                self.values.shape(),
+                if batch.is_empty() { String::new() } else { format!(" or {each:?}") }
+            );
+        }
+        Ok(GemmOperand {
+            values: self.values.input(),
+            transposed: self.transposed,
+            batched: batch.is_some() && !leading.is_empty(),
+            block: if self.transposed { self.block.transposed() } else { self.block },
+            scale: self.scale.map(Tensor::input),
+            scale_batched,
+        })
+    }
+}
+
+impl<'a> From<&'a Tensor> for Operand<'a> {
+    fn from(values: &'a Tensor) -> Self {
+        Self::new(values, None, Block::Tensor)
+    }
+}
+
+impl<'a> From<&'a Quantized> for Operand<'a> {
+    fn from(quantized: &'a Quantized) -> Self {
+        Self::new(quantized.codes(), Some(quantized.scale()), quantized.block())
+    }
+}
+
+impl Tensor {
+    /// Its transpose as a GEMM operand, without a copy.
+    pub fn t(&self) -> Operand<'_> {
+        Operand::from(self).t()
+    }
+}
+
+impl Quantized {
+    /// Its transpose as a GEMM operand, without a copy. Backward passes use the columnwise copy so.
+    pub fn t(&self) -> Operand<'_> {
+        Operand::from(self).t()
+    }
+}
+
+/// The options of [`gemm()`]. By default: the `f32` profile, no bias, no split, an f32 result.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct GemmOptions {
+    bias: Option<Tensor>,
+    accumulate: Accumulate,
+    fast: bool,
+    c: Option<Tensor>,
+    split_k: usize,
+    out: DType,
+}
+
+impl Default for GemmOptions {
+    fn default() -> Self {
+        Self {
+            bias: None,
+            accumulate: Accumulate::F32,
+            fast: false,
+            c: None,
+            split_k: 1,
+            out: DType::F32,
+        }
+    }
+}
+
+impl GemmOptions {
+    /// Adds a vector of N f32, bf16 or f16 values to each row.
+    #[must_use]
+    pub fn bias(self, bias: &Tensor) -> Self {
+        Self { bias: Some(bias.clone()), ..self }
+    }
+
+    /// How products are added. It is part of the result, and the same on every backend.
+    #[must_use]
+    pub fn accumulate(self, accumulate: Accumulate) -> Self {
+        Self { accumulate, ..self }
+    }
+
+    /// Lets a tensor core sum all of K in one chain, as cuBLASLt's fast accumulation does, rather than
+    /// 128 products at a time. It needs tensor or row scales.
+    #[must_use]
+    pub fn fast(self, fast: bool) -> Self {
+        Self { fast, ..self }
+    }
+
+    /// Starts a tensor core's first span from `c`, \[M, N\] or of D's shape, to replay single
+    /// instructions. It needs K > 0, no split and no scales.
+    #[must_use]
+    pub fn c(self, c: &Tensor) -> Self {
+        Self { c: Some(c.clone()), ..self }
+    }
+
+    /// Sums K in this many parts, and then adds those. It changes the rounding.
+    #[must_use]
+    pub fn split_k(self, split_k: usize) -> Self {
+        Self { split_k, ..self }
+    }
+
+    /// The type of the result: f32, bf16 or f16.
+    #[must_use]
+    pub fn out(self, out: DType) -> Self {
+        Self { out, ..self }
+    }
+}
+
+/// D\[.., M, N\] = A\[.., M, K\] · B\[.., N, K\]ᵀ.
+///
+/// Each operand is FP8 with its scales, or plain bf16, f16 or f32. One that has no leading
+/// dimensions is shared by the whole batch.
+pub fn gemm<'a>(
+    a: impl Into<Operand<'a>>,
+    b: impl Into<Operand<'a>>,
+    options: &GemmOptions,
+) -> Result<Tensor> {
+    let (a, b) = (a.into(), b.into());
+    let ((a_leading, m, k), (b_leading, n, b_k)) = (a.shape("a")?, b.shape("b")?);
+    let shapes = || format!("gemm: a is {:?} and b is {:?}", a.values.shape(), b.values.shape());
+    ensure!(k == b_k, Shape, "{}, so K is {k} for one and {b_k} for the other", shapes());
+    let leading = if a_leading.is_empty() { b_leading } else { a_leading };
+    ensure!(
+        b_leading.is_empty() || b_leading == leading,
+        Shape,
+        "{}; leading dimensions must be equal, or absent from one",
+        shapes()
+    );
+    if let Some(bias) = &options.bias {
+        ensure!(bias.shape() == [n], Shape, "gemm: bias is {:?}; expected [{n}]", bias.shape());
+    }
+
+    let shape = [leading, &[m, n]].concat();
+    let c_shape = options.c.as_ref().map_or(&shape[..], Tensor::shape);
+    ensure!(
+        c_shape == shape || c_shape == [m, n],
+        Shape,
+        "gemm: c is {c_shape:?}, but the result is {shape:?}"
+    );
+
+    // Many matrices times one are a single taller product, which is faster, and lets the blocks of
+    // A run across items.
+    let b = b.describe("b", Some(leading))?;
+    let shares_only_b = !b.batched && !b.scale_batched && c_shape == shape;
+    let flattens = shares_only_b && !a.transposed && a.has_flattened_grid();
+    let device = a.values.device();
+    let (batch, rows) = if flattens { (1, a.values.as_matrix()[0]) } else { (product(leading), m) };
+    let a = a.describe("a", (!flattens).then_some(leading))?;
+
+    let mut out = device.empty(options.out, &shape)?;
+    let op = op::Gemm {
+        batch,
+        m: rows,
+        n,
+        k,
+        a,
+        b,
+        bias: options.bias.as_ref().map(Tensor::input),
+        accumulate: options.accumulate,
+        fast: options.fast,
+        c: options.c.as_ref().map(Tensor::input),
+        split_k: options.split_k,
+        out: out.output()?,
+    };
+    device.backend().gemm(device.check(op)?)?;
+    Ok(out)
+}

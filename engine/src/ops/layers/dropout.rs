@@ -1,0 +1,36 @@
+//! Dropout. No mask is kept: the backward pass draws the same one from the key.
+
+use samebits_core::{Function, Result, ensure};
+
+use crate::Tensor;
+use crate::ops::terms::{Terms, add};
+
+/// One draw of a mask.
+#[derive(Debug, Clone, Copy)]
+pub struct Dropout {
+    /// The share that is dropped.
+    pub probability: f64,
+    /// What decides which.
+    pub key: [u32; 2],
+}
+
+/// Fails unless the option `name` lies from 0 to 1.
+pub fn ensure_probability(name: &str, probability: f64) -> Result<()> {
+    ensure!((0.0..=1.0).contains(&probability), Option, "{name} is {probability}; expected 0 to 1");
+    Ok(())
+}
+
+/// `x` under the mask, if there is one, plus `residual`. It is its own gradient.
+pub fn dropout(x: &Tensor, mask: Option<Dropout>, residual: Option<&Tensor>) -> Result<Tensor> {
+    let Some(Dropout { probability, key }) = mask else {
+        return residual.map_or(Ok(x.clone()), |residual| add(x, residual));
+    };
+    // The threshold saturates, so at 1 it is the factor that drops the last word in 2^32.
+    let factor = if probability < 1.0 { 1.0 / (1.0 - probability) } else { 0.0 };
+    let threshold = (probability * (1u64 << 32) as f64) as u32;
+    Terms::of(Function::Dropout, x)
+        .each(residual)
+        .constants([factor as f32])
+        .noise(key, threshold)
+        .store_like(x)
+}

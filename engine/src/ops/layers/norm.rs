@@ -1,0 +1,126 @@
+//! LayerNorm and RMSNorm, over the last dimension.
+
+use samebits_core::op::Per;
+use samebits_core::{Function, Result, ensure, named_enum};
+
+use super::{ensure_floats, ensure_width};
+use crate::Tensor;
+use crate::ops::terms::Terms;
+
+named_enum! {
+    /// How a row is normalised.
+    #[derive(Default)]
+    pub enum Normalization as "normalization" {
+        /// To mean 0 and variance 1, with a weight and a bias.
+        #[default]
+        LayerNorm = "layernorm",
+        /// To a mean square of 1, with a weight.
+        RmsNorm = "rmsnorm",
+    }
+}
+
+/// All that decides a norm, but for its parameters.
+#[derive(Debug, Clone, Copy)]
+pub struct NormRule {
+    /// Its kind.
+    pub normalization: Normalization,
+    /// What is added to the variance.
+    pub eps: f64,
+    /// Whether it multiplies by 1 + gamma.
+    pub zero_centered_gamma: bool,
+}
+
+/// What a norm keeps for its backward pass.
+#[derive(Debug, Clone)]
+pub struct NormSaved {
+    x: Tensor,
+    gamma: Tensor,
+    gamma_offset: f32,
+    mean: Option<Tensor>,
+    factor: Tensor,
+}
+
+impl NormRule {
+    /// Whether it is possible.
+    pub fn validate(&self) -> Result<()> {
+        ensure!(
+            (0.0..=f64::from(f32::MAX)).contains(&self.eps),
+            Option,
+            "eps is {}; expected a finite number that is not negative",
+            self.eps
+        );
+        Ok(())
+    }
+
+    /// What a pass over `x` has saved, from its [`NormSaved::statistics`].
+    pub fn saved(&self, x: &Tensor, gamma: &Tensor, statistics: [Tensor; 2]) -> NormSaved {
+        let ([mean, factor], gamma_offset) = (statistics, f32::from(self.zero_centered_gamma));
+        let mean = (self.normalization == Normalization::LayerNorm).then_some(mean);
+        NormSaved { x: x.clone(), gamma: gamma.clone(), gamma_offset, mean, factor }
+    }
+
+    /// The output, of the input's shape.
+    pub fn apply(
+        &self,
+        x: &Tensor,
+        gamma: &Tensor,
+        beta: Option<&Tensor>,
+    ) -> Result<(Tensor, NormSaved)> {
+        ensure_width("norm", x, gamma.len())?;
+        for (name, vector) in [("gamma", gamma), ("beta", beta.unwrap_or(gamma))] {
+            ensure_floats("norm", name, vector, &[gamma.len()])?;
+        }
+        let is_centred = self.normalization == Normalization::LayerNorm;
+        let mean = is_centred.then(|| Terms::of(Function::Sum, x).mean()).transpose()?;
+        let variance = Terms::of(Function::Variance, x).per_row(&mean).mean()?;
+        let factor = Terms::of(Function::InverseRoot, &variance)
+            .constants([self.eps as f32])
+            .store_like(&variance)?;
+        let gamma_offset = f32::from(self.zero_centered_gamma);
+        let saved = NormSaved { x: x.clone(), gamma: gamma.clone(), gamma_offset, mean, factor };
+        Ok((saved.weighted(Function::Normalize).per_column(beta).store_like(x)?, saved))
+    }
+}
+
+impl NormSaved {
+    /// Each row's mean, unless it is RMSNorm, and its factor.
+    pub fn statistics(self) -> (Option<Tensor>, Tensor) {
+        (self.mean, self.factor)
+    }
+
+    fn terms(&self, function: Function) -> Terms<'_> {
+        Terms::of(function, &self.x).per_row(&self.mean).per_row(&self.factor)
+    }
+
+    fn weighted(&self, function: Function) -> Terms<'_> {
+        self.terms(function).per_column(&self.gamma).constants([self.gamma_offset])
+    }
+
+    /// The gradient of the input, and the f32 gradient of gamma.
+    pub fn gradients(&self, dy: &Tensor) -> Result<[Tensor; 2]> {
+        ensure_floats("norm", "the gradient", dy, self.x.shape())?;
+        let weighted_dy =
+            Terms::of(Function::Dot, dy).per_column(&self.gamma).constants([self.gamma_offset]);
+        let offset = self.mean.as_ref().map(|_| weighted_dy.mean()).transpose()?;
+        let slope = self.weighted(Function::NormDot).each(dy).mean()?;
+        let dx = self
+            .weighted(Function::NormGradient)
+            .each(dy)
+            .per_row(&offset)
+            .per_row(&slope)
+            .store_like(&self.x)?;
+        Ok([
+            dx,
+            self.terms(Function::NormDot)
+                .each(None)
+                .each(dy)
+                .constants([1.0])
+                .total(Per::Column)?,
+        ])
+    }
+}
+
+/// The f32 gradient of a bias that was added to each row.
+pub fn bias_gradient(dy: &Tensor) -> Result<Tensor> {
+    Terms::of(Function::Sum, dy).total(Per::Column)
+}

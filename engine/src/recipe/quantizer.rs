@@ -1,0 +1,156 @@
+//! How a recipe quantizes each tensor.
+
+use samebits_core::{Block, DType, Function, Result, ScaleRule};
+
+use super::{BlockDim, Recipe, Role};
+use crate::ops::terms::Terms;
+use crate::{Operand, Quantized, Scheme, Tensor, amax, quantize, quantize_with, scales};
+
+/// Two that are equal give the same kind of codes, so a cached weight serves both.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct Quantizer {
+    /// Of the rowwise copy.
+    pub scheme: Scheme,
+    amax_epsilon: f32,
+    is_delayed: bool,
+}
+
+/// A matrix with its blocks along rows, and perhaps with them along columns too.
+#[derive(Debug, Clone)]
+pub(crate) struct Copies {
+    pub rowwise: Quantized,
+    pub columnwise: Option<Quantized>,
+}
+
+/// What delayed scaling knows of one tensor. Each is one f32.
+#[derive(Debug, Clone, Default)]
+pub struct Gauge {
+    /// The multiplier from its history. That is 0 or missing if it has no history.
+    pub given: Option<Tensor>,
+    /// Its amax, once a pass has taken that.
+    pub amax: Option<Tensor>,
+}
+
+/// One side of a product.
+#[derive(Debug, Clone)]
+pub enum Factor {
+    /// In high precision.
+    Plain(Tensor),
+    /// In FP8.
+    Fp8(Quantized),
+}
+
+/// x + 0 · x, for a gradient. A cast would saturate Inf, while every product hands NaN on.
+pub(crate) fn infinities_as_nan(x: &Tensor) -> Result<Tensor> {
+    Terms::of(Function::Blend, x).each(x).constants([1.0, 0.0]).store_like(x)
+}
+
+impl Factor {
+    pub(crate) fn operand(&self) -> Operand<'_> {
+        match self {
+            Self::Plain(tensor) => tensor.into(),
+            Self::Fp8(quantized) => quantized.into(),
+        }
+    }
+
+    pub(crate) fn quantized(&self) -> Option<&Quantized> {
+        if let Self::Fp8(quantized) = self { Some(quantized) } else { None }
+    }
+
+    pub(crate) fn dtype(&self) -> DType {
+        match self {
+            Self::Plain(tensor) => tensor.dtype(),
+            Self::Fp8(quantized) => quantized.codes().dtype(),
+        }
+    }
+}
+
+/// What `quantize_with` takes for each amax. Under the f32 rules, an amax counts as at least `epsilon`.
+pub fn factors(amax: &Tensor, scheme: Scheme, epsilon: f32) -> Result<Tensor> {
+    let Scheme { format, scale_rule, .. } = scheme;
+    if scale_rule.scale_dtype() == DType::U8 {
+        return scales(amax, format, scale_rule);
+    }
+    let constants = [format.max_value(), epsilon, f32::from(scale_rule == ScaleRule::Pow2)];
+    Terms::of(Function::Multiplier, amax).constants(constants).store(DType::F32, amax.shape())
+}
+
+impl Quantizer {
+    /// The block of each distinct copy, rowwise first.
+    pub fn blocks(&self) -> Vec<Block> {
+        let mut blocks = vec![self.scheme.block, self.scheme.block.transposed()];
+        blocks.dedup();
+        blocks
+    }
+
+    pub fn factors(&self, amax: &Tensor) -> Result<Tensor> {
+        factors(amax, self.scheme, self.amax_epsilon)
+    }
+
+    pub fn in_blocks(&self, x: &Tensor, block: Block) -> Result<Quantized> {
+        if self.amax_epsilon == 0.0 {
+            return quantize(x, Scheme { block, ..self.scheme });
+        }
+        quantize_with(x, self.scheme.format, block, &self.factors(&amax(x, block)?)?, None)
+    }
+}
+
+impl Recipe {
+    pub(crate) fn quantizer(&self, role: Role) -> Quantizer {
+        let f32_or_pow2 = |is_pow2| if is_pow2 { ScaleRule::Pow2 } else { ScaleRule::F32 };
+        let (formats, block, rule, amax_epsilon) = match self {
+            Self::Delayed(recipe) => (recipe.fp8_format, Block::Tensor, ScaleRule::F32, 0.0),
+            Self::Current(recipe) => (
+                recipe.fp8_format,
+                Block::Tensor,
+                f32_or_pow2(recipe.use_power_2_scales),
+                recipe.amax_epsilon.of(role),
+            ),
+            Self::Mxfp8(recipe) => {
+                let rows =
+                    if recipe.enable_2d_quantization && role == Role::Weight { 32 } else { 1 };
+                (recipe.fp8_format, Block::Tile(rows, 32), ScaleRule::E8m0Ceil, 0.0)
+            }
+            Self::Block(recipe) => {
+                let rows = if recipe.block_scaling_dim.of(role) == BlockDim::Two { 128 } else { 1 };
+                (
+                    recipe.fp8_format,
+                    Block::Tile(rows, 128),
+                    f32_or_pow2(!recipe.use_f32_scales),
+                    recipe.amax_epsilon.of(role),
+                )
+            }
+        };
+        Quantizer {
+            scheme: Scheme::new(formats.of(role), block, rule),
+            amax_epsilon,
+            is_delayed: matches!(self, Self::Delayed(_)),
+        }
+    }
+
+    /// The columnwise copy is made if it is `wanted`, or if it is the rowwise one anyway.
+    pub(crate) fn quantize(
+        &self,
+        role: Role,
+        x: &Tensor,
+        wanted: bool,
+        gauge: &mut Gauge,
+    ) -> Result<Copies> {
+        let (quantizer, original) = (self.quantizer(role), x);
+        let marked = (role == Role::Gradient).then(|| infinities_as_nan(x)).transpose()?;
+        let x = marked.as_ref().unwrap_or(x);
+        let rowwise = match self {
+            Self::Delayed(recipe) => {
+                let amax = gauge.amax.insert(amax(original, Block::Tensor)?);
+                let multiplier = recipe.multiplier(role, gauge.given.as_ref(), amax)?;
+                quantize_with(x, quantizer.scheme.format, Block::Tensor, &multiplier, None)?
+            }
+            _ => quantizer.in_blocks(x, quantizer.scheme.block)?,
+        };
+        let columnwise = match quantizer.blocks().get(1) {
+            None => Some(rowwise.clone()),
+            Some(&block) => wanted.then(|| quantizer.in_blocks(x, block)).transpose()?,
+        };
+        Ok(Copies { rowwise, columnwise })
+    }
+}
