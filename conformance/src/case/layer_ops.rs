@@ -104,7 +104,7 @@ pub(super) fn rotary(arguments: &Arguments<'_>) -> Result<Outputs> {
         positions.min(x.len()),
         real(arguments, "base", 10_000.0)?,
     )?;
-    let turn = |tensor: &Tensor, sign| turned(&table, tensor, shape, sign);
+    let turn = |tensor: &Tensor, sign| turned(&table, tensor, shape, sign, x.dtype());
     with_gradient(arguments, turn(&x, 1.0)?, "dx", |dy| turn(dy, -1.0))
 }
 

@@ -1,6 +1,6 @@
 //! Rotary position embeddings.
 
-use samebits_core::{Function, Result, ensure, host};
+use samebits_core::{DType, Function, Result, ensure, host};
 
 use crate::ops::copy::Strided;
 use crate::ops::terms::{Terms, dense};
@@ -24,9 +24,15 @@ pub(crate) struct Heads<'a> {
     pub at: Strided,
 }
 
-/// `x`, of [positions, batch, heads, size], turned forward (`sign` 1) or back (-1).
-pub fn turned(table: &Rotary, x: &Tensor, shape: [usize; 4], sign: f32) -> Result<Tensor> {
-    let (mut out, at) = (x.device().empty(x.dtype(), &shape)?, dense(shape));
+/// `x`, of [positions, batch, heads, size], turned forward (`sign` 1) or back (-1), as `dtype`.
+pub fn turned(
+    table: &Rotary,
+    x: &Tensor,
+    shape: [usize; 4],
+    sign: f32,
+    dtype: DType,
+) -> Result<Tensor> {
+    let (mut out, at) = (x.device().empty(dtype, &shape)?, dense(shape));
     table.turn(&Heads { shape, position_axis: 0, tensor: x, at }, sign, &mut out, at).map(|()| out)
 }
 
