@@ -1,5 +1,7 @@
 //! Seeded inputs, the same on every machine.
 
+use std::fmt;
+
 use samebits_core::loss_math::power_of_two;
 use samebits_core::{DType, Encoding, Format, Overflow, Random};
 use samebits_engine::file::HostTensor;
@@ -15,6 +17,18 @@ pub enum Data {
     Extreme,
     /// Wide, with a few zeros of both signs, infinities, NaNs and largest and smallest values.
     Hostile,
+}
+
+/// Its word in the names of cases, which are their seeds too.
+impl fmt::Display for Data {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Bell => "bell",
+            Self::Wide => "wide",
+            Self::Extreme => "extreme",
+            Self::Hostile => "hostile",
+        })
+    }
 }
 
 const SPECIALS: [u32; 12] = [

@@ -9,7 +9,7 @@ use samebits::{Device, Error};
 use samebits_backends::cpu::{Cpu, SimdLevel};
 use samebits_conformance::{random_case, suite};
 use samebits_engine::device::Internals;
-use samebits_engine::file::digest;
+use samebits_engine::file::{HostTensor, digest};
 
 use crate::common;
 use crate::common::suite::{CASES, answered, assert_conforms, failure};
@@ -114,15 +114,47 @@ fn names_are_unique() {
     assert_eq!(names.windows(2).find(|pair| pair[0] == pair[1]), None);
 }
 
-/// Result bits are part of the interface. `SAMEBITS_BLESS=1` adds the digests of new cases, and never
-/// changes one.
+/// Compares digests with a file of `name digest` lines. `SAMEBITS_BLESS=1` adds those of new cases, and
+/// never changes one.
+fn assert_golden(file: &str, digests: impl Iterator<Item = (String, String)>) {
+    let path = format!("{}/tests/fixtures/{file}", env!("CARGO_MANIFEST_DIR"));
+    let text = std::fs::read_to_string(&path).unwrap();
+    let mut golden: BTreeMap<_, _> = text.lines().filter_map(|line| line.split_once(' ')).collect();
+    let (mut changes, mut additions) = (String::new(), String::new());
+    for (name, found) in digests {
+        match golden.remove(name.as_str()) {
+            Some(expected) if expected == found => {}
+            Some(_) => changes += &format!("{name} {found}\n"),
+            None => additions += &format!("{name} {found}\n"),
+        }
+    }
+    assert!(changes.is_empty(), "these differ from {file}:\n{changes}");
+    assert!(golden.is_empty(), "cases have gone: {:?}", golden.keys());
+    if !additions.is_empty() {
+        assert!(std::env::var_os("SAMEBITS_BLESS").is_some(), "no digests yet for:\n{additions}");
+        std::fs::write(path, text.clone() + &additions).unwrap();
+    }
+}
+
+/// Otherwise a new result digest could stand for another question, and not for another answer.
+#[test]
+fn inputs_have_their_golden_digests() {
+    let digests = suite(false).into_iter().map(|entry| {
+        let case = entry.build();
+        let options = case.options.iter().map(|(name, value)| format!("{name}={value}"));
+        let words =
+            [case.op.clone()].into_iter().chain(options).chain(case.tensors.keys().cloned());
+        let text = Vec::from_iter(words).join(" ");
+        let text = HostTensor::new(text.as_bytes(), &[text.len()]);
+        (entry.name, digest([&text].into_iter().chain(case.tensors.values()))[..16].into())
+    });
+    assert_golden("golden-inputs.txt", digests);
+}
+
+/// Result bits are part of the interface.
 #[test]
 fn results_have_their_golden_digests() {
-    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/golden.txt");
-    let text = std::fs::read_to_string(path).unwrap();
-    let mut golden: BTreeMap<_, _> = text.lines().filter_map(|line| line.split_once(' ')).collect();
-    let mut additions = String::new();
-    for (name, _, answer) in CASES.iter() {
+    let digests = CASES.iter().map(|(name, _, answer)| {
         let found = match answer {
             Ok(tensors) => digest(tensors.values())[..16].to_string(),
             Err(Error::TargetOutOfRange { row, target, .. }) => {
@@ -131,14 +163,7 @@ fn results_have_their_golden_digests() {
             Err(Error::Log2ScaleOutOfRange(value)) => format!("bad log2_scale {value}"),
             Err(error) => panic!("{name} is not a valid case: {error}"),
         };
-        match golden.remove(name.as_str()) {
-            Some(expected) => assert_eq!(found, expected, "{name}"),
-            None => additions += &format!("{name} {found}\n"),
-        }
-    }
-    assert!(golden.is_empty(), "cases have gone: {:?}", golden.keys());
-    if !additions.is_empty() {
-        assert!(std::env::var_os("SAMEBITS_BLESS").is_some(), "no digests yet for:\n{additions}");
-        std::fs::write(path, text.clone() + &additions).unwrap();
-    }
+        (name.clone(), found)
+    });
+    assert_golden("golden.txt", digests);
 }

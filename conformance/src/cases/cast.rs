@@ -1,10 +1,10 @@
 //! Casts: every rounding boundary, and every code of the small types.
 
-use samebits_core::op::FLOATS;
 use samebits_core::{DType, Encoding, Format, Overflow, Random};
 use samebits_engine::file::HostTensor;
 
-use super::{ALL_DATA, Suite, random_len};
+use super::released::{DATA, FLOATS, FORMATS, OVERFLOWS};
+use super::{Suite, random_len};
 use crate::case::Case;
 use crate::data::{Data, floats, from_bits};
 
@@ -43,8 +43,8 @@ fn cast(x: HostTensor, format: Format, overflow: Overflow) -> Case {
 }
 
 pub(super) fn add_cases(suite: &mut Suite, full: bool) {
-    for &format in Format::ALL {
-        for &overflow in Overflow::ALL {
+    for &format in FORMATS {
+        for &overflow in OVERFLOWS {
             let name = format!("cast-{format}-{overflow}");
             for from in [DType::F32, DType::F64] {
                 suite.add(format!("{name}-{from}-boundaries"), move |_| {
@@ -121,12 +121,9 @@ pub(super) fn add_cases(suite: &mut Suite, full: bool) {
 
 pub(super) fn random(random: &mut Random) -> Case {
     let from = random.pick(&[DType::F64, DType::F32, DType::F32, DType::Bf16, DType::F16]);
-    let (data, shape) = (random.pick(ALL_DATA), [random_len(random, 40), random_len(random, 300)]);
-    let case = cast(
-        floats(random, data, from, &shape),
-        random.pick(Format::ALL),
-        random.pick(Overflow::ALL),
-    );
+    let (data, shape) = (random.pick(DATA), [random_len(random, 40), random_len(random, 300)]);
+    let case =
+        cast(floats(random, data, from, &shape), random.pick(FORMATS), random.pick(OVERFLOWS));
     let log2_scale = match random.below(4) {
         0 => random.pick(&[i32::MIN, -150, -127, -101, -50, 100, 101, 128, 150, i32::MAX]),
         _ => random.below(64) as i32 - 32,

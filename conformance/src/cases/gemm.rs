@@ -1,10 +1,10 @@
 //! GEMM under the `f32` profile.
 
-use samebits_core::op::{FLOATS, SCALES};
 use samebits_core::{Block, DType, Format, Random};
 
 use super::quantize::grid;
-use super::{ALL_DATA, Suite, random_len};
+use super::released::{DATA, FLOATS, FORMATS, SCALES};
+use super::{Suite, random_len};
 use crate::case::Case;
 use crate::data::{Data, codes, floats, from_bits, scales};
 
@@ -124,12 +124,12 @@ const SCHEMES: [(&str, [Side; 2]); 12] = [
 
 pub(super) fn add_cases(suite: &mut Suite, full: bool) {
     for (scheme, sides @ [a, b]) in SCHEMES {
-        for &data in ALL_DATA {
-            suite.add(format!("gemm-{scheme}-{data:?}"), move |random| {
+        for &data in DATA {
+            suite.add(format!("gemm-{scheme}-{data}"), move |random| {
                 let case = gemm(random, data, sides, &[27, 70, 300]);
                 if data == Data::Bell { case } else { with_bias(case, random, data, 70) }
             });
-            suite.add(format!("gemm-{scheme}-one-row-{data:?}"), move |random| {
+            suite.add(format!("gemm-{scheme}-one-row-{data}"), move |random| {
                 gemm(random, data, sides, &[1, 70, 300])
             });
         }
@@ -241,9 +241,9 @@ pub(super) fn random_shape(random: &mut Random) -> Vec<usize> {
 pub(super) fn random(random: &mut Random) -> Case {
     let sides = [(); 2].map(|()| match random.below(4) {
         0 => Side::plain(random.pick(FLOATS)).transposed(random.below(2) == 0),
-        _ => random_side(random, Format::ALL),
+        _ => random_side(random, FORMATS),
     });
-    let (data, shape) = (random.pick(ALL_DATA), random_shape(random));
+    let (data, shape) = (random.pick(DATA), random_shape(random));
     let case =
         gemm(random, data, sides, &shape).option("split_k", random.pick(&[1, 1, 1, 2, 3, 9]));
     if random.below(2) == 0 { with_bias(case, random, data, shape[shape.len() - 2]) } else { case }

@@ -1,12 +1,11 @@
 //! Norms, activations, softmax, dropout, rotary positions, embeddings, the optimizer and delayed scaling.
 
-use samebits_core::op::FLOATS;
 use samebits_core::{DType, Random};
 use samebits_engine::file::HostTensor;
 use samebits_engine::nn::{Activation, Normalization};
-use samebits_engine::recipe::Direction;
 
-use super::{ALL_DATA, Suite, random_len};
+use super::released::{ACTIVATIONS, DATA, DIRECTIONS, FLOATS, NORMALIZATIONS};
+use super::{Suite, random_len};
 use crate::case::Case;
 use crate::data::{Data, floats, from_bits, from_values};
 
@@ -46,7 +45,7 @@ fn with_any(case: Case, random: &mut Random, data: Data, names: &[&str], shape: 
 }
 
 pub(super) fn norm(random: &mut Random, data: Data, shape: [usize; 2]) -> Case {
-    let normalization = random.pick(Normalization::ALL);
+    let normalization = random.pick(NORMALIZATIONS);
     let vectors =
         &["gamma", "beta"][..if normalization == Normalization::LayerNorm { 2 } else { 1 }];
     let case = with_any(Case::new("norm"), random, data, &["x", "dy"], &shape);
@@ -70,7 +69,7 @@ fn activation_of(
 }
 
 fn activation(random: &mut Random, data: Data, shape: [usize; 2]) -> Case {
-    activation_of(random.pick(Activation::ALL), random, data, shape)
+    activation_of(random.pick(ACTIVATIONS), random, data, shape)
 }
 
 pub(super) fn softmax(random: &mut Random, data: Data, [rows, cols]: [usize; 2]) -> Case {
@@ -156,7 +155,7 @@ fn update_scales(random: &mut Random, data: Data, [rows, cols]: [usize; 2]) -> C
         .tensor("amax_history", magnitudes(random, data, &[length, slots]))
         .option("margin", random.pick(&[0, 0, 3, -2]))
         .option("most_recent", random.below(2) == 0)
-        .option("direction", random.pick(Direction::ALL))
+        .option("direction", random.pick(DIRECTIONS))
 }
 
 fn multipliers(random: &mut Random, data: Data, shape: [usize; 2]) -> Case {
@@ -174,8 +173,8 @@ fn combine_amax(random: &mut Random, data: Data, [_, len]: [usize; 2]) -> Case {
 
 pub(super) fn add_cases(suite: &mut Suite) {
     for (op, build) in OPS {
-        for &data in ALL_DATA {
-            suite.add(format!("{op}-{data:?}"), move |random| build(random, data, [37, 72]));
+        for &data in DATA {
+            suite.add(format!("{op}-{data}"), move |random| build(random, data, [37, 72]));
         }
         for shape @ [rows, cols] in SHAPES {
             suite.add(format!("{op}-shape-{rows}-{cols}"), move |random| {
@@ -183,11 +182,11 @@ pub(super) fn add_cases(suite: &mut Suite) {
             });
         }
     }
-    for (&activation, data) in Activation::ALL
+    for (&activation, data) in ACTIVATIONS
         .iter()
         .flat_map(|activation| [Data::Bell, Data::Hostile].map(|data| (activation, data)))
     {
-        suite.add(format!("activation-{activation}-{data:?}"), move |random| {
+        suite.add(format!("activation-{activation}-{data}"), move |random| {
             activation_of(activation, random, data, [9, 130])
         });
     }
@@ -207,7 +206,7 @@ pub(super) fn add_cases(suite: &mut Suite) {
 }
 
 pub(super) fn random(random: &mut Random) -> Case {
-    let (build, data) = (random.pick(&OPS).1, random.pick(ALL_DATA));
+    let (build, data) = (random.pick(&OPS).1, random.pick(DATA));
     let shape = [random_len(random, 70), random_len(random, 300)];
     build(random, data, shape)
 }

@@ -1,10 +1,11 @@
 //! Cross-entropy.
 
-use samebits_core::op::{FLOATS, Reduction};
+use samebits_core::op::Reduction;
 use samebits_core::{DType, Random};
 use samebits_engine::file::HostTensor;
 
-use super::{ALL_DATA, Suite, random_len};
+use super::released::{DATA, FLOATS, REDUCTIONS};
+use super::{Suite, random_len};
 use crate::case::Case;
 use crate::data::{Data, floats, from_values};
 
@@ -34,7 +35,7 @@ fn spread(random: &mut Random, dtype: DType, shape: &[usize]) -> Case {
 
 pub(super) fn add_cases(suite: &mut Suite, full: bool) {
     for (&dtype, &reduction) in
-        FLOATS.iter().flat_map(|dtype| Reduction::ALL.iter().map(move |r| (dtype, r)))
+        FLOATS.iter().flat_map(|dtype| REDUCTIONS.iter().map(move |r| (dtype, r)))
     {
         for (smoothing, shards) in [(0.0, 1), (0.1, 1), (0.1, 3)] {
             suite.add(
@@ -103,10 +104,10 @@ pub(super) fn add_cases(suite: &mut Suite, full: bool) {
 }
 
 pub(super) fn random(random: &mut Random) -> Case {
-    let (data, dtype) = (random.pick(ALL_DATA), random.pick(FLOATS));
+    let (data, dtype) = (random.pick(DATA), random.pick(FLOATS));
     let shape @ [rows, _] = [random_len(random, 40), random_len(random, 1200)];
     let logits = floats(random, data, dtype, &shape);
-    let reduction = random.pick(Reduction::ALL);
+    let reduction = random.pick(REDUCTIONS);
     let incoming_shape =
         &[rows][..usize::from(reduction == Reduction::None && random.below(2) == 0)];
     with_logits(random, logits)

@@ -7,6 +7,7 @@ mod large;
 mod layers;
 mod loss;
 mod quantize;
+mod released;
 mod sharded;
 mod statistics;
 mod tensor_core;
@@ -15,10 +16,7 @@ use samebits_core::Random;
 
 pub use self::large::large_cases;
 use super::Entry;
-use super::data::Data;
 use crate::case::Case;
-
-const ALL_DATA: &[Data] = &[Data::Bell, Data::Wide, Data::Extreme, Data::Hostile];
 
 #[derive(Default)]
 struct Suite(Vec<Entry>);

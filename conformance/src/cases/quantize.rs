@@ -1,11 +1,10 @@
 //! Block scaling, and the scale layouts.
 
-use samebits_core::op::{FLOATS, SCALES};
 use samebits_core::{Block, DType, Format, Random, ScaleRule, Tiling};
-use samebits_engine::ScaleLayout;
 use samebits_engine::file::HostTensor;
 
-use super::{ALL_DATA, Suite, random_len};
+use super::released::{DATA, FLOATS, FORMATS, LAYOUTS, SCALE_RULES, SCALES};
+use super::{Suite, random_len};
 use crate::case::Case;
 use crate::data::{Data, codes, floats, from_bits, from_values, scales};
 
@@ -41,7 +40,7 @@ pub(super) fn quantize(
 }
 
 fn dequantize(random: &mut Random, data: Data, block: Block, shape: [usize; 2]) -> Case {
-    let (format, scale_type) = (random.pick(Format::ALL), random.pick(SCALES));
+    let (format, scale_type) = (random.pick(FORMATS), random.pick(SCALES));
     Case::new("dequantize")
         .tensor("q", codes(random, data, format, &shape))
         .tensor("scale", scales(random, data, scale_type, &grid(block, shape)))
@@ -56,24 +55,24 @@ fn quantize_with(random: &mut Random, data: Data, block: Block, shape: [usize; 2
         .tensor("x", floats(random, data, dtype, &shape))
         .tensor("given", scales(random, data, given_type, &grid(block, shape)))
         .tensor("amax", HostTensor::new(&[random.pick(&[0.0f32, 1.5, 1e30])], &[]))
-        .option("format", random.pick(Format::ALL))
+        .option("format", random.pick(FORMATS))
         .option("block", block)
 }
 
 pub(super) fn add_cases(suite: &mut Suite, full: bool) {
     for &block in BLOCKS {
-        for (&rule, &data) in ScaleRule::ALL
+        for (&rule, &data) in SCALE_RULES
             .iter()
             .flat_map(|rule| [rule; 2])
             .zip([Data::Extreme, Data::Hostile].iter().cycle())
         {
-            suite.add(format!("quantize-{block}-{rule}-{data:?}"), move |random| {
+            suite.add(format!("quantize-{block}-{rule}-{data}"), move |random| {
                 let (dtype, shape) =
                     (random.pick(FLOATS), random.pick(&[[2, 67, 161], [1, 160, 256]]));
                 quantize(
                     "quantize",
                     floats(random, data, dtype, &shape),
-                    random.pick(Format::ALL),
+                    random.pick(FORMATS),
                     block,
                     rule,
                 )
@@ -83,7 +82,7 @@ pub(super) fn add_cases(suite: &mut Suite, full: bool) {
             let name: String = shape.iter().map(|len| format!("-{len}")).collect();
             suite.add(format!("quantize-{block}-shape{name}"), move |random| {
                 let x = floats(random, Data::Wide, DType::F32, shape);
-                quantize("quantize", x, Format::E4m3, block, random.pick(ScaleRule::ALL))
+                quantize("quantize", x, Format::E4m3, block, random.pick(SCALE_RULES))
             });
         }
         suite.add(format!("quantize_both-{block}"), move |random| {
@@ -97,19 +96,19 @@ pub(super) fn add_cases(suite: &mut Suite, full: bool) {
                 .option("block", block)
         });
         for data in [Data::Wide, Data::Hostile] {
-            suite.add(format!("quantize_with-{block}-{data:?}"), move |random| {
+            suite.add(format!("quantize_with-{block}-{data}"), move |random| {
                 quantize_with(random, data, block, [133, 530])
             });
-            suite.add(format!("dequantize-{block}-{data:?}"), move |random| {
+            suite.add(format!("dequantize-{block}-{data}"), move |random| {
                 dequantize(random, data, block, [133, 530])
             });
         }
         // Rows that are whole vectors, which GPU backends give to other kernels.
         for data in [Data::Extreme, Data::Hostile] {
-            suite.add(format!("quantize_with-{block}-{data:?}-whole-vectors"), move |random| {
+            suite.add(format!("quantize_with-{block}-{data}-whole-vectors"), move |random| {
                 quantize_with(random, data, block, [37, 168])
             });
-            suite.add(format!("dequantize-{block}-{data:?}-whole-vectors"), move |random| {
+            suite.add(format!("dequantize-{block}-{data}-whole-vectors"), move |random| {
                 dequantize(random, data, block, [37, 168])
             });
         }
@@ -145,7 +144,7 @@ pub(super) fn add_cases(suite: &mut Suite, full: bool) {
 /// Every exponent, with the fractions round which a rule changes its answer.
 fn add_scale_rules(suite: &mut Suite) {
     for (&format, &rule) in
-        Format::ALL.iter().flat_map(|format| ScaleRule::ALL.iter().map(move |rule| (format, rule)))
+        FORMATS.iter().flat_map(|format| SCALE_RULES.iter().map(move |rule| (format, rule)))
     {
         suite.add(format!("scales-{format}-{rule}"), move |_| {
             let edges = [0u64, 0x40_0000, 0x60_0000, 0x70_0000].into_iter();
@@ -164,7 +163,7 @@ fn add_scale_rules(suite: &mut Suite) {
 
 fn add_layouts(suite: &mut Suite) {
     for (&layout, &block) in
-        ScaleLayout::ALL.iter().flat_map(|layout| BLOCKS.iter().map(move |block| (layout, block)))
+        LAYOUTS.iter().flat_map(|layout| BLOCKS.iter().map(move |block| (layout, block)))
     {
         let grid @ [rows, cols] = grid(block, [290, 710]);
         let Ok(arranged) = layout.shape(block, grid) else { continue };
@@ -193,7 +192,7 @@ fn random_blocks(random: &mut Random) -> (Data, Block, [usize; 2]) {
     );
     let block = if random.below(2) == 0 { any } else { random.pick(BLOCKS) };
     let [rows, cols] = random.pick(&[[150, 300], [150, 300], [5, 5000], [3000, 9]]);
-    (random.pick(ALL_DATA), block, [random_len(random, rows), random_len(random, cols)])
+    (random.pick(DATA), block, [random_len(random, rows), random_len(random, cols)])
 }
 
 pub(super) fn random(random: &mut Random) -> Case {
@@ -203,7 +202,7 @@ pub(super) fn random(random: &mut Random) -> Case {
     }
     let dtype = random.pick(FLOATS);
     let x = floats(random, data, dtype, &shape);
-    quantize("quantize_both", x, random.pick(Format::ALL), block, random.pick(ScaleRule::ALL))
+    quantize("quantize_both", x, random.pick(FORMATS), block, random.pick(SCALE_RULES))
         .option("transpose", random.below(2) == 0)
 }
 

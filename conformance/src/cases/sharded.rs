@@ -1,9 +1,9 @@
 //! Sharded MXFP8.
 
-use samebits_core::op::FLOATS;
 use samebits_core::{DType, Random};
 
-use super::{ALL_DATA, Suite};
+use super::Suite;
+use super::released::{DATA, FLOATS};
 use crate::case::Case;
 use crate::data::{Data, floats, scales};
 
@@ -60,10 +60,8 @@ pub(super) fn random(random: &mut Random) -> Case {
     let start = random.below(rows * cols + 1);
     let longest = random.pick(&[40, 500, usize::MAX]).min(rows * cols - start);
     let shard = [random.below(longest + 1), rows, cols, start];
-    let (op, values) = (
-        random.pick(&["partial_amax", "partial_cast"]),
-        (random.pick(ALL_DATA), random.pick(FLOATS)),
-    );
+    let (op, values) =
+        (random.pick(&["partial_amax", "partial_cast"]), (random.pick(DATA), random.pick(FLOATS)));
     let spare = random.below(2);
     case(random, op, values, shard, spare)
 }

@@ -1,9 +1,9 @@
 //! The reductions behind logged statistics.
 
-use samebits_core::op::FLOATS;
-use samebits_core::{Block, DType, Format, Random};
+use samebits_core::{Block, DType, Random};
 
-use super::{ALL_DATA, Suite, random_len};
+use super::released::{DATA, FLOATS, FORMATS};
+use super::{Suite, random_len};
 use crate::case::Case;
 use crate::data::{Data, floats, scales};
 
@@ -24,18 +24,18 @@ pub(super) fn case(random: &mut Random, data: Data, dtype: DType, shape: [usize;
     Case::new("statistics")
         .tensor("x", floats(random, data, dtype, &shape))
         .option("block", random.pick(&BLOCKS))
-        .option("format", random.pick(Format::ALL))
+        .option("format", random.pick(FORMATS))
         .option("multiplier", random.pick(&[1.0, 200.0, 0.003, 3e4]))
 }
 
 pub(super) fn add_cases(suite: &mut Suite) {
-    for &data in ALL_DATA {
+    for &data in DATA {
         for &dtype in FLOATS {
-            suite.add(format!("statistics-{dtype}-{data:?}"), move |random| {
+            suite.add(format!("statistics-{dtype}-{data}"), move |random| {
                 case(random, data, dtype, [70, 130])
             });
         }
-        suite.add(format!("statistics-e8m0-{data:?}"), move |random| {
+        suite.add(format!("statistics-e8m0-{data}"), move |random| {
             Case::new("statistics").tensor("x", scales(random, data, DType::U8, &[70, 71]))
         });
     }
@@ -46,7 +46,7 @@ pub(super) fn add_cases(suite: &mut Suite) {
     }
     for seed in 0..16 {
         suite.add(format!("statistics-random-{seed}"), |random| {
-            let (data, dtype) = (random.pick(ALL_DATA), random.pick(FLOATS));
+            let (data, dtype) = (random.pick(DATA), random.pick(FLOATS));
             let shape = [random_len(random, 70), random_len(random, 300)];
             case(random, data, dtype, shape)
         });

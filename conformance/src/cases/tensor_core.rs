@@ -1,12 +1,12 @@
 //! GEMM under the tensor-core profiles. Recorded hardware results hold only small finite values, so
 //! these cases dwell on zeros, subnormals, cancellation, specials and extreme exponents.
 
-use samebits_core::op::FLOATS;
 use samebits_core::{Accumulate, Block, DType, Encoding, Format, Random};
 use samebits_engine::file::HostTensor;
 
+use super::Suite;
 use super::gemm::{BLOCK128, MXFP8, Side, TENSOR, gemm, random_shape, random_side, with_bias};
-use super::{ALL_DATA, Suite};
+use super::released::{DATA, FLOATS};
 use crate::case::Case;
 use crate::data::{Data, floats, from_bits};
 
@@ -103,9 +103,9 @@ pub(super) fn add_cases(suite: &mut Suite) {
             });
         };
         for (scheme, sides) in SCHEMES {
-            for &data in ALL_DATA {
+            for &data in DATA {
                 add(
-                    format!("{scheme}-{data:?}"),
+                    format!("{scheme}-{data}"),
                     Box::new(move |random| {
                         let case = gemm(random, data, sides, &[11, 37, 300]);
                         if data == Data::Wide { with_bias(case, random, data, 37) } else { case }
@@ -211,7 +211,7 @@ pub(super) fn random(random: &mut Random) -> Case {
     let [.., m, n, k] = &mut shape[..] else { return Case::new("gemm") };
     // The reference is slow under these profiles.
     (*m, *n) = (*m / 2, *n / 2);
-    let (dimensions, data) = ([*m, *n, (*k).max(1)], random.pick(ALL_DATA));
+    let (dimensions, data) = ([*m, *n, (*k).max(1)], random.pick(DATA));
     let case = match random.below(4) {
         0 => instruction(random, types, dimensions).option("fast", random.below(2) == 0),
         kind => {
