@@ -113,6 +113,11 @@ macro_rules! declare {
 with_functions!(declare);
 
 impl Function {
+    /// Whether its formula reads random bits.
+    pub const fn is_random(self) -> bool {
+        matches!(self, Self::Dropout)
+    }
+
     /// The function that combines this one's partial totals.
     pub const fn of_partial_totals(self) -> Self {
         if matches!(self.combine(), Some(Combine::Max)) { Self::Max } else { Self::Sum }

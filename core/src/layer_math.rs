@@ -4,7 +4,6 @@
 //! There are selects but no early returns, so that loops over these vectorise.
 
 use crate::loss_math::{EXP_CUTOFF, EXP_POLYNOMIAL, EXP_TO_BINADES, LN_2_HIGH, LN_2_LOW, ROUNDER};
-use crate::threefry;
 
 /// Past this, every sigmoid here is 0 or 1.
 pub const SWISH_LIMIT: f32 = 128.0;
@@ -16,17 +15,18 @@ pub struct Constants {
     pub k: [f32; 4],
     /// The key of [`dropout`]'s generator.
     pub key: [u32; 2],
-    /// It drops an element whose random word is below this.
+    /// It drops an element whose random bits are below this, which is at most 2^16.
     pub threshold: u32,
 }
 
-/// An element's row and column, with the op's constants.
+/// An element's random bits, with the op's constants.
 #[derive(Debug, Clone, Copy)]
 pub struct Site {
     /// The constants.
     pub constants: Constants,
-    /// The row, with leading axes flattened, and the column.
-    pub position: [u32; 2],
+    /// The [`crate::random_bits`] of its row and column, if the function is random. Leading axes
+    /// flatten into rows.
+    pub random: u16,
 }
 
 impl Site {
@@ -87,8 +87,7 @@ pub fn rotate(site: &Site, [own, cos, other, sin]: [f32; 4]) -> f32 {
 /// An element that is dropped or scaled by k0, plus a residual.
 #[inline(always)]
 pub fn dropout(site: &Site, [x, residual]: [f32; 2]) -> f32 {
-    let [word, _] = threefry(site.constants.key, site.position);
-    select(word < site.constants.threshold, 0.0, x * site.k(0)) + residual
+    select(u32::from(site.random) < site.constants.threshold, 0.0, x * site.k(0)) + residual
 }
 
 /// A norm's factor, from the variance. k0 is epsilon.

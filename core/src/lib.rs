@@ -38,7 +38,7 @@ pub use random::Random;
 pub use reference::Reference;
 pub use scale_rule::{ScaleRule, e8m0_multiplier, e8m0_value};
 pub use tensor_core::{Accumulate, Factor, TensorCore};
-pub use threefry::threefry;
+pub use threefry::{random_bits, threefry};
 
 /// The longest dimension, and the most rows that leading dimensions may flatten into.
 pub const MAX_DIMENSION: usize = i32::MAX as usize;

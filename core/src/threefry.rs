@@ -26,6 +26,12 @@ pub fn threefry(key: [u32; 2], counter: [u32; 2]) -> [u32; 2] {
     group(state, ODD, [parity, first], 5)
 }
 
+/// The 16 random bits of an element. One call of [`threefry`], at (row, column / 4), serves four columns.
+pub fn random_bits(key: [u32; 2], row: u32, col: u32) -> u16 {
+    let [low, high] = threefry(key, [row, col / 4]).map(u64::from);
+    ((high << 32 | low) >> (16 * (col % 4))) as u16
+}
+
 #[cfg(test)]
 mod tests {
     use super::threefry;

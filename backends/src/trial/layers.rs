@@ -34,7 +34,7 @@ impl Bench<'_> {
         for (input, buffer) in inputs.iter_mut().zip(&buffers) {
             *input = Some(op::Laid { values: buffer.input(dtype), strides });
         }
-        let constants = Constants { k: [0.9, 1.1, 0.07, 0.21], key: [1, 2], threshold: 1 << 29 };
+        let constants = Constants { k: [0.9, 1.1, 0.07, 0.21], key: [1, 2], threshold: 1 << 13 };
         let terms = op::Terms { function, shape: [1, 1, rows, cols], inputs, constants };
         if function.combine().is_none() {
             let mut result = self.poison(dtype, rows * cols)?;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::elements::{Reader, Writer};
 use crate::layer_math::{self, Site};
 use crate::op::{Fold, Map, Per, SumRows, Terms};
-use crate::{Combine, Function, Result, with_functions};
+use crate::{Combine, Function, Result, random_bits, with_functions};
 
 struct Evaluator<'a> {
     terms: Terms<'a>,
@@ -26,14 +26,20 @@ impl<'a> Evaluator<'a> {
     }
 
     fn term(&self, row: usize, col: usize) -> f32 {
-        let site = Site { constants: self.terms.constants, position: [row as u32, col as u32] };
+        let Terms { function, constants, .. } = self.terms;
+        let random = if function.is_random() {
+            random_bits(constants.key, row as u32, col as u32)
+        } else {
+            0
+        };
+        let site = Site { constants, random };
         let input = |index: usize| match &self.readers[index] {
             Some((reader, strides)) => reader.get(offset(self.terms.shape, *strides, row, col)),
             None => 0.0,
         };
         macro_rules! evaluate {
             ($($variant:ident: $formula:ident / $inputs:literal, $combine:expr;)+) => {
-                match self.terms.function {
+                match function {
                     $(Function::$variant => layer_math::$formula(&site, std::array::from_fn(input)),)+
                 }
             };

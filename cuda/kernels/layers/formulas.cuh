@@ -2,12 +2,11 @@
 #pragma once
 #include "common/encoding.cuh"
 #include "common/exp.cuh"
-#include "layers/threefry.cuh"
 
 // The formulas for one position.
 struct Site {
     const Constants& constants;
-    u32 row, col;
+    u32 random;
 
     INLINE float k(int index) const { return constants.k[index]; }
 
@@ -26,8 +25,7 @@ struct Site {
     }
 
     INLINE float dropout(float x, float residual) const {
-        const u32 word = threefry(constants.key[0], constants.key[1], row, col);
-        return (word < constants.threshold ? 0.0f : x * k(0)) + residual;
+        return (random < constants.threshold ? 0.0f : x * k(0)) + residual;
     }
 
     INLINE float inverse_root(float variance) const { return 1.0f / sqrtf(variance + k(0)); }

@@ -2,6 +2,7 @@
 #pragma once
 #include "layers/quads.cuh"
 #include "layers/formulas.cuh"
+#include "layers/threefry.cuh"
 
 // A row of the box, as its first three coordinates.
 struct Row {
@@ -33,10 +34,12 @@ INLINE Floats<4> evaluate(const Terms& terms, const Row& row, u32 col, u32 count
         return evaluate(terms, row, col, count, loaded...,
                         load_input(terms.inputs[sizeof...(loaded)], row, col, count));
     } else {
+        // `col` is a multiple of 4. The compiler drops this call where the formula is not random.
+        const u64 random = threefry(terms.constants.key[0], terms.constants.key[1], row.flat, col / 4);
         Floats<4> values;
         UNROLL
         for (int i = 0; i < 4; ++i)
-            values[i] = Site{terms.constants, row.flat, col + i}.FORMULA(loaded[i]...);
+            values[i] = Site{terms.constants, u32(random >> 16 * i) & 0xFFFF}.FORMULA(loaded[i]...);
         return values;
     }
 }

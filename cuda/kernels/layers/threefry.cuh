@@ -1,8 +1,8 @@
-// The first word of Threefry-2x32 with 20 rounds.
+// Threefry-2x32 with 20 rounds. Its first word is the low one.
 #pragma once
 #include "common/basics.cuh"
 
-INLINE u32 threefry(u32 first_key, u32 second_key, u32 low, u32 high) {
+INLINE u64 threefry(u32 first_key, u32 second_key, u32 low, u32 high) {
     constexpr u32 ROTATIONS[8] = {13, 15, 26, 6, 17, 29, 16, 24};
     const u32 keys[3] = {first_key, second_key, first_key ^ second_key ^ 0x1BD11BDA};
     UNROLL
@@ -12,5 +12,5 @@ INLINE u32 threefry(u32 first_key, u32 second_key, u32 low, u32 high) {
         low += high;
         high = __funnelshift_l(high, high, ROTATIONS[round % 8]) ^ low;
     }
-    return low + keys[2];
+    return u64(high + keys[0] + 5) << 32 | (low + keys[2]);
 }

@@ -3,6 +3,7 @@
 mod bad_input;
 mod delayed;
 mod distributed;
+mod dropout;
 mod gradients;
 mod model;
 mod optimizer;

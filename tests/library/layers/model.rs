@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use samebits::nn::{LayerOptions, Normalization};
-use samebits_core::threefry;
 
+use super::dropout::{is_dropped, threefry};
 use super::tape::{Real, real, sum};
 
 /// Position after position, and within each, item after item.
@@ -115,8 +115,8 @@ impl Model<'_> {
         let key = threefry([DROPOUT_SEED, 0], [self.draws, 0]);
         self.draws += u32::from(probability > 0.0);
         move |row, col| {
-            let uniform = f64::from(threefry(key, [row as u32, col as u32])[0]) / 2f64.powi(32);
-            real(if uniform < probability { 0.0 } else { 1.0 / (1.0 - probability) })
+            let is_dropped = is_dropped(key, probability, row, col);
+            real(if is_dropped { 0.0 } else { 1.0 / (1.0 - probability) })
         }
     }
 

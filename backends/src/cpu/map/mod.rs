@@ -1,6 +1,7 @@
 //! The elementwise skeleton.
 
 mod fold;
+mod noise;
 mod terms;
 
 use std::ops::Range;

@@ -8,6 +8,7 @@ use samebits_core::layer_math::{self, Constants, Site};
 use samebits_core::op::Terms;
 use samebits_core::{Function, MAX_INPUTS, Result, with_functions};
 
+use super::noise::Noise;
 use crate::cpu::RUN;
 use crate::cpu::convert::Values;
 
@@ -30,12 +31,13 @@ pub(super) struct Evaluator<'a> {
 /// A task's own memory.
 pub(super) struct Scratch {
     inputs: [[f32; RUN]; MAX_INPUTS],
+    noise: Noise,
     pub terms: [f32; RUN],
 }
 
 impl Scratch {
     pub fn new() -> Self {
-        Self { inputs: [[0.0; RUN]; MAX_INPUTS], terms: [0.0; RUN] }
+        Self { inputs: [[0.0; RUN]; MAX_INPUTS], noise: Noise::default(), terms: [0.0; RUN] }
     }
 }
 
@@ -107,48 +109,44 @@ impl<'a> Evaluator<'a> {
         for (index, (input, scratch)) in inputs.iter_mut().zip(&mut scratch.inputs).enumerate() {
             *input = self.lay_out(index, patch, scratch);
         }
-        // Only dropout looks at its position, so the others take the patch as one line.
-        let width = if self.function == Function::Dropout { patch.cols.len() } else { out.len() };
-        for (row, out) in out.chunks_exact_mut(width).enumerate() {
-            let position = [patch.rows.start + row, patch.cols.start].map(|index| index as u32);
-            let (site, inputs) = (
-                Site { constants: self.constants, position },
-                inputs.map(|input| &input[row * width..]),
-            );
-            macro_rules! evaluate {
-                ($($variant:ident: $formula:ident / $inputs:literal, $combine:expr;)+) => {
-                    match self.function {
-                        $(Function::$variant => dispatch!(self.level, _simd => {
-                            line(site, &inputs, out, #[inline(always)] |site, x| layer_math::$formula(site, x))
-                        }),)+
-                    }
-                };
-            }
-            with_functions!(evaluate);
+        let (level, constants) = (self.level, self.constants);
+        let random = match self.function.is_random() {
+            true => scratch.noise.draw(level, constants.key, patch),
+            false => bytemuck::cast_slice(&ZEROS),
+        };
+        macro_rules! evaluate {
+            ($($variant:ident: $formula:ident / $inputs:literal, $combine:expr;)+) => {
+                match self.function {
+                    $(Function::$variant => dispatch!(level, _simd => {
+                        line(constants, random, &inputs, out, #[inline(always)] |site, x| layer_math::$formula(site, x))
+                    }),)+
+                }
+            };
         }
+        with_functions!(evaluate);
         out
     }
 }
 
 #[inline(always)]
 fn line<const N: usize>(
-    mut site: Site,
+    constants: Constants,
+    random: &[u16],
     inputs: &[&[f32]; MAX_INPUTS],
     out: &mut [f32],
     formula: impl Fn(&Site, [f32; N]) -> f32,
 ) {
-    let mut lines = [&ZEROS[..0]; N];
+    let (mut lines, random) = ([&ZEROS[..0]; N], &random[..out.len()]);
     for (line, input) in lines.iter_mut().zip(inputs) {
         *line = &input[..out.len()];
     }
-    for (col, out) in out.iter_mut().enumerate() {
+    for (col, (out, &random)) in out.iter_mut().zip(random).enumerate() {
         let mut x = [0.0; N];
         for (x, line) in x.iter_mut().zip(&lines) {
             // SAFETY: each line was cut to the length of `out`. A checked index would keep the last
             // vector of every line on a scalar path.
             *x = unsafe { *line.get_unchecked(col) };
         }
-        *out = formula(&site, x);
-        site.position[1] = site.position[1].wrapping_add(1);
+        *out = formula(&Site { constants, random }, x);
     }
 }

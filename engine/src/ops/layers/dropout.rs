@@ -25,9 +25,7 @@ pub fn dropout(x: &Tensor, mask: Option<Dropout>, residual: Option<&Tensor>) -> 
     let Some(Dropout { probability, key }) = mask else {
         return residual.map_or(Ok(x.clone()), |residual| add(x, residual));
     };
-    // The threshold saturates, so at 1 it is the factor that drops the last word in 2^32.
-    let factor = if probability < 1.0 { 1.0 / (1.0 - probability) } else { 0.0 };
-    let threshold = (probability * (1u64 << 32) as f64) as u32;
+    let (factor, threshold) = (1.0 / (1.0 - probability), (probability * 65536.0) as u32);
     Terms::of(Function::Dropout, x)
         .each(residual)
         .constants([factor as f32])

@@ -177,6 +177,6 @@ fn next_scale_of(at: vec4u, amax: u32, latest: u32, old: u32) -> u32 {
 fn dropout_of(at: vec4u, x: u32, residual: u32) -> u32 {
     let position = params.origin + at;
     let row = (position.x * params.args.planes + position.y) * params.args.rows + position.z;
-    let is_dropped = threefry(params.args.key, vec2u(row, position.w)).x < params.args.threshold;
+    let is_dropped = random_bits(params.args.key, row, position.w) < params.args.threshold;
     return f_add(select(f_mul(x, params.args.k.x), 0u, is_dropped), residual);
 }

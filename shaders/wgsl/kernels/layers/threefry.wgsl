@@ -20,3 +20,9 @@ fn threefry(key: vec2u, counter: vec2u) -> vec2u {
     state = four_rounds(state, even) + vec2u(key.y, parity + 4u);
     return four_rounds(state, odd) + vec2u(parity, key.x + 5u);
 }
+
+// The 16 random bits of an element.
+fn random_bits(key: vec2u, row: u32, col: u32) -> u32 {
+    let words = threefry(key, vec2u(row, col / 4u));
+    return (select(words.x, words.y, (col & 2u) != 0u) >> (16u * (col & 1u))) & 0xFFFFu;
+}
