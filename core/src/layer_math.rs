@@ -66,10 +66,10 @@ pub fn blend(site: &Site, [a, b]: [f32; 2]) -> f32 {
     a * site.k(0) + b * site.k(1)
 }
 
-/// A product, whose second factor has k0 added.
+/// A product, whose second factor has k0 taken off. Taking off +0 keeps a -0, as adding it would not.
 #[inline(always)]
 pub fn product(site: &Site, [a, b]: [f32; 2]) -> f32 {
-    a * (b + site.k(0))
+    a * (b - site.k(0))
 }
 
 /// `a` where the flag is not zero, and `b` elsewhere.
@@ -84,10 +84,11 @@ pub fn rotate(site: &Site, [own, cos, other, sin]: [f32; 4]) -> f32 {
     own * cos + (other * sin) * site.k(0)
 }
 
-/// An element that is dropped or scaled by k0, plus a residual.
+/// An element that is dropped or scaled by k0, plus a residual if k1 is not zero.
 #[inline(always)]
 pub fn dropout(site: &Site, [x, residual]: [f32; 2]) -> f32 {
-    select(u32::from(site.random) < site.constants.threshold, 0.0, x * site.k(0)) + residual
+    let y = select(u32::from(site.random) < site.constants.threshold, 0.0, x * site.k(0));
+    select(site.k(1) != 0.0, y + residual, y)
 }
 
 /// A norm's factor, from the variance. k0 is epsilon.
@@ -102,7 +103,7 @@ pub fn squared_deviation(_: &Site, [x, mean]: [f32; 2]) -> f32 {
     (x - mean) * (x - mean)
 }
 
-/// A norm's output. k0 is 1 if gamma is centred on zero.
+/// A norm's output. k0 is -1 if gamma is centred on zero.
 #[inline(always)]
 pub fn normalized(site: &Site, [x, mean, factor, gamma, beta]: [f32; 5]) -> f32 {
     product(site, [(x - mean) * factor, gamma]) + beta
@@ -161,7 +162,7 @@ fn sigmoid(site: &Site, x: f32) -> [f32; 3] {
     [select(u.is_sign_negative(), smaller, larger), smaller * larger, clamped]
 }
 
-/// x · σ(u), times a gate: GELU's tanh form, SiLU and quick GELU. Without a gate, k0 is 1.
+/// x · σ(u), times a gate: GELU's tanh form, SiLU and quick GELU. Without a gate, k0 is -1.
 #[inline(always)]
 pub fn swish(site: &Site, [x, gate]: [f32; 2]) -> f32 {
     let [sigmoid, _, clamped] = sigmoid(site, x);

@@ -223,6 +223,7 @@ shared_structs! {
         cols: u32,
         x_kind: u32,
         out_kind: u32,
+        zero: f32,
     }
 
     /// Of `statistics`. Values clip at `limit` times the f32 at `limit_scale`, if that is not null.

@@ -10,7 +10,7 @@ use super::{RUN, TASK};
 
 pub(super) fn sum_rows(level: Level, op: SumRows<'_>) -> Result<()> {
     let SumRows { cols, starts, sources, .. } = op;
-    let (x, dtype) = (Values::new(level, op.x)?, op.out.dtype);
+    let (x, dtype, zero) = (Values::new(level, op.x)?, op.out.dtype, op.zero());
     if cols == 0 {
         return Ok(());
     }
@@ -21,7 +21,7 @@ pub(super) fn sum_rows(level: Level, op: SumRows<'_>) -> Result<()> {
     rows.with_min_len(TASK.div_ceil(cols)).for_each_init(buffers, |(sums, scratch), (out, part)| {
         for (strip, out) in out.chunks_mut(RUN * dtype.size()).enumerate() {
             let sums = &mut sums[..out.len() / dtype.size()];
-            sums.fill(0.0);
+            sums.fill(zero);
             for &source in &sources[part[0] as usize..part[1] as usize] {
                 let start = source as usize * cols + strip * RUN;
                 let terms = x.run(start..start + sums.len(), scratch);

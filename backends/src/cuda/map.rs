@@ -120,6 +120,7 @@ impl Cuda {
             cols: op.cols as u32,
             x_kind: Encoding::from(op.x.dtype).kind,
             out_kind: Encoding::from(op.out.dtype).kind,
+            zero: op.zero(),
         };
         self.launch(&kernels::sum_rows(), blocks, args)
     }

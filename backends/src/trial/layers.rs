@@ -55,15 +55,19 @@ impl Bench<'_> {
             sources.extend((step as u32..rows as u32).step_by(step));
             starts.push(sources.len() as u32);
         }
-        let mut result = self.poison(dtype, rows * cols)?;
-        let op = op::SumRows {
-            x: x.input(dtype),
-            cols,
-            starts: &starts,
-            sources: &sources,
-            out: result.output(dtype),
+        let sum = |from_negative_zero| {
+            let mut result = self.poison(dtype, rows * cols)?;
+            let op = op::SumRows {
+                x: x.input(dtype),
+                cols,
+                starts: &starts,
+                sources: &sources,
+                from_negative_zero,
+                out: result.output(dtype),
+            };
+            self.backend.sum_rows(op.checked(self.backend.id())?).map(|()| result)
         };
-        self.backend.sum_rows(op.checked(self.backend.id())?).map(|()| vec![result])
+        [false, true].into_iter().map(sum).collect()
     }
 
     fn measured(&self, x: &Buffer, dtype: DType, measure: Measure<'_>) -> Result<Buffer> {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use samebits_core::op::SumRows;
-use samebits_core::{DType, Result};
+use samebits_core::{DType, Encoding, Result};
 use samebits_shaders::Kernel;
 
 use super::budget;
@@ -14,6 +14,14 @@ use super::view::View;
 const MAX_WINDOW_ROWS: usize = 1 << 14;
 
 impl Recorder<'_> {
+    /// What the sums start from, as bits of `dtype` at every position.
+    fn zero_of(&mut self, op: &SumRows<'_>, dtype: DType) -> Result<View> {
+        if !op.from_negative_zero {
+            return Ok(self.zero());
+        }
+        Ok(self.words(&[Encoding::of(dtype).sign_bit()])?.scalar())
+    }
+
     pub fn sum_rows(&mut self, op: &SumRows<'_>) -> Result<()> {
         if op.out.len == 0 {
             return Ok(());
@@ -27,12 +35,13 @@ impl Recorder<'_> {
         windows.dedup();
         let out = View::of_output(&op.out)?.matrix(cols);
         if windows.is_empty() {
-            return self.map(Kernel::Copy, [1, 1, op.rows(), cols], &[out, self.zero()], &[]);
+            let zero = self.zero_of(op, op.out.dtype)?;
+            return self.map(Kernel::Copy, [1, 1, op.rows(), cols], &[out, zero], &[]);
         }
 
         let affordable = budget::SUBMISSION / 2 / budget::INTEGER_STEP / cols as u64;
         let list_room = (room / size_of::<u32>()).min(affordable as usize);
-        let mut earlier = self.zero();
+        let mut earlier = self.zero_of(op, DType::F32)?;
         for &window in &windows {
             let sources = window * window_rows..((window + 1) * window_rows).min(op.x.len / cols);
             let x = x.skip(sources.start * cols).reaching((sources.len() - 1) * cols);

@@ -133,7 +133,7 @@ impl Op for Fold<'_> {
     }
 }
 
-/// Each row of the result is the sum, from +0 and in order, of some rows of `x`. That is an
+/// Each row of the result is the sum, from zero and in order, of some rows of `x`. That is an
 /// embedding's lookup, and its gradient too. The lists are on the host, where they can be checked.
 #[derive(Debug)]
 pub struct SumRows<'a> {
@@ -145,11 +145,18 @@ pub struct SumRows<'a> {
     pub starts: &'a [u32],
     /// Rows of `x`, rising within each part.
     pub sources: &'a [u32],
+    /// Whether sums start from -0, so that the sum of one row is that row, or else from +0.
+    pub from_negative_zero: bool,
     /// f32, bf16 or f16.
     pub out: Output<'a>,
 }
 
 impl SumRows<'_> {
+    /// What each sum starts from.
+    pub fn zero(&self) -> f32 {
+        if self.from_negative_zero { -0.0 } else { 0.0 }
+    }
+
     /// The rows of `x` that a row of the result sums.
     pub fn sources_of(&self, row: usize) -> &[u32] {
         &self.sources[self.starts[row] as usize..self.starts[row + 1] as usize]

@@ -82,12 +82,12 @@ pub(super) fn fold(op: Fold<'_>) -> Result<()> {
 }
 
 pub(super) fn sum_rows(op: SumRows<'_>) -> Result<()> {
-    let (x, mut out) = (Reader::new(op.x)?, Writer::new(op.out)?);
+    let (zero, x, mut out) = (op.zero(), Reader::new(op.x)?, Writer::new(op.out)?);
     for (row, part) in op.starts.windows(2).enumerate() {
         for col in 0..op.cols {
             let sources = op.sources[part[0] as usize..part[1] as usize].iter();
             let sum =
-                sources.fold(0.0, |sum, &source| sum + x.get(source as usize * op.cols + col));
+                sources.fold(zero, |sum, &source| sum + x.get(source as usize * op.cols + col));
             out.set(row * op.cols + col, sum);
         }
     }

@@ -16,7 +16,7 @@ struct Site {
 
     INLINE float blend(float a, float b) const { return a * k(0) + b * k(1); }
 
-    INLINE float product(float a, float b) const { return a * (b + k(0)); }
+    INLINE float product(float a, float b) const { return a * (b - k(0)); }
 
     INLINE float choose(float flag, float a, float b) const { return flag != 0.0f ? a : b; }
 
@@ -25,7 +25,8 @@ struct Site {
     }
 
     INLINE float dropout(float x, float residual) const {
-        return (random < constants.threshold ? 0.0f : x * k(0)) + residual;
+        const float y = random < constants.threshold ? 0.0f : x * k(0);
+        return k(1) != 0.0f ? y + residual : y;
     }
 
     INLINE float inverse_root(float variance) const { return 1.0f / sqrtf(variance + k(0)); }

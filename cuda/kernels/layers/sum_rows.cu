@@ -5,7 +5,7 @@ KERNEL sum_rows(PARAMETER SumRowsArgs args) {
     const Place place(args.quads);
     const u32 count = count_before<4>(place.col, args.cols);
     if (place.row >= args.rows || count == 0) return;
-    Floats<4> sums = {};
+    Floats<4> sums = {args.zero, args.zero, args.zero, args.zero};
     const u32 end = read<u32>(args.starts, place.row + 1);
     for (u32 entry = read<u32>(args.starts, place.row); entry < end; ++entry) {
         const u64 first = u64(read<u32>(args.sources, entry)) * args.cols + place.col;

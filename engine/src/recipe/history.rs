@@ -88,7 +88,7 @@ impl History {
             // This keeps no amax, so only a scale that has left 1 tells of one.
             1 => {
                 let terms = Terms::of(Function::Product, &self.scale).each(&self.scale);
-                terms.constants([-1.0]).store_like(&self.scale)?
+                terms.constants([1.0]).store_like(&self.scale)?
             }
             // An Inf, which arithmetic 1 let in, has kept the scale from following.
             _ => finite(&amax(&self.amax.slice(slots, &[length - 1, slots])?, Block::Column)?)?,

@@ -43,7 +43,7 @@ fn expected(case: &Case) -> HostTensor {
             true => 0.0,
             false => x as f32 * (1.0 / (1.0 - probability)) as f32,
         };
-        y + residual.as_ref().map_or(0.0, |residual| residual[index] as f32)
+        residual.as_ref().map_or(y, |residual| y + residual[index] as f32)
     });
     stored(&Vec::from_iter(values), x.dtype, &x.shape)
 }

@@ -9,6 +9,7 @@ mod model;
 mod optimizer;
 mod recipes;
 mod tape;
+mod zeros;
 
 use std::collections::BTreeMap;
 

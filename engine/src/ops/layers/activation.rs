@@ -56,7 +56,7 @@ impl Activation {
             Self::Relu | Self::Reglu => (rectify, [0.0; 3]),
             Self::Srelu | Self::Sreglu => (rectify, [1.0, 0.0, 0.0]),
         };
-        (functions, [if self.is_gated() { 0.0 } else { 1.0 }, k1, k2, k3])
+        (functions, [if self.is_gated() { 0.0 } else { -1.0 }, k1, k2, k3])
     }
 
     fn output_shape(self, x: &Tensor) -> Result<Vec<usize>> {

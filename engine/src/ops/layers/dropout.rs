@@ -28,7 +28,7 @@ pub fn dropout(x: &Tensor, mask: Option<Dropout>, residual: Option<&Tensor>) -> 
     let (factor, threshold) = (1.0 / (1.0 - probability), (probability * 65536.0) as u32);
     Terms::of(Function::Dropout, x)
         .each(residual)
-        .constants([factor as f32])
+        .constants([factor as f32, residual.is_some().into()])
         .noise(key, threshold)
         .store_like(x)
 }

@@ -7,9 +7,16 @@ use super::ensure_floats;
 use crate::Tensor;
 use crate::device::Internals;
 
-fn sum_rows(x: &Tensor, starts: &[u32], sources: &[u32], mut out: Tensor) -> Result<Tensor> {
+fn sum_rows(
+    x: &Tensor,
+    starts: &[u32],
+    sources: &[u32],
+    from_negative_zero: bool,
+    mut out: Tensor,
+) -> Result<Tensor> {
     let (device, [_, cols]) = (x.device(), x.as_matrix());
-    let op = SumRows { x: x.input(), cols, starts, sources, out: out.output()? };
+    let op =
+        SumRows { x: x.input(), cols, starts, sources, from_negative_zero, out: out.output()? };
     device.backend().sum_rows(device.check(op)?)?;
     Ok(out)
 }
@@ -40,11 +47,13 @@ pub fn lookup(table: &Tensor, tokens: &[u32], shape: &[usize]) -> Result<Tensor>
         table,
         &starts,
         tokens,
+        true,
         table.device().empty(table.dtype(), &[shape, &[width]].concat())?,
     )
 }
 
-/// For each token of the vocabulary, the f32 sum of the rows of `dy` at which it stood, in their order.
+/// For each token of the vocabulary, the f32 sum of the rows of `dy` at which it stood, from +0 and in
+/// their order.
 pub fn lookup_gradient(tokens: &[u32], vocabulary: usize, dy: &Tensor) -> Result<Tensor> {
     let out = dy.device().empty(DType::F32, &[vocabulary, dy.as_matrix()[1]])?;
     let mut positions: Vec<_> = (0..tokens.len() as u32).collect();
@@ -52,5 +61,5 @@ pub fn lookup_gradient(tokens: &[u32], vocabulary: usize, dy: &Tensor) -> Result
     let mut starts = host::zeroed::<u32>(vocabulary + 1)?;
     tokens.iter().for_each(|&token| starts[token as usize + 1] += 1);
     (0..vocabulary).for_each(|token| starts[token + 1] += starts[token]);
-    sum_rows(dy, &starts, &positions, out)
+    sum_rows(dy, &starts, &positions, false, out)
 }

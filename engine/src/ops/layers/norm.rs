@@ -35,6 +35,7 @@ pub struct NormRule {
 pub struct NormSaved {
     x: Tensor,
     gamma: Tensor,
+    /// What is taken off gamma.
     gamma_offset: f32,
     mean: Option<Tensor>,
     factor: Tensor,
@@ -52,9 +53,13 @@ impl NormRule {
         Ok(())
     }
 
+    fn gamma_offset(&self) -> f32 {
+        if self.zero_centered_gamma { -1.0 } else { 0.0 }
+    }
+
     /// What a pass over `x` has saved, from its [`NormSaved::statistics`].
     pub fn saved(&self, x: &Tensor, gamma: &Tensor, statistics: [Tensor; 2]) -> NormSaved {
-        let ([mean, factor], gamma_offset) = (statistics, f32::from(self.zero_centered_gamma));
+        let ([mean, factor], gamma_offset) = (statistics, self.gamma_offset());
         let mean = (self.normalization == Normalization::LayerNorm).then_some(mean);
         NormSaved { x: x.clone(), gamma: gamma.clone(), gamma_offset, mean, factor }
     }
@@ -76,7 +81,7 @@ impl NormRule {
         let factor = Terms::of(Function::InverseRoot, &variance)
             .constants([self.eps as f32])
             .store_like(&variance)?;
-        let gamma_offset = f32::from(self.zero_centered_gamma);
+        let gamma_offset = self.gamma_offset();
         let saved = NormSaved { x: x.clone(), gamma: gamma.clone(), gamma_offset, mean, factor };
         Ok((saved.weighted(Function::Normalize).per_column(beta).store_like(x)?, saved))
     }
@@ -114,7 +119,7 @@ impl NormSaved {
             self.terms(Function::NormDot)
                 .each(None)
                 .each(dy)
-                .constants([1.0])
+                .constants([-1.0])
                 .total(Per::Column)?,
         ])
     }

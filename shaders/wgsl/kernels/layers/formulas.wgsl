@@ -24,7 +24,7 @@ fn exp_of_minus(x: u32) -> u32 {
 }
 
 fn weighted(a: u32, b: u32) -> u32 {
-    return f_mul(a, f_add(b, params.args.k.x));
+    return f_mul(a, f_sub(b, params.args.k.x));
 }
 
 fn identity_of(at: vec4u, x: u32) -> u32 {
@@ -178,5 +178,6 @@ fn dropout_of(at: vec4u, x: u32, residual: u32) -> u32 {
     let position = params.origin + at;
     let row = (position.x * params.args.planes + position.y) * params.args.rows + position.z;
     let is_dropped = random_bits(params.args.key, row, position.w) < params.args.threshold;
-    return f_add(select(f_mul(x, params.args.k.x), 0u, is_dropped), residual);
+    let y = select(f_mul(x, params.args.k.x), 0u, is_dropped);
+    return select(f_add(y, residual), y, is_zero(params.args.k.y));
 }
