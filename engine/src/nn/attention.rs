@@ -163,7 +163,7 @@ impl Attention {
     }
 
     fn multiply(&self, a: Operand<'_>, b: Operand<'_>, out: DType) -> Result<Tensor> {
-        gemm(a, b, &product_options(self.accumulate, [self.dtype; 2], out))
+        gemm(a, b, &product_options(self.accumulate, [self.dtype; 2], false, out))
     }
 
     /// So many heads from column `first` of [sequence, batch, width], as [batch, groups, rows, size].

@@ -107,12 +107,16 @@ impl<'a> Pass<'a> {
 }
 
 /// A product under `accumulate` if that chip has a unit for these types, and otherwise under `f32`.
+/// On a chip, a 16-bit product is `fast`, and one in FP8 is if `fast_in_fp8`.
 pub(super) fn product_options(
     accumulate: Accumulate,
     types: [DType; 2],
+    fast_in_fp8: bool,
     out: DType,
 ) -> GemmOptions {
-    let accumulate =
-        if TensorCore::of(accumulate, types).is_some() { accumulate } else { Accumulate::F32 };
-    GemmOptions::default().accumulate(accumulate).out(out)
+    let options = GemmOptions::default().out(out);
+    if TensorCore::of(accumulate, types).is_none() {
+        return options;
+    }
+    options.accumulate(accumulate).fast(fast_in_fp8 || !matches!(types[0], DType::Fp8(_)))
 }

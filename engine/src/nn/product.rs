@@ -146,8 +146,8 @@ impl Product {
         out: DType,
     ) -> Result<Tensor> {
         let has_tensor_scales = matches!(x, Factor::Fp8(input) if input.block() == Block::Tensor);
-        let options = product_options(self.accumulate, [x.dtype(), weight.dtype()], out)
-            .fast(has_tensor_scales && self.accumulate != Accumulate::F32);
+        let options =
+            product_options(self.accumulate, [x.dtype(), weight.dtype()], has_tensor_scales, out);
         let options = bias.into_iter().fold(options, |options, bias| options.bias(bias));
         let mut y = gemm(x.operand(), weight.operand(), &options)?;
         self.probe.iter().try_for_each(|probe| probe.result(Subject::Output, &mut y))?;
@@ -185,7 +185,7 @@ impl Product {
                 Subject::Dgrad => (a.operand(), input_dtype),
                 _ => (a.operand().t(), DType::F32),
             };
-            let options = product_options(self.accumulate, [a.dtype(), b.dtype()], out);
+            let options = product_options(self.accumulate, [a.dtype(), b.dtype()], false, out);
             let mut result = gemm(left, b.operand().t(), &options)?;
             self.probe.iter().try_for_each(|probe| probe.result(subject, &mut result))?;
             Ok(result)

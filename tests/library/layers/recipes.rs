@@ -1,13 +1,13 @@
 //! A `Linear` multiplies exactly the codes that its recipe describes.
 
-use samebits::nn::{Linear, Pass};
+use samebits::nn::{Generator, LayerOptions, Linear, Pass};
 use samebits::recipe::*;
 use samebits::{
     Accumulate, Block, DType, Format, GemmOptions, ScaleRule, Scheme, Tensor, gemm, quantize,
 };
 
 use super::{bell, doubles, error, every_recipe, gradient_of, linear, update, with};
-use crate::common::{NearestCode, block_of, cpu, every_backend, fp8_value};
+use crate::common::{NearestCode, block_of, cpu, every_backend, fp8_value, stored};
 
 const ROWS: usize = 150;
 const INPUTS: usize = 140;
@@ -225,7 +225,7 @@ fn backward_overrides() {
 }
 
 #[test]
-fn only_the_forward_product_is_fast_and_only_with_tensor_scales() {
+fn in_fp8_only_the_forward_product_is_fast_and_only_with_tensor_scales() {
     let digests = |tensors: [Tensor; 3]| tensors.map(|tensor| tensor.digest().unwrap());
     let (layer, [x, w, dy]) = operands();
     let on_hopper = |recipe: Recipe| {
@@ -256,6 +256,50 @@ fn only_the_forward_product_is_fast_and_only_with_tensor_scales() {
         on_hopper(MXFP8BlockScaling::default().into())[0],
         gemm(&qx, &qw, &hopper).unwrap().digest().unwrap()
     );
+}
+
+/// The products are 2^30, 128 ones and -2^30, each kind in a span of its own. Beside 2^30, a chip drops
+/// every 1. So one chain gives 0, where spans give 128.
+#[test]
+fn on_every_backend_each_16_bit_product_is_one_chain_under_a_chips_profile() {
+    const K: usize = 257;
+    let factors = |last| [&[32768.0][..], &[0.0; 127], &[1.0; 128], &[last]].concat();
+    let (a, b, ones) = (factors(32768.0), factors(-32768.0), vec![1.0; K]);
+    // The rows, inputs and outputs that make each product sum over K, with x, the weight and dy.
+    let products =
+        [([1, K, 1], [&a, &b, &ones]), ([1, 1, K], [&ones, &a, &b]), ([K, 1, 1], [&a, &ones, &b])];
+    for device in every_backend() {
+        for (dtype, accumulate, expected) in [
+            (DType::Bf16, Accumulate::Hopper, 0.0),
+            (DType::F16, Accumulate::Ada, 0.0),
+            (DType::Bf16, Accumulate::Blackwell, 0.0),
+            (DType::Bf16, Accumulate::F32, 128.0),
+            (DType::F32, Accumulate::Hopper, 128.0),
+        ] {
+            let tensor = |values: &[f32], shape: [usize; 2]| {
+                stored(&values[..shape[0] * shape[1]], dtype, &shape).upload(&device).unwrap()
+            };
+            let options = with(|options: &mut LayerOptions| options.params_dtype = dtype);
+            for (index, ([rows, inputs, outputs], [x, weight, dy])) in
+                products.into_iter().enumerate()
+            {
+                let mut layer =
+                    Linear::new(&device, inputs, outputs, &options, &mut Generator::new(0))
+                        .unwrap();
+                layer.state().parameters()[0]
+                    .1
+                    .set_value(tensor(weight, [outputs, inputs]))
+                    .unwrap();
+                let (x, dy) = (tensor(x, [rows, inputs]), tensor(dy, [rows, outputs]));
+                let results = run(&mut layer, &x, &dy, Pass::high_precision(accumulate));
+                assert_eq!(
+                    doubles(&results[index]),
+                    [expected],
+                    "product {index}, {dtype}, {accumulate}"
+                );
+            }
+        }
+    }
 }
 
 #[test]
