@@ -6,6 +6,7 @@ use rayon::prelude::*;
 use samebits::Device;
 use samebits_backends::cuda::{Card, Cuda, Options, Target, cards};
 use samebits_backends::retrial;
+use samebits_engine::device::Internals;
 
 use crate::common::hardware;
 use crate::common::suite::{Answered, CASES, answered, assert_conforms, failure};
