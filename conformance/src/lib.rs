@@ -76,7 +76,7 @@ pub async fn check(case: &Case, expected: &Result<Tensors>, device: &Device) -> 
 }
 
 /// How a backend's answer to a case differs from the reference's.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize)]
 pub struct Failure {
     /// The case's op.
     pub op: String,

@@ -1,8 +1,10 @@
 //! The JSON report of a conformance run, which the command and the web page share.
 
-use samebits_engine::Device;
+use std::collections::BTreeMap;
+
 use samebits_engine::device::Internals;
-use serde_json::{Map, Value, json};
+use samebits_engine::{ARITHMETIC, Device};
+use serde::Serialize;
 
 use super::Failure;
 
@@ -10,33 +12,69 @@ use super::Failure;
 pub type Failures = Vec<(String, Failure)>;
 
 /// Each kernel's form, by its name.
-pub fn forms_as_json(forms: &[(String, String)]) -> Value {
-    Value::Object(
-        forms.iter().map(|(kernel, form)| (kernel.clone(), json!(form))).collect::<Map<_, _>>(),
-    )
+pub type Forms = BTreeMap<String, String>;
+
+/// The whole report.
+#[derive(Serialize)]
+pub struct Report<'a> {
+    version: u32,
+    samebits: &'a str,
+    arithmetic: u32,
+    cases: usize,
+    backends: Vec<Backend<'a>>,
+    identical: bool,
+}
+
+#[derive(Serialize)]
+struct Backend<'a> {
+    name: &'a str,
+    device: &'a str,
+    kernels: Forms,
+    #[serde(flatten)]
+    outcome: Outcome<'a>,
 }
 
 /// One device's counts and failures.
-pub fn outcome_as_json(failures: &Failures, cases: usize) -> Value {
-    let listed = failures.iter().map(|(name, Failure { op, options, cause })| {
-        json!({ "case": name, "op": op, "options": options, "cause": cause })
-    });
-    json!({ "passed": cases - failures.len(), "failed": failures.len(), "failures": listed.collect::<Vec<_>>() })
+#[derive(Serialize)]
+pub struct Outcome<'a> {
+    passed: usize,
+    failed: usize,
+    failures: Vec<FailedCase<'a>>,
 }
 
-/// The whole report, for devices that have each run so many cases.
-pub async fn as_json(outcomes: &[(&Device, &Failures)], cases: usize) -> Value {
-    let mut backends = Vec::new();
-    for (device, failures) in outcomes {
-        let mut backend = outcome_as_json(failures, cases);
-        backend["name"] = json!(device.info().name);
-        backend["device"] = json!(device.info().description);
-        // A device that was lost on the way has its failures to show.
-        backend["kernels"] =
-            forms_as_json(&device.backend().kernel_forms().await.unwrap_or_default());
-        backends.push(backend);
+#[derive(Serialize)]
+struct FailedCase<'a> {
+    case: &'a str,
+    #[serde(flatten)]
+    failure: &'a Failure,
+}
+
+impl<'a> Outcome<'a> {
+    /// Of a device that has run so many cases.
+    pub fn new(failures: &'a Failures, cases: usize) -> Self {
+        let listed = failures.iter().map(|(case, failure)| FailedCase { case, failure });
+        Self { passed: cases - failures.len(), failed: failures.len(), failures: listed.collect() }
     }
-    let identical = outcomes.iter().all(|(_, failures)| failures.is_empty());
-    let release = env!("CARGO_PKG_VERSION");
-    json!({ "version": 1, "samebits": release, "arithmetic": samebits_engine::ARITHMETIC, "cases": cases, "backends": backends, "identical": identical })
+}
+
+impl<'a> Report<'a> {
+    /// For devices that have each run so many cases.
+    pub async fn new(outcomes: &[(&'a Device, &'a Failures)], cases: usize) -> Self {
+        let mut backends = Vec::new();
+        for &(device, failures) in outcomes {
+            let (info, outcome) = (device.info(), Outcome::new(failures, cases));
+            // A device that was lost on the way has its failures to show.
+            let kernels =
+                Forms::from_iter(device.backend().kernel_forms().await.unwrap_or_default());
+            backends.push(Backend {
+                name: &info.name,
+                device: &info.description,
+                kernels,
+                outcome,
+            });
+        }
+        let identical = outcomes.iter().all(|(_, failures)| failures.is_empty());
+        let samebits = env!("CARGO_PKG_VERSION");
+        Self { version: 1, samebits, arithmetic: ARITHMETIC, cases, backends, identical }
+    }
 }

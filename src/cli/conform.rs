@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use pollster::block_on;
 use samebits_conformance::case::save_results;
-use samebits_conformance::report::{self, Failures};
+use samebits_conformance::report::{Failures, Report};
 use samebits_conformance::{Entry, check, expect, suite};
 use samebits_core::Result;
 use samebits_engine::Device;
@@ -38,7 +38,7 @@ pub(super) fn run(options: &Options) -> Result<Status> {
     let identical = failures.iter().all(Vec::is_empty);
     let reports: Vec<_> = devices.iter().zip(&failures).collect();
     if options.json {
-        terminal::print_json(&block_on(report::as_json(&reports, entries.len())))
+        terminal::print_json(&block_on(Report::new(&reports, entries.len())))
     } else {
         print_text(&reports, entries.len())
     }?;

@@ -9,7 +9,7 @@ use samebits_checkpoint::Source;
 use samebits_conformance::demo::{DEFAULT_SHAPE, Step, TOKENS};
 use samebits_core::Result;
 use samebits_engine::Device;
-use serde_json::json;
+use serde::Serialize;
 
 use super::{Backends, Status, terminal};
 
@@ -28,8 +28,19 @@ pub(super) struct Options {
     json: bool,
 }
 
+#[derive(Serialize)]
+struct Report<'a> {
+    version: u32,
+    weight: String,
+    shape: &'a [usize],
+    backends: Vec<Run>,
+    identical: bool,
+}
+
+#[derive(Serialize)]
 struct Run {
-    device: Device,
+    name: String,
+    device: String,
     seconds: f64,
     loss: f32,
     error: f64,
@@ -52,14 +63,8 @@ pub(super) fn run(options: &Options) -> Result<Status> {
     })?;
     let identical = runs.iter().all(|run| run.digest == runs[0].digest);
     if options.json {
-        let backends = runs.iter().map(|Run { device, seconds, loss, error, digest }| {
-            let (name, device) = (&device.info().name, &device.info().description);
-            json!({ "name": name, "device": device, "seconds": seconds, "loss": loss, "error": error, "digest": digest })
-        });
-        let backends: Vec<_> = backends.collect();
-        terminal::print_json(
-            &json!({ "weight": weight, "shape": step.shape(), "backends": backends, "identical": identical }),
-        )?;
+        let shape = step.shape();
+        terminal::print_json(&Report { version: 1, weight, shape, backends: runs, identical })?;
     } else {
         terminal::print(format!(
             "One MXFP8 step: {TOKENS} tokens through {weight} {:?}\n",
@@ -82,7 +87,8 @@ fn run_on_each(step: &Step, devices: Vec<Device>) -> Result<Vec<Run>> {
         let seconds = start.elapsed().as_secs_f64();
         progress.inc(1);
         Ok(Run {
-            device,
+            name: device.info().name.clone(),
+            device: device.info().description.clone(),
             seconds,
             loss: outputs.loss,
             error: outputs.error_against(&exact),
@@ -95,8 +101,8 @@ fn run_on_each(step: &Step, devices: Vec<Device>) -> Result<Vec<Run>> {
 fn print_runs(runs: &[Run], identical: bool) -> Result<()> {
     let row = |run: &Run| {
         [
-            run.device.info().name.clone(),
-            run.device.info().description.clone(),
+            run.name.clone(),
+            run.device.clone(),
             terminal::milliseconds(run.seconds),
             format!("{:.6}", run.loss),
             format!("{:.2}%", 100.0 * run.error),

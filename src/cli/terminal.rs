@@ -6,12 +6,15 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use comfy_table::{CellAlignment, Table, presets};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use samebits_core::{Error, Result};
+use serde::Serialize;
+use serde_json::json;
 
 use super::Status;
 
-/// A longer cell pushes the rest of its own row aside, and widens no other.
+/// A row with a longer cell is not aligned, so that it widens no other.
 const WIDEST_COLUMN: usize = 160;
 
 static READER_HAS_GONE: AtomicBool = AtomicBool::new(false);
@@ -54,8 +57,9 @@ pub(super) fn reader_has_gone() -> bool {
     READER_HAS_GONE.load(Ordering::Relaxed)
 }
 
-pub(super) fn print_json(value: &serde_json::Value) -> Result<()> {
-    format!("{value:#}").lines().try_for_each(print)
+/// With its keys in order.
+pub(super) fn print_json(value: &impl Serialize) -> Result<()> {
+    format!("{:#}", json!(value)).lines().try_for_each(print)
 }
 
 /// Prints columns, of which those in `numeric` are aligned to the right.
@@ -65,17 +69,20 @@ pub(super) fn print_table<const N: usize>(
     rows: &[[String; N]],
 ) -> Result<()> {
     let rows = rows.iter().map(|row| row.each_ref().map(|cell| as_text(cell)));
-    let lines: Vec<_> = [header.map(as_text)].into_iter().chain(rows).collect();
-    let widths: [usize; N] = std::array::from_fn(|column| {
-        let widths = lines.iter().map(|line| line[column].chars().count());
-        widths.filter(|&width| width <= WIDEST_COLUMN).max().unwrap_or(0)
-    });
-    lines.iter().try_for_each(|line| {
-        let cell = |column| match (&line[column], widths[column]) {
-            (text, width) if numeric.contains(&column) => format!("{text:>width$}"),
-            (text, width) => format!("{text:width$}"),
-        };
-        print((0..N).map(cell).collect::<Vec<_>>().join("  ").trim_end())
+    let rows: Vec<_> = [header.map(as_text)].into_iter().chain(rows).collect();
+    // The last column pushes none aside.
+    let fits = |row: &&[String; N]| row[..N - 1].iter().all(|cell| cell.len() <= WIDEST_COLUMN);
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).add_rows(rows.iter().filter(fits));
+    for column in table.column_iter_mut() {
+        if numeric.contains(&column.set_padding((0, 2)).index) {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
+    }
+    let mut aligned = table.lines();
+    rows.iter().try_for_each(|row| {
+        let line = if fits(&row) { aligned.next() } else { None };
+        print(line.unwrap_or_else(|| row.join("  ")).trim_end())
     })
 }
 

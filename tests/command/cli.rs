@@ -361,6 +361,16 @@ fn a_very_long_name_widens_only_its_own_row_of_a_table() {
 }
 
 #[test]
+fn a_table_counts_the_width_of_each_character() {
+    let folder = Folder::new();
+    let names = ["abcd", "世界", "abce\u{301}"];
+    folder.save("model", "", &names.map(|name| (name, Dtype::F32, &[1, 1][..], X.3)));
+    let out = folder.run("inspect model").out;
+    let rests = names.map(|name| out.lines().find_map(|line| line.strip_prefix(name)).unwrap());
+    assert_eq!(rests, [rests[0]; 3], "{out}");
+}
+
+#[test]
 fn diff_gives_count_position_bits_and_ulps() {
     let folder = Folder::new();
     let nudged = f32::from_bits(3f32.to_bits() + 2);

@@ -3,7 +3,7 @@
 use samebits_backends::webgpu::{self, Form, Options, WebGpu};
 use samebits_conformance::check;
 use samebits_conformance::demo::{DEFAULT_SHAPE, Step};
-use samebits_conformance::report::{self, Failures, forms_as_json};
+use samebits_conformance::report::{Failures, Forms, Report};
 use samebits_engine::device::Internals;
 use samebits_engine::file::{self, HostTensor, Metadata};
 use samebits_engine::train::{Config, Text, Trainer};
@@ -66,7 +66,8 @@ impl Engine {
 
     /// Tries each kernel's native form, and tells which form will run.
     pub async fn admit(&self) -> Answer {
-        Ok(forms_as_json(&self.device.backend().kernel_forms().await?).to_string())
+        let forms = Forms::from_iter(self.device.backend().kernel_forms().await?);
+        Ok(json!(forms).to_string())
     }
 
     /// Forgets the cases that it has checked.
@@ -98,7 +99,8 @@ impl Engine {
 
     /// What `samebits conform --json` prints, once every case has run.
     pub async fn report(&self) -> String {
-        report::as_json(&[(&self.device, &self.failures)], self.checked).await.to_string()
+        let report = Report::new(&[(&self.device, &self.failures)], self.checked).await;
+        json!(report).to_string()
     }
 
     /// The step of `samebits demo`.

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use samebits_core::host::{lock, process_id};
 use samebits_core::{Error, Result, ensure};
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
 
 use super::config::{self, Section};
 use super::inspect::Inspection;
@@ -18,6 +18,16 @@ use crate::Tensor;
 use crate::setters::setters;
 
 const PARTIAL_VERSION: u32 = 1;
+
+/// What [`Session::partial`] gives.
+#[derive(Serialize, Deserialize)]
+struct Partial {
+    version: u32,
+    iteration: u64,
+    layers: Option<BTreeMap<String, bool>>,
+    /// Each after its layer, tensor and statistic.
+    tallies: Vec<(String, String, String, Tally)>,
+}
 
 /// The arguments of [`Session::initialize`].
 #[derive(Debug, Clone)]
@@ -149,13 +159,14 @@ impl Running {
     }
 
     /// A rank's [`Session::partial`]. Its layers count from here on.
-    fn read_partial(&mut self, rank: usize, bytes: &[u8]) -> Result<Value> {
-        let partial = serde_json::from_slice::<Value>(bytes)
-            .ok()
-            .filter(|partial| partial["version"] == PARTIAL_VERSION)
-            .ok_or_else(|| unreadable(rank))?;
-        for (layer, is_fp8) in partial["layers"].as_object().into_iter().flatten() {
-            self.count(layer, *is_fp8 == true);
+    fn read_partial(&mut self, rank: usize, bytes: &[u8]) -> Result<Partial> {
+        let partial = serde_json::from_slice::<Partial>(bytes).ok();
+        let Some(partial) = partial.filter(|partial| partial.version == PARTIAL_VERSION) else {
+            let why = format!("the statistics of rank {rank} are not what Session::partial gives");
+            return Err(Error::Malformed(why));
+        };
+        for (layer, &is_fp8) in partial.layers.iter().flatten() {
+            self.count(layer, is_fp8);
         }
         Ok(partial)
     }
@@ -208,10 +219,6 @@ impl Running {
             value: tally.value(),
         }))
     }
-}
-
-fn unreadable(rank: usize) -> Error {
-    Error::Malformed(format!("the statistics of rank {rank} are not what Session::partial gives"))
 }
 
 impl Shared {
@@ -350,8 +357,14 @@ impl Session {
     pub fn partial(&self) -> Result<Vec<u8>> {
         self.while_running(|running| {
             running.collect()?;
-            let tallies = running.pool.tallies.iter().map(|(Key { layer, tensor, stat }, tally)| json!([layer, tensor, stat, tally.to_json()]));
-            Ok(json!({ "version": PARTIAL_VERSION, "iteration": running.iteration, "layers": running.met, "tallies": tallies.collect::<Vec<_>>() }).to_string().into())
+            let tallies = running.pool.tallies.iter().cloned();
+            let partial = Partial {
+                version: PARTIAL_VERSION,
+                iteration: running.iteration,
+                layers: running.met.clone(),
+                tallies: tallies.map(|(key, it)| (key.layer, key.tensor, key.stat, it)).collect(),
+            };
+            Ok(serde_json::to_vec(&partial).map_err(std::io::Error::from)?)
         })
     }
 
@@ -363,20 +376,14 @@ impl Session {
             let mut pool = Pool::default();
             for (rank, bytes) in partials.iter().enumerate() {
                 let partial = running.read_partial(rank, bytes.as_ref())?;
-                let unreadable = || unreadable(rank);
-                let (theirs, ours) = (&partial["iteration"], running.iteration);
+                let (theirs, ours) = (partial.iteration, running.iteration);
                 ensure!(
-                    *theirs == ours,
+                    theirs == ours,
                     Option,
                     "rank {rank} is at iteration {theirs}, and this one at {ours}"
                 );
-                for row in partial["tallies"].as_array().ok_or_else(unreadable)? {
-                    let text =
-                        |index: usize| row[index].as_str().map(String::from).ok_or_else(unreadable);
-                    pool.add(
-                        Key { layer: text(0)?, tensor: text(1)?, stat: text(2)? },
-                        Tally::from_json(&row[3]).ok_or_else(unreadable)?,
-                    )?;
+                for (layer, tensor, stat, tally) in partial.tallies {
+                    pool.add(Key { layer, tensor, stat }, tally)?;
                 }
             }
             running.pending.clear();

@@ -3,13 +3,14 @@
 use std::f64::consts::LN_2;
 
 use samebits_core::{DType, Error, Result};
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
 
 use super::log::Logged;
 use crate::digest::Digest;
 use crate::math;
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "Stored", into = "Stored")]
 pub(super) enum Tally {
     Min(f64),
     Max(f64),
@@ -90,33 +91,44 @@ impl Tally {
             Self::Digest(ref hex) => return Logged::Digest(hex.clone()),
         })
     }
+}
 
-    /// Its kind, and the bits of its numbers.
-    pub fn to_json(&self) -> Value {
-        let (kind, numbers) = match *self {
-            Self::Min(a) => ("min", vec![a]),
-            Self::Max(a) => ("max", vec![a]),
-            Self::Smallest(a) => ("smallest", vec![a]),
-            Self::Sum(a) => ("sum", vec![a]),
-            Self::RootOfSum(a) => ("root", vec![a]),
-            Self::Mean(a, b) => ("mean", vec![a, b]),
-            Self::Deviation(a, b, c) => ("deviation", vec![a, b, c]),
-            Self::Range(a, b) => ("range", vec![a, b]),
-            Self::Digest(ref hex) => return json!(["digest", hex]),
+/// A tally's kind, with the bits of its numbers or with its digest.
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+enum Stored {
+    Bits(String, Vec<u64>),
+    Text(String, String),
+}
+
+impl From<Tally> for Stored {
+    fn from(tally: Tally) -> Self {
+        let (kind, numbers) = match tally {
+            Tally::Min(a) => ("min", vec![a]),
+            Tally::Max(a) => ("max", vec![a]),
+            Tally::Smallest(a) => ("smallest", vec![a]),
+            Tally::Sum(a) => ("sum", vec![a]),
+            Tally::RootOfSum(a) => ("root", vec![a]),
+            Tally::Mean(a, b) => ("mean", vec![a, b]),
+            Tally::Deviation(a, b, c) => ("deviation", vec![a, b, c]),
+            Tally::Range(a, b) => ("range", vec![a, b]),
+            Tally::Digest(hex) => return Self::Text("digest".into(), hex),
         };
-        json!([kind, numbers.into_iter().map(f64::to_bits).collect::<Vec<_>>()])
+        Self::Bits(kind.into(), numbers.into_iter().map(f64::to_bits).collect())
     }
+}
 
-    pub fn from_json(value: &Value) -> Option<Self> {
-        if value[0] == "digest" {
-            return Some(Self::Digest(value[1].as_str()?.into()));
-        }
-        let numbers: Vec<_> = value[1]
-            .as_array()?
-            .iter()
-            .map(|bits| bits.as_u64().map(f64::from_bits))
-            .collect::<Option<_>>()?;
-        Some(match (value[0].as_str()?, &numbers[..]) {
+impl TryFrom<Stored> for Tally {
+    type Error = String;
+
+    fn try_from(stored: Stored) -> Result<Self, String> {
+        let (kind, numbers) = match stored {
+            Stored::Bits(kind, bits) => {
+                (kind, Vec::from_iter(bits.into_iter().map(f64::from_bits)))
+            }
+            Stored::Text(_, hex) => return Ok(Self::Digest(hex)),
+        };
+        Ok(match (&*kind, &numbers[..]) {
             ("min", &[a]) => Self::Min(a),
             ("max", &[a]) => Self::Max(a),
             ("smallest", &[a]) => Self::Smallest(a),
@@ -125,7 +137,7 @@ impl Tally {
             ("mean", &[a, b]) => Self::Mean(a, b),
             ("deviation", &[a, b, c]) => Self::Deviation(a, b, c),
             ("range", &[a, b]) => Self::Range(a, b),
-            _ => return None,
+            _ => return Err(kind),
         })
     }
 }

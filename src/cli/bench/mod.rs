@@ -14,10 +14,10 @@ use std::time::{Duration, Instant};
 
 use clap::Args;
 use samebits_core::{Result, ensure};
-use samebits_engine::Device;
 #[cfg(feature = "cuda")]
 use samebits_engine::device::Internals;
-use serde_json::{Value, json};
+use samebits_engine::{ARITHMETIC, Device};
+use serde::Serialize;
 
 use self::workloads::{Group, Job};
 use super::{Backends, Status, terminal};
@@ -70,32 +70,35 @@ fn is_gpu(device: &Device) -> bool {
     matches!(family(device), "cuda" | "wgpu")
 }
 
+#[derive(Serialize)]
+struct Report<'a> {
+    version: u32,
+    arithmetic: u32,
+    threads: usize,
+    backends: Vec<Backend<'a>>,
+}
+
+#[derive(Serialize)]
+struct Backend<'a> {
+    name: &'a str,
+    device: &'a str,
+    software_adapter: bool,
+    kernels: &'a [Timing],
+}
+
+#[derive(Serialize)]
 pub(super) struct Timing {
     kernel: String,
     shape: String,
     seconds: f64,
     baseline: String,
     baseline_seconds: f64,
+    time_ratio: f64,
+    speed_ratio: f64,
     /// The bytes that it must read and write in a second, over those of a copy.
     bandwidth_ratio: Option<f64>,
-    /// The CUDA kernels that it launched.
-    launched: BTreeSet<&'static str>,
-}
-
-impl Timing {
-    pub(super) fn as_json(&self) -> Value {
-        json!({
-            "kernel": self.kernel,
-            "shape": self.shape,
-            "seconds": self.seconds,
-            "baseline": self.baseline,
-            "baseline_seconds": self.baseline_seconds,
-            "time_ratio": self.seconds / self.baseline_seconds,
-            "speed_ratio": self.baseline_seconds / self.seconds,
-            "bandwidth_ratio": self.bandwidth_ratio,
-            "cuda_kernels": self.launched,
-        })
-    }
+    /// Those that it launched.
+    cuda_kernels: BTreeSet<&'static str>,
 }
 
 /// Runs a job once, and names the CUDA kernels that it launches.
@@ -141,8 +144,10 @@ fn measure(Group { shape, mut jobs }: Group, device: &Device) -> Result<Vec<Timi
         seconds: best[index],
         baseline: jobs[0].name.clone(),
         baseline_seconds: best[0],
+        time_ratio: best[index] / best[0],
+        speed_ratio: best[0] / best[index],
         bandwidth_ratio: bandwidth(index).zip(bandwidth(0)).map(|(own, copy)| own / copy),
-        launched: launched[index].clone(),
+        cuda_kernels: launched[index].clone(),
     };
     Ok((1..jobs.len())
         .filter(|&index| jobs[index].name != jobs[index - 1].name)
@@ -178,13 +183,14 @@ pub(super) fn run(options: &Options) -> Result<Status> {
 }
 
 fn print_json(reports: &[(Device, Vec<Timing>)]) -> Result<()> {
-    let backends = reports.iter().map(|(device, timings)| {
-        let (info, kernels) = (device.info(), timings.iter().map(Timing::as_json).collect::<Vec<_>>());
-        json!({ "name": info.name, "device": info.description, "software_adapter": info.software_adapter, "kernels": kernels })
-    });
-    terminal::print_json(
-        &json!({ "arithmetic": samebits_engine::ARITHMETIC, "threads": rayon::current_num_threads(), "backends": backends.collect::<Vec<_>>() }),
-    )
+    let backends = Vec::from_iter(reports.iter().map(|(device, kernels)| Backend {
+        name: &device.info().name,
+        device: &device.info().description,
+        software_adapter: device.info().software_adapter,
+        kernels,
+    }));
+    let threads = rayon::current_num_threads();
+    terminal::print_json(&Report { version: 1, arithmetic: ARITHMETIC, threads, backends })
 }
 
 fn print_text(reports: &[(Device, Vec<Timing>)]) -> Result<()> {
@@ -192,7 +198,7 @@ fn print_text(reports: &[(Device, Vec<Timing>)]) -> Result<()> {
         let row = |timing: &Timing| {
             [
                 timing.kernel.clone()
-                    + if timing.launched.contains("gemm_emulate") {
+                    + if timing.cuda_kernels.contains("gemm_emulate") {
                         " (emulating kernel)"
                     } else {
                         ""
@@ -201,8 +207,8 @@ fn print_text(reports: &[(Device, Vec<Timing>)]) -> Result<()> {
                 terminal::milliseconds(timing.seconds),
                 timing.baseline.clone(),
                 terminal::milliseconds(timing.baseline_seconds),
-                format!("{:.2}", timing.seconds / timing.baseline_seconds),
-                format!("{:.2}", timing.baseline_seconds / timing.seconds),
+                format!("{:.2}", timing.time_ratio),
+                format!("{:.2}", timing.speed_ratio),
                 timing.bandwidth_ratio.map_or_else(String::new, |ratio| format!("{ratio:.2}")),
             ]
         };

@@ -8,7 +8,7 @@ use samebits_engine::device::Internals;
 use samebits_engine::file::HostTensor;
 use samebits_engine::sharing::{elements, unshared};
 use samebits_engine::{Device, GemmOptions, Scheme, Tensor, gemm, quantize};
-use serde_json::{Value, json};
+use serde::Serialize;
 
 use super::steps::Finding;
 
@@ -18,11 +18,28 @@ const SPAN: usize = 128;
 /// Its FP8 kernels take only sides that are multiples of this.
 const ALIGNMENT: usize = 16;
 
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Details {
+    Skipped { skipped: &'static str },
+    Compared { profile: String, claimed: bool, products: Vec<Product> },
+}
+
+#[derive(Serialize)]
+struct Product {
+    shape: [usize; 3],
+    out: String,
+    fast: bool,
+    /// The elements that differ under `split_k`, the split of K that comes closest.
+    differing: usize,
+    split_k: usize,
+}
+
 pub(super) fn compare(device: &Device, size: usize) -> Result<Finding> {
     let cuda = device.backend_as::<Cuda>().filter(|cuda| cuda.target().converts_fp8());
     let Some((cuda, profile)) = cuda.zip(device.info().native_profile) else {
         let why = "cuBLASLt has no FP8 on this card";
-        return Ok(Finding::new(why.into(), json!({ "skipped": why }), false));
+        return Ok(Finding::new(why.into(), Details::Skipped { skipped: why }, false));
     };
     let side = size.next_multiple_of(ALIGNMENT);
     let mut products = Vec::new();
@@ -30,25 +47,20 @@ pub(super) fn compare(device: &Device, size: usize) -> Result<Finding> {
     for shape in [[side; 3], [80, 48, 400], [32, 16, side.max(1024)]] {
         for (out, fast) in [(DType::F32, false), (DType::F32, true), (DType::Bf16, false)] {
             let options = GemmOptions::default().accumulate(profile).fast(fast).out(out);
-            let mut product = search(device, cuda, shape, &options, out, fast)?;
-            (product["shape"], product["fast"]) = (json!(shape), json!(fast));
-            product["out"] = json!(out.to_string());
-            products.push(product);
+            products.push(search(device, cuda, shape, &options, out, fast)?);
         }
     }
     let (count, is_claimed) = (products.len(), profile == Accumulate::Hopper);
-    let differing = products.iter().filter(|product| product["differing"] != 0).count();
+    let differing = products.iter().filter(|product| product.differing != 0).count();
     let summary = match differing {
         0 => format!("all {count} products have its bits under {profile}"),
         _ if is_claimed => format!("{differing} of {count} products DIFFER under {profile}"),
         _ => format!("{differing} of {count} products differ, as they may under {profile}"),
     };
-    let details =
-        json!({ "profile": profile.to_string(), "claimed": is_claimed, "products": products });
+    let details = Details::Compared { profile: profile.to_string(), claimed: is_claimed, products };
     Ok(Finding::new(summary, details, is_claimed && differing > 0))
 }
 
-/// The split of K that comes closest, and how many elements then differ.
 fn search(
     device: &Device,
     cuda: &Cuda,
@@ -56,7 +68,7 @@ fn search(
     options: &GemmOptions,
     out: DType,
     fast: bool,
-) -> Result<Value> {
+) -> Result<Product> {
     let (mut random, scheme) =
         (Random::new(11), Scheme::new(Format::E4m3, Block::Tensor, ScaleRule::F32));
     let mut operand = |rows| {
@@ -78,5 +90,5 @@ fn search(
             break;
         }
     }
-    Ok(json!({ "differing": closest.0, "split_k": closest.1 }))
+    Ok(Product { shape, out: out.to_string(), fast, differing: closest.0, split_k: closest.1 })
 }

@@ -1,13 +1,15 @@
 //! What `samebits check` does on each device. Bits come before speed.
 
 use clap::ValueEnum;
-use samebits_conformance::report::outcome_as_json;
+use samebits_conformance::report::Outcome;
 use samebits_conformance::{Entry, large_cases, suite};
 use samebits_core::{Accumulate, Error, Result};
 use samebits_engine::Device;
 use samebits_engine::train::{Config, Text, Trainer};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::report::Training;
 use crate::cli::{bench, conform};
 
 const TRAINING_STEPS: usize = 100;
@@ -25,6 +27,7 @@ pub(super) enum Step {
     Bench,
 }
 
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Finding {
     pub summary: String,
     pub details: Value,
@@ -35,18 +38,12 @@ pub(super) struct Finding {
 }
 
 impl Finding {
-    pub fn new(summary: String, details: Value, differs: bool) -> Self {
-        Self { summary, details, differs, error: None }
+    pub fn new(summary: String, details: impl Serialize, differs: bool) -> Self {
+        Self { summary, details: json!(details), differs, error: None }
     }
 
-    pub fn to_answer(&self) -> Value {
-        json!({ "summary": self.summary, "details": self.details, "differs": self.differs })
-    }
-
-    pub fn from_answer(answer: Result<Value, String>) -> Self {
-        let (mut found, error) = (answer.clone().unwrap_or(json!({})), answer.err());
-        let summary = found["summary"].as_str().unwrap_or_default().into();
-        Self { summary, details: found["details"].take(), differs: found["differs"] == true, error }
+    pub fn unfinished(why: String) -> Self {
+        Self { error: Some(why), ..Self::default() }
     }
 }
 
@@ -84,7 +81,7 @@ fn conformance(device: &Device, cases: &[Entry], oracle: &str) -> Result<Finding
         0 => format!("all {} cases match {oracle}", cases.len()),
         count => format!("{count} of {} cases DIFFER from {oracle}", cases.len()),
     };
-    Ok(Finding::new(summary, outcome_as_json(&failures, cases.len()), !failures.is_empty()))
+    Ok(Finding::new(summary, Outcome::new(&failures, cases.len()), !failures.is_empty()))
 }
 
 /// Under the card's own profile, so that its tensor cores take part.
@@ -103,17 +100,17 @@ fn training(device: &Device, size: usize) -> Result<Finding> {
         (0..TRAINING_STEPS).try_for_each(|_| trainer.step().map(drop))?;
         Result::<_>::Ok(trainer.snapshot()?.digest())
     };
-    let (digest, expected) = (digest_on(device)?, digest_on(&Device::open("cpu")?)?);
-    let outcome = if digest == expected { "matches" } else { "DIFFERS from" };
+    let (digest, cpu_digest) = (digest_on(device)?, digest_on(&Device::open("cpu")?)?);
+    let differs = digest != cpu_digest;
+    let outcome = if differs { "DIFFERS from" } else { "matches" };
     Ok(Finding::new(
         format!("the digest after {TRAINING_STEPS} steps {outcome} cpu's"),
-        json!({ "steps": TRAINING_STEPS, "settings": config.settings(), "digest": digest, "cpu_digest": expected }),
-        digest != expected,
+        Training { steps: TRAINING_STEPS, settings: config.settings(), digest, cpu_digest },
+        differs,
     ))
 }
 
 fn benchmarks(device: &Device, size: usize) -> Result<Finding> {
     let timings = bench::timings(device, size, "")?;
-    let details = timings.iter().map(bench::Timing::as_json).collect();
-    Ok(Finding::new(format!("{} kernels timed", timings.len()), details, false))
+    Ok(Finding::new(format!("{} kernels timed", timings.len()), timings, false))
 }

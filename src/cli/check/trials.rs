@@ -3,79 +3,71 @@
 
 use std::time::{Duration, Instant};
 
-use samebits_backends::retrial::{self, Refusal};
-use samebits_conformance::report::forms_as_json;
+use samebits_backends::retrial;
+use samebits_conformance::report::Forms;
 use samebits_core::Result;
 use samebits_engine::Device;
 use samebits_engine::device::Internals;
-use serde_json::{Value, json};
 
 use super::process::End;
+use super::report::{Kernels, Refusal};
 use super::steps::{Finding, Step};
-use super::worker::{Task, send};
+use super::worker::{Message, Task, send};
 use crate::cli::terminal;
 
 const TIME_PER_TRIAL: Duration = Duration::from_secs(40);
 
-fn as_json(refusal: Refusal) -> Value {
-    let inputs: Value = refusal.inputs.into_iter().collect();
-    json!({ "kernel": refusal.kernel, "reason": refusal.reason, "inputs": inputs })
+fn for_report(retrial::Refusal { kernel, reason, inputs }: retrial::Refusal) -> Refusal {
+    let inputs = inputs.into_iter().map(|(name, bits)| (name.into(), bits)).collect();
+    Refusal { kernel, reason, inputs }
 }
 
 /// The worker's side. Its answer is the kernels' forms.
-pub(super) fn hold(device: &Device, from: Option<usize>) -> Result<Value> {
+pub(super) fn hold(device: &Device, from: Option<usize>) -> Result<Forms> {
     #[cfg(feature = "cuda")]
     if let (Some(cuda), None) = (device.backend_as::<samebits_backends::cuda::Cuda>(), from) {
         cuda.compile_all();
     }
     for trial in retrial::all(device.backend()).into_iter().skip(from.unwrap_or(0)) {
-        send(&json!({ "trial": trial.kernel }))?;
-        send(&json!({ "refused": Vec::from_iter((trial.hold)()?.into_iter().map(as_json)) }))?;
+        send(&Message::Trial(trial.kernel))?;
+        send(&Message::Refused((trial.hold)()?.into_iter().map(for_report).collect()))?;
     }
     // Finding the forms would hold again the trial that ended an earlier worker.
-    Ok(forms_as_json(&if from.is_none() { device.kernel_forms()? } else { Vec::new() }))
+    Ok(Forms::from_iter(if from.is_none() { device.kernel_forms()? } else { Vec::new() }))
 }
 
 #[derive(Default)]
 struct Record {
     tried: usize,
-    refused: Vec<Value>,
+    refused: Vec<Refusal>,
     /// The trial that has started and not ended.
     current: Option<String>,
 }
 
 impl Record {
     /// Follows a worker to its answer, or else says how it ended.
-    fn follow(&mut self, task: &Task, deadline: Instant) -> Result<Value, String> {
+    fn follow(&mut self, task: &Task, deadline: Instant) -> Result<Forms, String> {
         let mut worker = task.start().map_err(|end| end.to_string())?;
         loop {
             let for_trial = self.current.as_ref().map(|_| Instant::now() + TIME_PER_TRIAL);
             let until = for_trial.map_or(deadline, |until| until.min(deadline));
-            let mut message = worker.next_message(until).map_err(|end| match end {
+            let message = worker.next_message(until).map_err(|end| match end {
                 End::Late if until < deadline => format!("it hung for {TIME_PER_TRIAL:?}"),
                 end => end.to_string(),
             })?;
-            if let Some(kernel) = message["trial"].as_str() {
-                self.current = Some(kernel.into());
-            } else if let Some(refused) = message["refused"].as_array() {
-                self.end_trial(refused.clone());
-            } else if let Some(error) = message["error"].as_str() {
-                return Err(error.into());
-            } else {
-                return Ok(message["answer"].take());
+            match message {
+                Message::Trial(kernel) => self.current = Some(kernel),
+                Message::Refused(refused) => self.end_trial(refused),
+                Message::Answer(forms) => return Ok(forms),
+                Message::Error(error) => return Err(error),
             }
         }
     }
 
-    fn end_trial(&mut self, refused: Vec<Value>) {
-        for refusal in &refused {
-            let [kernel, reason] = ["kernel", "reason"].map(|key| refusal[key].as_str());
+    fn end_trial(&mut self, refused: Vec<Refusal>) {
+        for Refusal { kernel, reason, .. } in &refused {
             // A failure to print shows when the step's own line is printed.
-            let _ = terminal::print(format!(
-                "REFUSED {}: {}",
-                kernel.unwrap_or_default(),
-                reason.unwrap_or_default()
-            ));
+            let _ = terminal::print(format!("REFUSED {kernel}: {reason}"));
         }
         self.refused.extend(refused);
         (self.tried, self.current) = (self.tried + 1, None);
@@ -90,7 +82,9 @@ pub(super) fn supervise(backend: &str, deadline: Instant) -> Finding {
             outcome => break outcome,
         };
         match record.current.take() {
-            Some(kernel) => record.end_trial(vec![as_json(Refusal::new(&kernel, why))]),
+            Some(kernel) => {
+                record.end_trial(vec![Refusal { kernel, reason: why, inputs: [].into() }])
+            }
             // The compiler may have crashed, and the next worker compiles one kernel at a time.
             None if task.worker_from.is_none() && record.tried == 0 => {}
             None => break Err(why),
@@ -98,13 +92,13 @@ pub(super) fn supervise(backend: &str, deadline: Instant) -> Finding {
         task.worker_from = Some(record.tried);
     };
     let Record { tried, refused, .. } = record;
+    let summary = match refused.len() {
+        0 => format!("all {tried} trials passed"),
+        count => format!("{count} REFUSED in {tried} trials"),
+    };
+    let (differs, error) = (!refused.is_empty(), forms.clone().err());
     Finding {
-        summary: match refused.len() {
-            0 => format!("all {tried} trials passed"),
-            count => format!("{count} REFUSED in {tried} trials"),
-        },
-        differs: !refused.is_empty(),
-        details: json!({ "forms": forms.as_ref().ok(), "tried": tried, "refused": refused }),
-        error: forms.err(),
+        error,
+        ..Finding::new(summary, Kernels { forms: forms.ok(), tried, refused }, differs)
     }
 }

@@ -1,5 +1,4 @@
-//! The child that does one task. It is this program with the same options, and it speaks in lines of
-//! JSON, of which the last has an `answer` or an `error`.
+//! The child that does one task. It is this program with the same options, and it speaks in lines of JSON.
 
 use std::process::Command;
 use std::time::Instant;
@@ -7,12 +6,34 @@ use std::time::Instant;
 use clap::Args;
 use samebits_core::{Error, Result};
 use samebits_engine::Device;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::process::{End, Process};
+use super::report::{Backend, Refusal};
 use super::steps::Step;
 use super::{Options, trials};
 use crate::cli::{Status, terminal};
+
+/// The last is an answer or an error.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Message<T = Value> {
+    /// This kernel's trial starts.
+    Trial(String),
+    /// It has ended.
+    Refused(Vec<Refusal>),
+    Answer(T),
+    Error(String),
+}
+
+/// The answer to [`Task::opening`].
+#[derive(Serialize, Deserialize)]
+pub(super) enum Opening {
+    Opened(Backend),
+    Absent(String),
+    BadOption(String),
+}
 
 #[derive(Args, Default)]
 pub(super) struct Task {
@@ -51,12 +72,12 @@ impl Task {
     }
 
     /// Or else why there is none.
-    pub fn answer(&self, deadline: Instant) -> Result<Value, String> {
+    pub fn answer<T: DeserializeOwned>(&self, deadline: Instant) -> Result<T, String> {
         let message = self.start().and_then(|mut worker| worker.next_message(deadline));
-        let mut message = message.map_err(|end| end.to_string())?;
-        match message["error"].as_str() {
-            Some(error) => Err(error.into()),
-            None => Ok(message["answer"].take()),
+        match message.map_err(|end| end.to_string())? {
+            Message::Answer(answer) => Ok(answer),
+            Message::Error(error) => Err(error),
+            _ => Err("its process held a trial instead".into()),
         }
     }
 }
@@ -65,10 +86,14 @@ pub(super) struct Worker(Process);
 
 impl Worker {
     /// What a driver prints is passed over.
-    pub fn next_message(&mut self, deadline: Instant) -> Result<Value, End> {
+    pub fn next_message<T: DeserializeOwned>(
+        &mut self,
+        deadline: Instant,
+    ) -> Result<Message<T>, End> {
         loop {
             let line = self.0.next_line(deadline)?;
-            if let Some(message) = line.split_once(MARK).and_then(|(_, json)| json.parse().ok()) {
+            if let Some(Ok(message)) = line.split_once(MARK).map(|(_, it)| serde_json::from_str(it))
+            {
                 return Ok(message);
             }
         }
@@ -77,8 +102,8 @@ impl Worker {
 
 const MARK: &str = "samebits-worker ";
 
-pub(super) fn send(message: &Value) -> Result<()> {
-    terminal::print(format!("{MARK}{message}"))
+pub(super) fn send(message: &Message) -> Result<()> {
+    terminal::print(format!("{MARK}{}", json!(message)))
 }
 
 pub(super) fn run(options: &Options) -> Result<Status> {
@@ -91,25 +116,17 @@ pub(super) fn run(options: &Options) -> Result<Status> {
     // It is dropped after the answer is sent, since that waits for its work.
     let opened = Device::open(name);
     let answer = match (task.worker_step, &opened) {
-        (None, Err(error @ Error::Option(_))) => Ok(json!({ "bad_option": error.to_string() })),
+        (None, Err(error @ Error::Option(_))) => Ok(json!(Opening::BadOption(error.to_string()))),
         (None, Err(Error::Unavailable(why))) if samebits_engine::device::is_absent(name) => {
-            Ok(json!({ "absent": why }))
+            Ok(json!(Opening::Absent(why.clone())))
         }
         (_, Err(error)) => Err(error.clone()),
-        (None, Ok(device)) => {
-            let info = device.info();
-            Ok(
-                json!({ "name": info.name, "device": info.description, "software_adapter": info.software_adapter }),
-            )
+        (None, Ok(device)) => Ok(json!(Opening::Opened(Backend::new(device)))),
+        (Some(Step::Kernels), Ok(device)) => {
+            trials::hold(device, task.worker_from).map(|it| json!(it))
         }
-        (Some(Step::Kernels), Ok(device)) => trials::hold(device, task.worker_from),
-        (Some(step), Ok(device)) => {
-            step.run(device, options.size.on(device)).map(|found| found.to_answer())
-        }
+        (Some(step), Ok(device)) => step.run(device, options.size.on(device)).map(|it| json!(it)),
     };
-    send(&match answer {
-        Ok(answer) => json!({ "answer": answer }),
-        Err(error) => json!({ "error": error.to_string() }),
-    })?;
+    send(&answer.map_or_else(|error| Message::Error(error.to_string()), Message::Answer))?;
     Ok(Status::Done)
 }

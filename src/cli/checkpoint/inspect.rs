@@ -1,10 +1,12 @@
 //! `samebits inspect`.
 
+use std::collections::BTreeMap;
+
 use clap::Args;
 use indicatif::HumanBytes;
 use samebits_checkpoint::{Kind, Loss, Quality, SchemeName, measure};
 use samebits_core::{Result, ensure};
-use serde_json::{Map, Value, json};
+use serde::Serialize;
 
 use super::{Input, total_bytes, with_progress};
 use crate::cli::{Status, terminal};
@@ -21,24 +23,54 @@ pub(in crate::cli) struct Options {
     json: bool,
 }
 
-fn loss_as_json(loss: &Loss) -> Value {
-    json!({ "snr_db": loss.snr(), "underflow": loss.underflow(), "clip": loss.clip() })
+#[derive(Serialize)]
+struct Report<'a> {
+    version: u32,
+    tensors: Vec<Inspected<'a>>,
+    totals: BTreeMap<String, Cost>,
 }
 
-fn by_scheme(values: impl Iterator<Item = Value>) -> Map<String, Value> {
-    SchemeName::ALL.iter().map(SchemeName::to_string).zip(values).collect()
+#[derive(Serialize)]
+struct Inspected<'a> {
+    name: &'a str,
+    dtype: Option<String>,
+    shape: &'a [usize],
+    quantized_by_default: bool,
+    nan: usize,
+    inf: usize,
+    schemes: BTreeMap<String, Cost>,
 }
 
-fn as_json(Quality { weight, nans, infinities, losses }: &Quality<'_>) -> Value {
-    json!({
-        "name": weight.name,
-        "dtype": weight.dtype().map(|dtype| dtype.to_string()),
-        "shape": weight.shape(),
-        "quantized_by_default": weight.kind == Kind::Linear,
-        "nan": nans,
-        "inf": infinities,
-        "schemes": by_scheme(losses.iter().map(loss_as_json)),
-    })
+#[derive(Serialize)]
+struct Cost {
+    snr_db: f64,
+    underflow: f64,
+    clip: f64,
+    /// Only a total has it: the size of the checkpoint.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    bytes: Option<usize>,
+}
+
+fn by_scheme(cost: impl Fn(usize) -> (Loss, Option<usize>)) -> BTreeMap<String, Cost> {
+    let costs = (0..SchemeName::ALL.len()).map(cost).map(|(loss, bytes)| Cost {
+        snr_db: loss.snr(),
+        underflow: loss.underflow(),
+        clip: loss.clip(),
+        bytes,
+    });
+    SchemeName::ALL.iter().map(SchemeName::to_string).zip(costs).collect()
+}
+
+fn inspected<'a>(Quality { weight, nans, infinities, losses }: &'a Quality<'_>) -> Inspected<'a> {
+    Inspected {
+        name: &weight.name,
+        dtype: weight.dtype().map(|dtype| dtype.to_string()),
+        shape: weight.shape(),
+        quantized_by_default: weight.kind == Kind::Linear,
+        nan: *nans,
+        inf: *infinities,
+        schemes: by_scheme(|index| (losses[index], None)),
+    }
 }
 
 /// So that one element in millions still shows.
@@ -91,16 +123,9 @@ pub(in crate::cli) fn run(options: &Options) -> Result<Status> {
         total_bytes(source.weights.iter().filter(|weight| weight.kind != Kind::Linear));
     let bytes = |index| left_bytes + total(index).bytes;
     if options.json {
-        let total_as_json = |index| {
-            let mut value = loss_as_json(&total(index));
-            value["bytes"] = json!(bytes(index));
-            value
-        };
-        let (tensors, totals) = (
-            Vec::from_iter(all.iter().map(as_json)),
-            by_scheme((0..schemes.len()).map(total_as_json)),
-        );
-        terminal::print_json(&json!({ "version": 1, "tensors": tensors, "totals": totals }))?;
+        let tensors = all.iter().map(inspected).collect();
+        let totals = by_scheme(|index| (total(index), Some(bytes(index))));
+        terminal::print_json(&Report { version: 1, tensors, totals })?;
     } else {
         let summary = |name: &str, shape: String, cell: &dyn Fn(usize) -> String| {
             row(name.into(), shape, cell, String::new())

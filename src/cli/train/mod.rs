@@ -11,7 +11,8 @@ use samebits_engine::debug::SessionInternals;
 use samebits_engine::debug::{Session, SessionOptions};
 use samebits_engine::file::Metadata;
 use samebits_engine::train::{Config, SavedRun, Text, Trainer};
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::json;
 
 use self::save::SaveFile;
 use super::{Status, interrupt, terminal};
@@ -112,6 +113,26 @@ pub(super) struct Options {
     settings: Settings,
 }
 
+/// What is told of a step. The last one has all of it.
+#[derive(Clone, Serialize)]
+struct Line {
+    version: u32,
+    step: u64,
+    loss: Option<f32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    held_out_loss: Option<f32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    digest: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sample: Option<String>,
+}
+
+impl Line {
+    fn new(step: u64, loss: Option<f32>) -> Self {
+        Self { version: 1, step, loss, held_out_loss: None, digest: None, sample: None }
+    }
+}
+
 fn start(options: &Options) -> Result<(Trainer, Option<SaveFile<'_>>)> {
     let given = options.settings.given();
     let text = options.text.as_deref().map_or_else(|| Ok(Text::generated()), Text::read)?;
@@ -159,7 +180,7 @@ pub(super) fn run(options: &Options) -> Result<Status> {
     start_debugging(options, &mut trainer)?;
     interrupt::catch()?;
     let progress = terminal::progress(options.steps as usize).with_position(trainer.steps());
-    let mut line = json!({ "step": trainer.steps(), "loss": null });
+    let mut line = Line::new(trainer.steps(), None);
     let goes_on = |trainer: &Trainer| {
         let is_for_nobody = terminal::reader_has_gone() && options.save.is_none();
         trainer.steps() < options.steps && !is_for_nobody && !interrupt::has_come()
@@ -177,7 +198,7 @@ pub(super) fn run(options: &Options) -> Result<Status> {
         );
         progress.set_message(format!("loss {loss:.4}"));
         progress.inc(1);
-        (line, is_running) = (json!({ "step": step, "loss": loss }), goes_on(&trainer));
+        (line, is_running) = (Line::new(step, Some(loss)), goes_on(&trainer));
         let is_due = |every: Option<u64>| {
             is_running && every.is_some_and(|every| step.is_multiple_of(every))
         };
@@ -187,7 +208,7 @@ pub(super) fn run(options: &Options) -> Result<Status> {
         }
         told = told.and_then(|()| {
             if is_due(options.eval_every) {
-                line["held_out_loss"] = json!(trainer.held_out_loss()?);
+                line.held_out_loss = Some(trainer.held_out_loss()?);
             } else if !is_due(Some(if options.json { 1 } else { options.steps.div_ceil(LINES) })) {
                 return Ok(());
             }
@@ -197,14 +218,14 @@ pub(super) fn run(options: &Options) -> Result<Status> {
     drop(progress);
     let state = trainer.snapshot()?;
     file.map_or(Ok(()), |mut file| file.save(&state))?;
-    line["digest"] = json!(state.digest());
+    line.digest = Some(state.digest());
     finish(&trainer, options, line, told)
 }
 
 fn finish(
     trainer: &Trainer,
     options: &Options,
-    mut line: Value,
+    mut line: Line,
     told: Result<()>,
 ) -> Result<Status> {
     let step = trainer.steps();
@@ -222,28 +243,28 @@ fn finish(
     }
     // Nothing is left to lose, so a signal now ends the process at once.
     interrupt::stop_catching();
-    line["held_out_loss"] = json!(trainer.held_out_loss()?);
-    line["sample"] = json!(String::from_utf8_lossy(&trainer.sample(options.sample.into())?));
+    line.held_out_loss = Some(trainer.held_out_loss()?);
+    line.sample = Some(String::from_utf8_lossy(&trainer.sample(options.sample.into())?).into());
     print(&line, options.json).map(|()| Status::Done)
 }
 
 /// A reader that has stopped reading must not keep a signal from saving the run.
-fn print(line: &Value, as_json: bool) -> Result<()> {
+fn print(line: &Line, as_json: bool) -> Result<()> {
     let line = line.clone();
     interrupt::unless_stuck(move || print_now(&line, as_json)).unwrap_or(Ok(()))
 }
 
-fn print_now(line: &Value, as_json: bool) -> Result<()> {
+fn print_now(line: &Line, as_json: bool) -> Result<()> {
     if as_json {
-        return terminal::print(line);
+        return terminal::print(json!(line));
     }
-    let mut text = format!("step {:>5}", line["step"].as_u64().unwrap_or_default());
-    for (key, label) in [("loss", "loss"), ("held_out_loss", "held-out loss")] {
-        text.extend(line[key].as_f64().map(|loss| format!("  {label} {loss:.4}")));
+    let mut text = format!("step {:>5}", line.step);
+    for (loss, label) in [(line.loss, "loss"), (line.held_out_loss, "held-out loss")] {
+        text.extend(loss.map(|loss| format!("  {label} {loss:.4}")));
     }
     terminal::print(text)?;
-    line["digest"].as_str().iter().try_for_each(|it| terminal::print(format!("digest {it}")))?;
-    match line["sample"].as_str().filter(|sample| !sample.is_empty()) {
+    line.digest.iter().try_for_each(|it| terminal::print(format!("digest {it}")))?;
+    match line.sample.as_ref().filter(|sample| !sample.is_empty()) {
         Some(sample) => format!("\n{sample}").lines().try_for_each(terminal::print),
         None => Ok(()),
     }

@@ -5,17 +5,17 @@ mod write;
 
 use std::fmt;
 
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 pub use self::read::{Log, read_folder};
 pub(super) use self::write::Writer;
 
 const FOLDER: &str = "samebits_logs";
-const RESUMED_AT: &str = "resumed_at";
 const VERSION: u32 = 1;
 
 /// One statistic of one tensor.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Key {
     pub layer: String,
@@ -24,37 +24,64 @@ pub struct Key {
 }
 
 /// Its value.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(from = "Stored", into = "Stored")]
 #[allow(missing_docs)]
 pub enum Logged {
     Number(f64),
     Digest(String),
 }
 
-/// A line of a log.
-#[derive(Debug, Clone, PartialEq)]
-#[allow(missing_docs)]
-pub struct Entry {
+/// JSON has no infinity and no NaN, so those are text, as Python prints them.
+#[derive(PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+enum Stored {
+    Number(f64),
+    Text(String),
+}
+
+/// One value of one step.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Entry {
     pub step: u64,
+    #[serde(flatten)]
     pub key: Key,
     pub value: Logged,
 }
 
-impl Logged {
-    /// JSON has no infinity and no NaN, so those are strings, as Python prints them.
-    fn to_json(&self) -> Value {
-        match self {
-            Self::Number(number) if number.is_finite() => json!(number),
-            Self::Number(number) => json!(number.to_string().to_lowercase()),
-            Self::Digest(hex) => json!(hex),
+/// A line of JSON: an entry, or the step from which the entries above it are void.
+#[derive(Default, Serialize, Deserialize)]
+struct Line {
+    #[serde(flatten)]
+    entry: Option<Entry>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    resumed_at: Option<u64>,
+    version: Option<u32>,
+    /// Arithmetic 1 wrote none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    arithmetic: Option<u32>,
+}
+
+impl From<Logged> for Stored {
+    fn from(logged: Logged) -> Self {
+        match logged {
+            Logged::Number(number) if number.is_finite() => Self::Number(number),
+            Logged::Number(number) => Self::Text(number.to_string().to_lowercase()),
+            Logged::Digest(hex) => Self::Text(hex),
         }
     }
+}
 
-    fn from_json(value: &Value) -> Option<Self> {
-        match value.as_str() {
-            Some(text @ ("inf" | "-inf" | "nan")) => text.parse().ok().map(Self::Number),
-            Some(hex) => Some(Self::Digest(hex.into())),
-            None => value.as_f64().map(Self::Number),
+impl From<Stored> for Logged {
+    fn from(stored: Stored) -> Self {
+        match stored {
+            Stored::Number(number) => Self::Number(number),
+            Stored::Text(text) => match &*text {
+                "inf" => Self::Number(f64::INFINITY),
+                "-inf" => Self::Number(f64::NEG_INFINITY),
+                "nan" => Self::Number(f64::NAN),
+                _ => Self::Digest(text),
+            },
         }
     }
 }
@@ -62,16 +89,16 @@ impl Logged {
 /// Two NaNs are equal here.
 impl PartialEq for Logged {
     fn eq(&self, other: &Self) -> bool {
-        self.to_json() == other.to_json()
+        Stored::from(self.clone()) == Stored::from(other.clone())
     }
 }
 
 impl fmt::Display for Logged {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (self.to_json(), self, f.precision()) {
-            (Value::String(text), ..) => f.write_str(&text),
-            (_, Self::Number(number), Some(decimals)) => write!(f, "{number:.decimals$}"),
-            (number, ..) => write!(f, "{number}"),
+        match (self.clone().into(), f.precision()) {
+            (Stored::Text(text), _) => f.write_str(&text),
+            (Stored::Number(number), Some(decimals)) => write!(f, "{number:.decimals$}"),
+            (Stored::Number(number), None) => write!(f, "{}", Value::from(number)),
         }
     }
 }

@@ -6,9 +6,8 @@ use std::io::{BufRead, BufReader};
 use std::path::Path;
 
 use samebits_core::{Error, Result, ensure};
-use serde_json::Value;
 
-use super::{Entry, FOLDER, Key, Logged, RESUMED_AT, VERSION};
+use super::{Entry, FOLDER, Key, Line, Logged, VERSION};
 
 /// One rank's log.
 #[derive(Debug, Default)]
@@ -21,32 +20,26 @@ pub struct Log {
     pub arithmetic: BTreeMap<u64, u32>,
 }
 
-fn entry(line: &Value) -> Option<Entry> {
-    let text = |key: &str| line[key].as_str().map(String::from);
-    let key = Key { layer: text("layer")?, tensor: text("tensor")?, stat: text("stat")? };
-    Some(Entry { step: line["step"].as_u64()?, key, value: Logged::from_json(&line["value"])? })
-}
-
 fn read_file(path: &Path) -> Result<Log> {
     let (mut log, mut unreadable) = (Log::default(), Vec::new());
     let mut places = HashMap::new();
     for (index, line) in BufReader::new(File::open(path)?).split(b'\n').enumerate() {
         let line = line?;
         let line = line.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(&line).trim_ascii();
-        let parsed: Value = serde_json::from_slice(line).unwrap_or_default();
-        let version = &parsed["version"];
+        let parsed: Line = serde_json::from_slice(line).unwrap_or_default();
+        let version = parsed.version.unwrap_or(VERSION);
         ensure!(
-            version.is_null() || *version == VERSION,
+            version == VERSION,
             Malformed,
             "line {} has version {version}, and this samebits reads version {VERSION}",
             index + 1
         );
-        if let Some(step) = parsed[RESUMED_AT].as_u64() {
+        if let Some(step) = parsed.resumed_at {
             log.steps.split_off(&step);
             log.arithmetic.split_off(&step);
             continue;
         }
-        let Some(Entry { step, key, value }) = entry(&parsed) else {
+        let Some(Entry { step, key, value }) = parsed.entry else {
             unreadable.extend((!line.is_empty()).then_some(index + 1));
             continue;
         };
@@ -54,8 +47,7 @@ fn read_file(path: &Path) -> Result<Log> {
             log.keys.push(key.clone());
             log.keys.len() - 1
         });
-        let arithmetic = parsed["arithmetic"].as_u64().and_then(|number| number.try_into().ok());
-        log.arithmetic.insert(step, arithmetic.unwrap_or(1));
+        log.arithmetic.insert(step, parsed.arithmetic.unwrap_or(1));
         log.steps.entry(step).or_default().push((*place, value));
     }
     if let [first, ..] = unreadable[..] {

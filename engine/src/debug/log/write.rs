@@ -6,9 +6,8 @@ use std::path::{Path, PathBuf};
 
 use samebits_core::host::process_id;
 use samebits_core::{Error, Result};
-use serde_json::json;
 
-use super::{Entry, FOLDER, Key, RESUMED_AT, VERSION};
+use super::{Entry, FOLDER, Key, Line, VERSION};
 use crate::ARITHMETIC;
 
 /// It has a numbered log folder for each earlier run.
@@ -136,8 +135,8 @@ impl Writer {
         });
         let mut writer =
             Self { messages: messages?, statistics: statistics?, json: json?, _lock: held };
-        if let Some(step) = resumed_at {
-            writer.json.add(&format!("{}\n", json!({ RESUMED_AT: step, "version": VERSION })))?;
+        if resumed_at.is_some() {
+            writer.json.add(&as_text(Line { resumed_at, ..Line::default() })?)?;
         }
         Ok(writer)
     }
@@ -150,22 +149,23 @@ impl Writer {
     /// One step's entries, with one write to each file.
     pub fn write(&mut self, entries: impl Iterator<Item = Entry>) -> Result<()> {
         let (mut text, mut lines, mut time) = (String::new(), String::new(), None);
-        for Entry { step, key: Key { layer, tensor, stat }, value } in entries {
+        for entry in entries {
+            let Entry { step, key: Key { layer, tensor, stat }, value } = &entry;
             let time = time.get_or_insert_with(|| now().to_string());
             text += &format!(
                 "{time} - INFO - {}_{tensor}_{stat}{SEPARATOR}iteration={step:06}{SEPARATOR}value={value:.4}\n",
-                one_line(&layer)
+                one_line(layer)
             );
-            let [layer, tensor, stat, value] =
-                [json!(layer), json!(tensor), json!(stat), value.to_json()];
-            lines += &format!(
-                r#"{{"step":{step},"layer":{layer},"tensor":{tensor},"stat":{stat},"value":{value},"version":{VERSION},"arithmetic":{ARITHMETIC}}}"#
-            );
-            lines.push('\n');
+            let (entry, arithmetic) = (Some(entry), Some(ARITHMETIC));
+            lines += &as_text(Line { entry, arithmetic, ..Line::default() })?;
         }
         self.json.add(&lines)?;
         self.statistics.add(&text)
     }
+}
+
+fn as_text(line: Line) -> std::io::Result<String> {
+    Ok(serde_json::to_string(&Line { version: Some(VERSION), ..line })? + "\n")
 }
 
 fn one_line(text: &str) -> String {
