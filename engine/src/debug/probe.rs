@@ -173,7 +173,7 @@ impl Probe {
         fp8: Option<(&Recipe, &Copies)>,
     ) -> Result<()> {
         let (mut stats, mut keys, mut copies) = (Vec::new(), Vec::new(), Vec::new());
-        for stat in due.into_iter().filter(|_| x.len() > 0) {
+        for stat in due.into_iter().filter(|_| !x.is_empty()) {
             let Stat::Fp8(kind, Quantization { prefix, columnwise }) = stat else {
                 stats.push((stat, 0));
                 continue;
