@@ -2,8 +2,12 @@ import dataclasses
 import itertools
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 
+import jax
+import numpy as np
 import pytest
 from flax.core import FrozenDict
 
@@ -102,9 +106,29 @@ def test_ctrl_c_in_any_call_leaves_fp8_off():
     assert len(list(itertools.takewhile(interrupted_at, itertools.count()))) > 3
 
 
-def test_other_threads_are_outside_the_scope():
-    with fp8_autocast(True), ThreadPoolExecutor(1) as pool:
-        assert pool.submit(config).result() == IDLE
+def test_a_thread_or_task_has_the_scope_that_it_was_started_in():
+    x = np.random.default_rng(0).standard_normal((8, 8), np.float32)
+    jitted, go, seen = jax.jit(sj.dense), threading.Event(), {}
+
+    def product(_=None):
+        return np.asarray(jitted(x, x)).tobytes()
+
+    def start(name):
+        thread = threading.Thread(target=lambda: (go.wait(), seen.update({name: product()})))
+        thread.start()
+        return thread
+
+    plain, threads = product(), [start("earlier")]
+    with ThreadPoolExecutor(1) as executor, ThreadPool(1) as pool:
+        with sj.autocast(True):
+            fp8 = product()
+            threads.append(start("inside"))
+            go.set()
+            for thread in threads:
+                thread.join()
+            assert [executor.submit(product).result(), *pool.map(product, [0])] == [fp8] * 2
+        assert [executor.submit(product).result(), pool.apply(product)] == [plain] * 2
+    assert seen == {"earlier": plain, "inside": fp8} and fp8 != plain
 
 
 def test_get_delayed_scaling_truncates_the_margin():
@@ -149,9 +173,11 @@ def test_update_collections(new_kind, kind):
 
 def test_dense_needs_neither_flax_nor_torch():
     script = """
-import sys
+import sys, threading
 sys.modules.update(flax=None, torch=None)
+start = threading.Thread.start
 import numpy as np, samebits.jax as sj
+assert threading.Thread.start is start
 with sj.fp8_autocast(True):
     y = sj.dense(np.ones(3), np.ones((3, 1)), state=sj.init_state())
 print(y.round(), sj.update_collections({}, {}))

@@ -1,13 +1,15 @@
 """The scope in which products run in FP8."""
 
 import copy
+from collections.abc import Callable
 from contextlib import ContextDecorator
 from dataclasses import dataclass, field
 from types import SimpleNamespace
+from typing import Any
 
 import jax
 
-from .. import _native
+from .. import _native, _scopes
 from .._errors import BadType, BadValue
 from ..recipe import DelayedScaling, Float8CurrentScaling, Recipe
 from ._callback import raise_any_failure
@@ -31,12 +33,22 @@ class Scope:
 
 
 # Per thread, and in the key of JAX's caches, so a jitted function is traced again in another scope.
-_context = jax.make_user_context(Scope())
+_context = jax.make_user_context(None)
+_OUTSIDE = Scope()
+
+
+def _entered() -> Scope | None:
+    scope: Scope | None = _context.value
+    return scope
 
 
 def current() -> Scope:
-    scope: Scope = _context.value
-    return scope
+    return _entered() or _OUTSIDE
+
+
+def _run_in(scope: Scope | None, function: Callable[..., Any], /, *rest: Any, **named: Any) -> Any:
+    with _context(scope):
+        return function(*rest, **named)
 
 
 def reset() -> None:
@@ -61,10 +73,10 @@ def _checked_copy(recipe: object) -> Recipe:
 
 
 class autocast(_native.Setting, ContextDecorator):
-    """With `enabled`, runs this thread's products in FP8, by default under `Float8CurrentScaling`.
+    """With `enabled`, runs products in FP8, by default under `Float8CurrentScaling`.
 
-    A scope replaces all settings of the one around it. A backward pass has the settings of its
-    forward pass, wherever it runs.
+    A scope replaces all settings of the one around it. Threads and tasks that start in it have it
+    too, and a backward pass has that of its forward pass, wherever it runs.
     """
 
     # JAX's own `with` is Python code, in the middle of which Ctrl-C may strike.
@@ -83,6 +95,7 @@ class autocast(_native.Setting, ContextDecorator):
         return autocast(*self._arguments)
 
     def _entering(self) -> Scope:
+        _scopes.follow(_entered, _run_in)
         enabled, named, resource = self._arguments
         recipe = _checked_copy(Float8CurrentScaling() if named is None else named)
         if not isinstance(resource, MeshResource | None):

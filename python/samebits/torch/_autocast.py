@@ -1,23 +1,19 @@
 """The scope in which modules run in FP8."""
 
 import copy
-import functools
-import inspect
 import threading
 from collections.abc import Callable
-from typing import Any, Literal, ParamSpec, TypeVar, overload
+from typing import Any, Literal, overload
 
 import torch
 
-from .. import _backend
+from .. import _backend, _scopes
 from .._errors import BadType, Error
+from .._scopes import P, T
 from ..recipe import DelayedScaling, Float8CurrentScaling, Recipe
 from . import _context, _private, _ranks
 from ._context import Context, Plan, Scope
 from ._updates import Updates
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 def checked(recipe: object) -> Recipe:
@@ -37,16 +33,7 @@ class _Scoping(_context.Entered):
         self._arguments = arguments
 
     def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
-        kinds = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
-        if any(is_of_kind(function) for is_of_kind in kinds):
-            raise BadType("a generator or coroutine runs after its call; enter autocast inside it")
-
-        @functools.wraps(function)
-        def scoped(*arguments: P.args, **keywords: P.kwargs) -> T:
-            with autocast(*self._arguments):
-                return function(*arguments, **keywords)
-
-        return scoped
+        return _scopes.decorated(function, lambda: autocast(*self._arguments))
 
     def _entering(self) -> Context:
         _context.follow_work()

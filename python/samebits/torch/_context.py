@@ -2,16 +2,13 @@
 
 import functools
 import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from multiprocessing.pool import ThreadPool
 from typing import Any, NamedTuple
 
 import torch
 
-from .. import _native, debug
+from .. import _native, _scopes, debug
 from ..recipe import DelayedScaling, Recipe
 from . import _private, _ranks, _scaling
 from ._updates import Updates
@@ -164,33 +161,10 @@ def _for_function() -> _private.Runner:
     return functools.partial(_run_backward, _as_past())
 
 
-def _start_thread(start: Callable[..., None], thread: Any) -> None:
-    if (context := variable.get()) is not None:
-        thread.run = functools.partial(_run_in, context, thread.run)
-    start(thread)
-
-
-def _submit(submit: Callable[..., Any], pool: Any, /, *rest: Any, **keywords: Any) -> Any:
-    # A task has the scope that it was submitted in, and not that in which its worker started.
-    task = rest[0] if rest else keywords.pop("func", None)
-    return submit(pool, functools.partial(_run_in, variable.get(), task), *rest[1:], **keywords)
-
-
 @functools.cache
 def follow_work() -> None:
     """Python and PyTorch carry their own settings to where work runs, and have no hook for ours."""
-    _private.wrap(threading.Thread, "start", _start_thread)
-    _private.wrap(ThreadPoolExecutor, "submit", _submit)
-    for name in (
-        "apply_async",
-        "map",
-        "map_async",
-        "starmap",
-        "starmap_async",
-        "imap",
-        "imap_unordered",
-    ):
-        _private.wrap(ThreadPool, name, _submit)
+    _scopes.follow(variable.get, _run_in)
     _private.around_backward(_for_function)
     _private.around_recomputation(lambda: functools.partial(_run_in, _as_past()))
     _private.broadcast_only_once(_scaling.BUFFER)

@@ -12,19 +12,10 @@ import torch.utils.checkpoint
 from torch.autograd.function import BackwardCFunction
 from torch.nn.parallel import DistributedDataParallel
 
+from .._scopes import wrap
+
 Runner = Callable[..., Any]
 """It takes a function and that function's arguments, and calls it."""
-
-
-def wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
-    """From now on, the method calls `wrapper(method, self, ...)`."""
-    method = getattr(owner, name)
-
-    @functools.wraps(method)
-    def wrapped(*arguments: Any, **keywords: Any) -> Any:
-        return wrapper(method, *arguments, **keywords)
-
-    setattr(owner, name, wrapped)
 
 
 def around_backward(capture: Callable[[], Runner]) -> None:
