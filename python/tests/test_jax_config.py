@@ -131,6 +131,11 @@ def test_a_thread_or_task_has_the_scope_that_it_was_started_in():
     assert seen == {"earlier": plain, "inside": fp8} and fp8 != plain
 
 
+def test_a_decorated_generator_does_not_leave_its_scope_in_silence():
+    with pytest.raises(samebits.Error, match="enter autocast inside it"):
+        sj.autocast(True)(lambda: (yield))
+
+
 def test_get_delayed_scaling_truncates_the_margin():
     assert sj.get_delayed_scaling() == DelayedScaling()
     with fp8_autocast(True, DelayedScaling(2.75, Format.E4M3, 7, "most_recent")):

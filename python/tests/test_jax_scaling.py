@@ -1,5 +1,7 @@
 """Scaling is right without care, and under each of JAX's transformations."""
 
+import itertools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -7,6 +9,8 @@ import numpy as np
 import pytest
 from flax import serialization
 from jax import lax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import samebits
 import samebits.jax as sj
@@ -109,6 +113,15 @@ def test_a_mean_of_states_is_not_trusted():
             state = jax.tree.map(lambda *each: sum(each) / 4, *states)
 
 
+def test_a_mean_is_not_trusted_after_a_history_either():
+    with sj.autocast(True, recipes.DelayedScaling(amax_history_len=16)):
+        state = next_state(sj.init_state(), X * 10)
+        for _ in range(2):
+            states = [next_state(state, X * size) for size in (1, 1, 1, 25)]
+            state = jax.tree.map(lambda *each: sum(each) / 4, *states)
+            assert error(sj.dense(X * 25, KERNEL, state=state), X * 25 @ KERNEL) < 0.06
+
+
 def on_every_device(tree):
     return jax.tree.map(lambda array: jnp.stack([array] * 4), tree)
 
@@ -157,6 +170,22 @@ def test_devices_may_take_different_branches():
         assert_same(found, on_every_device(next_state(sj.init_state(), SHARDS[IS_TAKEN])))
 
 
+def in_a_loop(state, x, steps):
+    return lax.fori_loop(0, steps.astype(int), lambda _, state: next_state(state, x), state)
+
+
+@pytest.mark.parametrize("step", [jax.grad(some_of), jax.grad(jax.checkpoint(some_of)), in_a_loop])
+def test_a_reduction_that_some_devices_may_skip_is_refused(step):
+    with sj.autocast(True, DELAYED), pytest.raises(samebits.Error, match="before the cond"):
+        jax.pmap(step, in_axes=(None, 0, 0))(sj.init_state(), SHARDS, IS_TAKEN)
+
+
+def test_branches_need_no_care_without_state():
+    gradient = jax.grad(lambda x, is_taken: some_of(None, x, is_taken))
+    with sj.autocast(True):
+        assert_same(jax.pmap(gradient)(SHARDS, IS_TAKEN), jax.vmap(gradient)(SHARDS, IS_TAKEN))
+
+
 def summed_tally(amaxes):
     return np.asarray(jax.jit(lambda amaxes: _tally.of(amaxes).sum(axis=0))(amaxes))
 
@@ -179,6 +208,14 @@ def test_too_many_amaxes_start_the_state_afresh():
         assert_same(jax.grad(loss)(next_state(sj.init_state(), X), rows), sj.init_state())
 
 
+@pytest.fixture
+def failed_steps():
+    """JAX would report their errors again at exit."""
+    yield
+    jax._src.dispatch.runtime_tokens.clear()
+
+
+@pytest.mark.usefixtures("failed_steps")
 def test_a_sum_on_one_device_is_refused_on_all():
     step = jax.pmap(lambda state, x: lax.pmean(next_state(state, x), "i"), "i")
     with sj.autocast(True, DELAYED):
@@ -187,23 +224,35 @@ def test_a_sum_on_one_device_is_refused_on_all():
             jax.block_until_ready(step(states, SHARDS))
 
 
-def test_a_failure_on_one_device_is_raised_by_the_next_step(monkeypatch):
-    def failing(scope, x, *rest, forward=_host.forward):
-        if np.abs(x).max() > 50:
+@pytest.mark.usefixtures("failed_steps")
+@pytest.mark.parametrize("name", ["forward", "backward"])
+@pytest.mark.parametrize("style", ["pmap", "shard_map", "jit"])
+def test_a_failure_on_one_device_is_raised_by_its_step(monkeypatch, style, name):
+    def failing(*arguments):
+        if next(calls) == 2:
             raise MemoryError("out of memory")
-        return forward(scope, x, *rest)
+        return function(*arguments)
 
-    monkeypatch.setattr(_host, "forward", failing)
-    step = jax.pmap(lambda x: lax.pmean(total(None, x), "i"), "i")
+    def loss(kernel, x):
+        return lax.pmean(jnp.sin(sj.dense(x, kernel)).sum(), "i")
+
+    calls, mesh = itertools.count(), jax.make_mesh((4,), ("i",), (AxisType.Auto,))
+    function = getattr(_host, name)
+    monkeypatch.setattr(_host, name, failing)
+    mapped = jax.shard_map(loss, mesh=mesh, in_specs=(P(), P("i")), out_specs=P())
+    step = {
+        "pmap": jax.pmap(
+            lambda *each: lax.pmean(jax.grad(loss)(*each), "i"), "i", in_axes=(None, 0)
+        ),
+        "shard_map": jax.jit(jax.grad(mapped)),
+        "jit": jax.jit(jax.grad(lambda kernel, x: jnp.sin(sj.dense(x, kernel)).sum())),
+    }[style]
+    x = jax.device_put(SHARDS, NamedSharding(mesh, P("i"))) if style == "jit" else SHARDS
     # A recipe of its own, so that nothing compiled is reused.
-    scope = sj.autocast(True, recipes.Float8CurrentScaling(margin=7))
-    with scope:
-        assert np.isnan(step(SHARDS)).all()
-        with pytest.raises(samebits.Error, match="out of memory"):
-            step(SHARDS / 100)
-        assert np.isfinite(step(SHARDS / 100)).all()
-    with pytest.raises(samebits.Error, match="out of memory"), scope:
-        step(SHARDS).block_until_ready()
+    with sj.autocast(True, recipes.Float8CurrentScaling(margin=len(style + name))):
+        with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="out of memory"):
+            step(KERNEL, x).block_until_ready()
+        assert np.isfinite(step(KERNEL, x)).all()
 
 
 @pytest.mark.parametrize("platform", ["tpu", "METAL"])

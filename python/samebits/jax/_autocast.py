@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable
-from contextlib import ContextDecorator
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -11,8 +10,8 @@ import jax
 
 from .. import _native, _scopes
 from .._errors import BadType, BadValue
+from .._scopes import P, T
 from ..recipe import DelayedScaling, Float8CurrentScaling, Recipe
-from ._callback import raise_any_failure
 from ._mesh import MeshResource
 
 
@@ -72,7 +71,7 @@ def _checked_copy(recipe: object) -> Recipe:
     return copy.deepcopy(recipe)
 
 
-class autocast(_native.Setting, ContextDecorator):
+class autocast(_native.Setting):
     """With `enabled`, runs products in FP8, by default under `Float8CurrentScaling`.
 
     A scope replaces all settings of the one around it. Threads and tasks that start in it have it
@@ -90,9 +89,8 @@ class autocast(_native.Setting, ContextDecorator):
     ) -> None:
         self._arguments = enabled, recipe, mesh_resource
 
-    def _recreate_cm(self) -> "autocast":
-        """A decorated function may run in several threads."""
-        return autocast(*self._arguments)
+    def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
+        return _scopes.decorated(function, lambda: autocast(*self._arguments))
 
     def _entering(self) -> Scope:
         _scopes.follow(_entered, _run_in)
@@ -104,8 +102,7 @@ class autocast(_native.Setting, ContextDecorator):
         return Scope(bool(enabled), resource, recipe, repr(recipe), named is not None)
 
     def _left(self, scope: Scope, error: BaseException | None) -> None:
-        if error is None:
-            raise_any_failure()
+        pass
 
 
 def fp8_autocast(

@@ -12,7 +12,7 @@ from .. import _backend
 from .._errors import BadType, BadValue
 from . import _autocast, _host, _mesh, _state, _tally
 from ._autocast import Scope
-from ._callback import on_host, raise_any_failure
+from ._callback import on_host
 from ._host import State
 
 
@@ -88,7 +88,6 @@ def dense(
         raise BadValue(f"bias is {bias.shape}; expected {kernel.shape[1:]}")
     checked = _state.checked(scope, state)
     _mesh.ensure_wholly_mapped()
-    raise_any_failure()
     # A missing backend is an error of ours here, and would be one of XLA's in the callback.
     _backend.choose()
     y: jax.Array = _dense(scope, (x, kernel, bias), checked)

@@ -43,22 +43,31 @@ def refuse_sums(counts: Any) -> None:
             )
 
 
+def _follows_history(recipe: DelayedScaling, state: State) -> bool:
+    """Whether an update can have given these scales. A mean of different ones fails this."""
+    takes_max, room, fills = recipe.amax_compute_algo == "max", 2.0**recipe.margin, []
+    for (scales, name), limit in zip(NAMES.values(), recipe.fp8_format.value, strict=True):
+        for scale, history in zip(state[scales].tolist(), state[name].T, strict=True):
+            amax = float(history.max() if takes_max else history[-1])
+            is_known = 0 < amax < math.inf and scale < np.finfo(np.float32).max
+            # A full history has dropped an amax since, which may have been the largest.
+            may_be_low = takes_max and history[:2].any()
+            fills.append((scale * amax * room / limit if is_known else 1, may_be_low))
+    # Batches agree on the kernel's scale. If that is low too, the recipe has changed.
+    least = 1 - 1e-5 if fills[1][0] > 1 - 1e-5 else 0
+    return all(fill <= 1 + 1e-5 and (may_be_low or fill >= least) for fill, may_be_low in fills)
+
+
 def _usable(scope: Scope, state: State) -> State:
-    """`state` if an update can have made it, and otherwise one with no history.
+    """`state`, or one with no history, under which each tensor is scaled by its own amax.
 
     JAX gives zeros for a layer that took no part in a step, and a caller may average the states of
-    several batches. A mean of different scales is too large for the mean of their amaxes.
+    several batches, which loses their largest amax.
     """
     assert isinstance(scope.recipe, DelayedScaling)
-    room = 2.0**scope.recipe.margin * (1 - 1e-5)
-    fits = all(
-        not math.isfinite(amax) or scale * amax * room <= limit
-        for (scales, history), limit in zip(
-            NAMES.values(), scope.recipe.fp8_format.value, strict=True
-        )
-        for scale, amax in zip(state[scales].tolist(), state[history][-1].tolist(), strict=True)
-    )
-    return state if fits and uses(state) == 1 else first_state(scope.recipe.amax_history_len)
+    refuse_sums(uses(state))
+    is_usable = uses(state) == 1 and _follows_history(scope.recipe, state)
+    return state if is_usable else first_state(scope.recipe.amax_history_len)
 
 
 class _Pass:

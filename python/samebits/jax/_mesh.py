@@ -52,10 +52,6 @@ def _untracked() -> frozenset[str]:
     return frozenset(axis for axis in mapped if not varying(lax.axis_index(axis)))
 
 
-def may_differ(array: Any) -> frozenset[str]:
-    return varying(array) | _untracked()
-
-
 def amax_axes(resource: MeshResource, scale: Any) -> tuple[str, ...]:
     """Those along which shards hold copies of one state, though its type does not say so."""
     copies = _untracked() | varying(scale) & set(vars(resource).values())

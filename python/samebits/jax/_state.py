@@ -15,7 +15,7 @@ from jax import lax
 
 from .._errors import BadType, BadValue
 from ..recipe import DelayedScaling
-from . import _autocast, _host, _mesh, _tally
+from . import _autocast, _devices, _host, _mesh, _tally
 from ._autocast import Scope
 from ._callback import on_host
 from ._host import State
@@ -60,27 +60,12 @@ def checked(scope: Scope, state: object, may_be_stacked: bool = False) -> State 
     return dict(state)
 
 
-def _refusing_sums(state: State, axes: tuple[str, ...]) -> State:
-    """Only if shards differ along no other axes, so that all devices raise at once."""
-    scale, uses = state["scale_fwd"], _host.uses(state)
-    if _mesh.may_differ(scale) - set(axes):
-        return state
-
-    def check(scale: Any, counts: Any) -> Any:
-        _host.refuse_sums(counts)
-        return scale
-
-    counts = lax.all_gather(uses, axes) if axes else uses
-    passed = on_host(check, scale, scale, counts, fails_alike=True)
-    return state | {"scale_fwd": _mesh.place(passed, scale)}
-
-
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _shared(scope: Scope, axes: tuple[str, ...], state: State) -> State:
     # Nothing reads its values. Made from the state, it is batched and sharded as that is.
     scale = state["scale_fwd"]
     tally = jnp.broadcast_to(scale[..., None, None, None], (*scale.shape, *_tally.SHAPE))
-    return (_refusing_sums(state, ()) if scope.is_delayed else state) | {TALLY: tally}
+    return state | {TALLY: tally}
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -89,7 +74,8 @@ def _update(scope: Scope, axes: tuple[str, ...], state: State, cotangent: State)
         return (state,)
     tally = cotangent[TALLY]
     if axes:
-        state, tally = _refusing_sums(state, axes), lax.psum(tally, axes)
+        with jax.named_scope(_devices.REDUCTION):
+            tally = lax.psum(tally, axes)
     updated = on_host(partial(_host.update, scope), state, state, tally)
     return (jax.tree.map(_mesh.place, updated, state),)
 
