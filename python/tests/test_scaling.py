@@ -2,6 +2,7 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 from helpers import TENSORS, assert_same, error, every_recipe, five_modules, gradients, randn
@@ -102,7 +103,7 @@ def test_validation_changes_nothing(mode):
 
 
 @both_recipes
-@pytest.mark.parametrize("how", ["load", "reset", "foreign"])
+@pytest.mark.parametrize("how", ["load", "reset", "foreign", "assign"])
 def test_other_weights_do_not_meet_old_scales(recipe, how):
     layer, x = te.Linear(64, 64), randn(0, 16, 64)
     layer.weight.data /= 100
@@ -110,9 +111,65 @@ def test_other_weights_do_not_meet_old_scales(recipe, how):
     plain = {"weight": randn(1, 64, 64), "bias": layer.bias}
     if how == "reset":
         layer.reset_parameters()
+    elif how == "assign":
+        layer.weight = torch.nn.Parameter(plain["weight"])
     else:
         layer.load_state_dict(plain | ({"_extra_state": None} if how == "foreign" else {}))
     assert worst_error(layer, recipe, x, x) < 0.1
+
+
+@pytest.mark.parametrize("factor", [100, 1e-6])
+@pytest.mark.parametrize("index", range(5))
+def test_inference_is_right_after_weights_are_overwritten(index, factor):
+    scope, x = te.autocast(recipe=DelayedScaling()), randn(0, 5, 2, 32)
+    trained, new = (five_modules()[index].eval() for _ in range(2))
+    scope(trained.forward)(x).sum().backward()
+    before = scales(trained)
+    for parameter in [*trained.parameters(), *new.parameters()]:
+        parameter.data *= factor
+    with torch.no_grad(), scope:
+        assert_same(trained(x), new(x))
+    assert scales(trained) == before
+
+
+def test_assigning_weights_keeps_the_scales_only_if_they_are_the_same():
+    layer = te.Linear(2, 4, parameters_split=("a", "b"))
+    te.autocast(recipe=DelayedScaling())(layer.forward)(torch.tensor([7.0, 0]))
+    layer.a_weight = torch.nn.Parameter(layer.a_weight.detach().clone())
+    assert scales(layer) == {"scaling_fwd": 64}
+    layer.b_weight = torch.nn.Parameter(
+        torch.cat([layer.a_weight, layer.b_weight]).abs().max().expand(2, 2) * 1.2
+    )
+    assert scales(layer) == {"scaling_fwd": 1}
+
+
+@pytest.mark.parametrize("then", ["infer", "train", "unfreeze", "save", "resume"])
+def test_a_merged_adapter_does_not_meet_old_scales(then):
+    def converted():
+        torch.manual_seed(0)
+        return te.convert(torch.nn.Sequential(torch.nn.Linear(32, 32)), recipe=DelayedScaling())
+
+    def adapted():
+        return peft.get_peft_model(converted(), peft.LoraConfig(target_modules=["0"]))
+
+    model, new, x = adapted(), converted(), randn(0, 5, 32).requires_grad_()
+    for _ in range(2):
+        model(x).sum().backward()
+    layer = model.base_model.model[0]
+    assert layer.base_layer.fp8_meta["scaling_fwd"].amax_history[:, 1].count_nonzero() == 2
+    layer.lora_B["default"].weight.data.fill_(0.1)
+    if then == "resume":
+        model, state = adapted(), model.state_dict()
+        model.load_state_dict(state)
+    merged = model.merge_and_unload()
+    assert 1.1 < merged[0].weight.abs().max() / new[0].weight.abs().max() < 2
+    new[0].weight.data.copy_(merged[0].weight)
+    if then == "save":
+        merged, state = converted(), merged.state_dict()
+        merged.load_state_dict(state)
+    merged.requires_grad_(then == "unfreeze")
+    with torch.set_grad_enabled(then != "infer"):
+        assert_same(merged(x), new(x))
 
 
 def test_loading_other_parts_of_a_model_keeps_a_layers_scales():

@@ -72,6 +72,16 @@ class _Pass:
         repeats = self._context.past is not None
         self.product = _native.Product(self._recipe, calibrating, is_first, session, name, repeats)
 
+    def scales_for(self, weight: Tensor) -> _native.Tensor | None:
+        """Those of a forward pass. A weight that was overwritten does not meet the old ones."""
+        if self._scaling and self._is_delayed:
+            if not self._settings.records:
+                if not self._scaling.fits(self._settings.product, weight):
+                    return None
+            elif self._context.past is None:
+                self._scaling.meet(self._settings.product, weight)
+        return self.given("forward")
+
     def given(self, direction: Direction) -> _native.Tensor | None:
         if not (self._scaling and self._recipe and self._is_delayed and self._settings.is_fp8):
             return None
@@ -116,7 +126,7 @@ def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, out: torch.dtype, *
         type_name(out),
         [settings.saves_codes and each for each in (settings.needs_dw, settings.needs_dx)],
         this.kept,
-        this.given("forward"),
+        this.scales_for(weight),
     )
     this.keep(kept)
     this.record("forward", amaxes)

@@ -91,6 +91,14 @@ class Scaled(Module):
         if not defer_init:
             self.set_extra_state(None)
 
+    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+        # Sharding libraries assign the same values again and again, which is no reason to forget.
+        is_new = "_scaling" in vars(self) and param is not self._parameters.get(name)
+        before = self._scaling.weight_amaxes() if is_new else None
+        super().register_parameter(name, param)
+        if is_new and not self._scaling.fits_weights(before):
+            self.set_extra_state(None)
+
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         # It follows the weights, and `to_empty` or `type` must not change its bytes.
         state = self._scaling.state if self._scaling.has_state else None
@@ -115,7 +123,8 @@ class Scaled(Module):
 
     def get_extra_state(self) -> torch.Tensor:
         """The bytes of a safetensors file. Like a parameter's, its memory is the module's own."""
-        return self._scaling.saved()
+        state = self._scaling.saved()
+        return torch.zeros_like(state) if self._scaling.is_stale else state
 
     def set_extra_state(self, state: Any) -> None:
         histories = _state_file.read(state)
@@ -123,6 +132,7 @@ class Scaled(Module):
             self._scaling.load(histories)
         self._scaling.loads += 1
         self._scaling.forget_weights()
+        self._scaling.note_frozen_weights()
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool

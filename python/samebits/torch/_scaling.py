@@ -44,6 +44,24 @@ def _stamp(weight: torch.Tensor) -> tuple[int, int]:
     return _private.version(weight), int(bits.sum())
 
 
+def _amax(*weights: torch.Tensor) -> float:
+    rows = [each.detach() if each.is_contiguous() else each.detach().T for each in weights]
+    return max(
+        (abs(float(end)) for each in rows if each.numel() for end in each.aminmax()), default=0
+    )
+
+
+def _holds_values(weight: torch.Tensor) -> bool:
+    """Sharding libraries leave DTensors, or tensors whose memory is freed."""
+    is_plain = type(weight) is nn.Parameter and not weight.is_meta
+    return is_plain and weight.untyped_storage().nbytes() > 0
+
+
+def _is_near(amax: float, other: float, factor: float = 1.01) -> bool:
+    """By default, as near as a change of type leaves it."""
+    return other / factor <= amax <= other * factor
+
+
 def _call_for(state: torch.Tensor) -> Call:
     return Call(state, None if state.is_cuda else "cpu")
 
@@ -69,6 +87,8 @@ class Scaling:
         self.is_transposed = False
         """Whether the weight is stored as [inputs, outputs]."""
         self.rows = _state_file.LEAST_ROWS
+        self._frozen: dict[int, float] = {}
+        """The amax of each product's weight, if that took no gradient when it was last recorded."""
         self._start(())
         shapes = [tuple(weight.shape) for weight in self.weights()]
         Scaling.checksum = zlib.crc32(repr(shapes).encode(), Scaling.checksum)
@@ -87,7 +107,7 @@ class Scaling:
 
     def __getstate__(self) -> dict[str, Any]:
         names = """_parameters _buffers _unsaved_buffers _state prefixes name recipe is_transposed
-        rows serial"""
+        rows serial _frozen"""
         return {name: vars(self)[name] for name in names.split()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -143,15 +163,68 @@ class Scaling:
     def histories(self) -> _state_file.Histories:
         return _state_file.read(self.saved() if self.has_state else None)
 
-    def fits_weights(self) -> bool:
-        """Whether each weight's amax is within a factor of 2 of the latest that was recorded."""
-        for (prefix, direction), (_, amaxes) in self.histories().items():
-            weight, latest = self._parameters.get(f"{prefix}weight"), float(amaxes[-1, 1])
-            if direction != "forward" or type(weight) is not nn.Parameter or weight.is_meta:
-                continue
-            if latest and not latest / 2 <= float(weight.detach().abs().max()) <= latest * 2:
-                return False
-        return True
+    def _parts(self, product: int) -> list[torch.Tensor]:
+        """The product's weight, or the groups of rows that `parameters_split` has made of it."""
+        if (weight := self._parameters.get(f"{self.prefixes[product]}weight")) is not None:
+            return [weight] if weight.ndim == 2 else []
+        named = self._parameters.items() if len(self.prefixes) == 1 else []
+        return [
+            it for name, it in named if name.endswith("_weight") and it is not None and it.ndim == 2
+        ]
+
+    def weight_amaxes(self) -> dict[int, float]:
+        """For each product that has a history, unless its weight is sharded or has no values."""
+        amaxes = {}
+        for product in range(len(self.prefixes) if self.has_state and self._has_history() else 0):
+            parts = self._parts(product)
+            if parts and all(_holds_values(each) for each in parts):
+                amaxes[product] = _amax(*parts)
+        return amaxes
+
+    def _fits(self, product: int, amax: float, before: float | None = None) -> bool:
+        """Whether the history is that of a weight with this amax.
+
+        Merging an adapter writes through `.data`, which PyTorch does not report. But a frozen
+        weight should not change at all, and an optimizer's step seldom doubles another.
+        """
+        latest = float(self._history(product, "forward").amaxes[-1, 1])
+        if (before := self._frozen.get(product, before)) is None:
+            return not latest or _is_near(amax, latest, 2)
+        return _is_near(amax, before) or _is_near(amax, latest)
+
+    def fits(self, product: int, weight: torch.Tensor) -> bool:
+        return not (self.has_state and self._has_history()) or self._fits(product, _amax(weight))
+
+    def fits_weights(self, before: dict[int, float] | None = None) -> bool:
+        """`before` has the amaxes of weights that these have replaced."""
+        amaxes = self.weight_amaxes().items()
+        return all(self._fits(each, amax, (before or {}).get(each)) for each, amax in amaxes)
+
+    def _is_frozen(self, product: int) -> bool:
+        parts = self._parts(product)
+        return bool(parts) and not any(it.requires_grad or it.grad is not None for it in parts)
+
+    def note_frozen_weights(self) -> None:
+        self._frozen = {}
+        if frozen := set(filter(self._is_frozen, range(len(self.prefixes)))):
+            self._frozen = {each: it for each, it in self.weight_amaxes().items() if each in frozen}
+
+    def meet(self, product: int, weight: torch.Tensor) -> None:
+        """Before a pass that records. A frozen weight that was overwritten loses its history."""
+        is_frozen = self._is_frozen(product)
+        if not (is_frozen or product in self._frozen):
+            return
+        amax = _amax(weight)
+        if product in self._frozen and self._has_history() and not self._fits(product, amax):
+            prefix = self.prefixes[product]
+            self.load({key: it for key, it in self.histories().items() if key[0] != prefix})
+        self._frozen.pop(product, None)
+        if is_frozen:
+            self._frozen[product] = amax
+
+    @property
+    def is_stale(self) -> bool:
+        return bool(self._frozen) and not self.fits_weights()
 
     def saved(self) -> torch.Tensor:
         self._has_history()
