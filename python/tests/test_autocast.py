@@ -198,7 +198,8 @@ class Recompute(torch.autograd.Function):
     @staticmethod
     def forward(ctx, function, x):
         ctx.function, ctx.x = function, x.detach().requires_grad_()
-        return function(x)
+        with torch.no_grad():
+            return function(x)
 
     @staticmethod
     def backward(ctx, dy):
@@ -243,6 +244,18 @@ def partly_without_gradients(layer, wrap, x):
     return wrap(lambda x: torch.no_grad()(layer.forward)(x) * layer(x), x)
 
 
+@te.autocast(recipe=DELAYED)
+def larger_without_gradients(layer, wrap, x):
+    def segment(x):
+        with torch.no_grad():
+            teacher = layer(x * 100)
+        with torch.set_grad_enabled(False):
+            teacher += layer(x * 200)
+        return layer(x) * teacher.tanh()
+
+    return wrap(segment, x)
+
+
 def evaluated_meanwhile(layer, wrap, x):
     with te.autocast(recipe=DELAYED):
         y = wrap(layer, x)
@@ -259,6 +272,7 @@ def evaluated_meanwhile(layer, wrap, x):
         nested,
         scope_between,
         partly_without_gradients,
+        larger_without_gradients,
         evaluated_meanwhile,
     ],
 )

@@ -102,7 +102,7 @@ def test_a_second_derivative_raises(fp8, kind):
 def compiled():
     torch.compiler.reset()
     return lambda module, **options: torch.compile(
-        module, fullgraph=True, **{"backend": "aot_eager", **options}
+        module, **{"fullgraph": True, "backend": "aot_eager", **options}
     )
 
 
@@ -113,6 +113,29 @@ def test_a_compiled_layer_follows_the_scope_with_the_eager_bits(compiled):
         assert_same(step(module, recipe, call, size), step(eager, recipe, size=size))
     assert_same(step(module, RECIPES["mxfp8"], call), step(eager, RECIPES["mxfp8"]))
     assert_same(module.state_dict(), eager.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is")
+def test_compilers_still_take_no_grad_once_it_is_wrapped(compiled):
+    def function(x):
+        with torch.no_grad():
+            y = x * 2
+        return x * y
+
+    def with_break(x):
+        with torch.no_grad():
+            y = torch.compiler.disable(torch.mul)(x, 2)
+        return x * y
+
+    x = randn(0, 4).requires_grad_()
+    with te.autocast():
+        calls = (
+            torch.jit._script.script(function),
+            compiled(function),
+            compiled(with_break, fullgraph=False),
+        )
+        for call in calls:
+            assert_same(torch.autograd.grad(call(x).sum(), x), [x * 2])
 
 
 @pytest.mark.parametrize("breaks", [False, True])

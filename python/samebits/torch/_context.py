@@ -2,9 +2,11 @@
 
 import functools
 import threading
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -75,6 +77,8 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.context = Context(None, Updates())
         self.function_has_gradients = False
+        self.no_grads: WeakKeyDictionary[object, set[object]] = WeakKeyDictionary()
+        """Each `no_grad` that is open in each running `autograd.Function`, outermost first."""
 
 
 variable: ContextVar[Context | None] = ContextVar("samebits.torch", default=None)
@@ -99,7 +103,12 @@ class Ambient(NamedTuple):
 
 
 def _ambient() -> Ambient:
-    will_have_gradients = _private.is_in_function() and _thread.function_has_gradients
+    # A reentrant checkpoint enters one `no_grad` itself. Any other holds in its repeat too.
+    will_have_gradients = (
+        _private.is_in_function()
+        and _thread.function_has_gradients
+        and all(len(modes) <= 1 for modes in _thread.no_grads.values())
+    )
     rest = debug._session is not None, torch.compiler.is_exporting(), will_have_gradients
     if (scope := current().scope) is None:
         return Ambient(None, True, False, *rest)
@@ -155,10 +164,19 @@ def _as_past() -> Context:
     return context if context.past else Context(context.scope, context.updates, _scaling.Moment.now)
 
 
-def _for_function() -> _private.Runner:
+def _for_function(node: object) -> _private.Runner:
     if not _private.is_in_function():
         _thread.function_has_gradients = torch.is_grad_enabled()
+        _thread.no_grads.clear()
+    _thread.no_grads[node] = set()
     return functools.partial(_run_backward, _as_past())
+
+
+def _note_no_grad(change: Callable[..., None], method: Any, mode: Any, *error: Any) -> None:
+    method(mode, *error)
+    if _private.is_in_function() and not getattr(mode, "mode", False):
+        for modes in list(_thread.no_grads.values())[-1:]:
+            change(modes, mode)
 
 
 @functools.cache
@@ -166,5 +184,8 @@ def follow_work() -> None:
     """Python and PyTorch carry their own settings to where work runs, and have no hook for ours."""
     _scopes.follow(variable.get, _run_in)
     _private.around_backward(_for_function)
+    for mode in torch.no_grad, torch.set_grad_enabled:
+        _scopes.wrap(mode, "__enter__", functools.partial(_note_no_grad, set.add))
+        _scopes.wrap(mode, "__exit__", functools.partial(_note_no_grad, set.discard))
     _private.around_recomputation(lambda: functools.partial(_run_in, _as_past()))
     _private.broadcast_only_once(_scaling.BUFFER)

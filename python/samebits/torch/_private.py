@@ -18,11 +18,11 @@ Runner = Callable[..., Any]
 """It takes a function and that function's arguments, and calls it."""
 
 
-def around_backward(capture: Callable[[], Runner]) -> None:
-    """Calls `capture` whenever an `autograd.Function` starts. Its result runs the backward pass."""
+def around_backward(capture: Callable[[object], Runner]) -> None:
+    """Calls `capture` on each starting `autograd.Function`. Its result runs the backward pass."""
 
     def start(node: Any) -> None:
-        node._samebits_runner = capture()
+        node._samebits_runner = capture(node)
 
     def inside(method: Callable[..., Any], *arguments: Any) -> Any:
         # A compiled backward pass runs in these context variables, which were those of its caller.
