@@ -46,9 +46,9 @@ fn on_panels(entry: &'static str, tile: usize, depth: usize) -> Kernel<PanelGemm
         .number("STAGES", STAGES)
 }
 
-/// The `f32` profile. It may be `fused` if every product is exact.
-pub fn f32_profile(fused: bool) -> Kernel<PanelGemmArgs> {
-    on_panels("gemm_f32", F32_TILE, 16).number("FUSED", fused)
+/// The `f32` profile.
+pub fn f32_profile() -> Kernel<PanelGemmArgs> {
+    on_panels("gemm_f32", F32_TILE, 16)
 }
 
 /// Any tensor-core rule with blocks of this many products.

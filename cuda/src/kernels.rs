@@ -179,7 +179,7 @@ pub fn all(target: Target) -> Vec<Variant> {
         gemm::fold()
     );
     add!(statistics(5), statistics(2), statistics(3), block_range());
-    add!(gemm::f32_profile(false), gemm::f32_profile(true));
+    add!(gemm::f32_profile());
     [8, 16, 32].into_iter().for_each(|block| add!(gemm::emulate(block)));
     all.extend(gemm::TensorKernel::all(target).iter().map(gemm::TensorKernel::variant));
     all

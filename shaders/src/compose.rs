@@ -3,7 +3,7 @@
 use samebits_core::{Combine, Function};
 
 use crate::kernel::{Entry, INPUT_NAMES};
-use crate::{Binding, BlockQuantizer, Form, Kernel, Merge, OctetConversion, constants};
+use crate::{Binding, BlockQuantizer, Form, Kernel, Merge, OctetConversion, Products, constants};
 
 macro_rules! wgsl {
     ($name:literal) => {
@@ -48,7 +48,9 @@ impl Kernel {
         let size = |name: &str, value: usize| format!("const {name} = {value}u;\n");
         match self {
             Self::GemmNative(variant, _) => {
-                flag("PAIRED", variant.paired)
+                flag("PAIRED", variant.products == Products::Paired)
+                    + &flag("DRIVER_FMA", variant.products == Products::DriverFma)
+                    + &flag("BUILT_FMA", variant.products == Products::BuiltFma)
                     + &flag("POWER_OF_TWO_SCALES", variant.power_of_two_scales)
             }
             Self::GemmTensorCore { paired } => flag("PAIRED", paired),

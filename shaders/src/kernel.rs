@@ -37,11 +37,24 @@ pub enum Merge {
     Subgroup,
 }
 
+/// How the native GEMM kernel gets the bits of an fma.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Products {
+    /// Both operands fit bf16, and are packed two to a word. Products are exact, so any add will do.
+    Paired,
+    /// Products are exact, and one operand or both are f16.
+    Exact,
+    /// By the driver's `fma`, which WGSL allows to round twice.
+    DriverFma,
+    /// By an fma that is built from exact steps.
+    BuiltFma,
+}
+
 /// What the native GEMM kernel may take for granted.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct GemmVariant {
-    /// Both operands fit bf16: they are packed two to a word, and their products need no shield.
-    pub paired: bool,
+    /// How it adds a product.
+    pub products: Products,
     /// Scaling a span needs no rounding, so the fold is a plain addition.
     pub power_of_two_scales: bool,
 }
@@ -49,7 +62,10 @@ pub struct GemmVariant {
 impl GemmVariant {
     /// Every variant.
     pub fn all() -> impl Iterator<Item = Self> {
-        (0..4).map(|bits| Self { paired: bits < 2, power_of_two_scales: bits % 2 == 0 })
+        use Products::*;
+        [Paired, Exact, DriverFma, BuiltFma].into_iter().flat_map(|products| {
+            [true, false].map(|power_of_two_scales| Self { products, power_of_two_scales })
+        })
     }
 }
 
@@ -245,6 +261,18 @@ impl Kernel {
     /// Whether it is only for benchmarks to compare with. Nothing uses its results.
     pub fn is_baseline(self) -> bool {
         matches!(self, Self::PlainCopy(_) | Self::PlainGemm { .. })
+    }
+
+    /// Whether a sound driver may fail its trial, because it needs more than WGSL promises.
+    pub fn is_optional(self) -> bool {
+        matches!(self, Self::GemmNative(GemmVariant { products: Products::DriverFma, .. }, _))
+    }
+
+    /// The optional kernel that runs in its place, where that has passed.
+    pub fn gives_way_to(self) -> Option<Self> {
+        let Self::GemmNative(variant, tiles) = self else { return None };
+        let by_driver = GemmVariant { products: Products::DriverFma, ..variant };
+        (variant.products == Products::BuiltFma).then_some(Self::GemmNative(by_driver, tiles))
     }
 
     /// Whether it is for aligned tensors only.

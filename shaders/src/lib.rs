@@ -13,6 +13,6 @@ mod octets;
 mod params;
 
 pub use baseline::{CopyShape, PlainTiling};
-pub use kernel::{Binding, Form, GemmVariant, Kernel, Merge, TileShape};
+pub use kernel::{Binding, Form, GemmVariant, Kernel, Merge, Products, TileShape};
 pub use octets::{BlockQuantizer, Conversion, HELD_OCTETS, OCTET, OctetConversion, Stored};
 pub use params::{MAX_BINDINGS, Params, View};

@@ -100,9 +100,7 @@ impl Listing {
                 );
             }
             "gemm_mma" => expect(has("LDGSTS") && has("LDSM"), "asynchronous copies and ldmatrix"),
-            "gemm_f32" if self.setting("FUSED") == "0" => {
-                expect(self.count("FMUL") >= 16 * 64, "unfused products")
-            }
+            "gemm_f32" => expect(self.count("FFMA") >= 16 * 64, "fused products"),
             "quantize_blocks" | "quantize_columns" | "quantize_given" => {
                 expect(has("LDG.E.128") && has("STG.E.128"), "16-byte accesses");
                 expect(

@@ -180,7 +180,9 @@ fn every_result_is_the_contracts() {
                         if start == 0 { c[index % c.len()] as f32 } else { 0.0 },
                         &products,
                     ),
-                    None => products.iter().fold(0.0, |t, [a, b]| t + (a.0 * b.0) as f32),
+                    None => {
+                        products.iter().fold(0.0, |t, [a, b]| (a.0 as f32).mul_add(b.0 as f32, t))
+                    }
                 };
                 total = if has_blocks { t.mul_add(scale(start), total) } else { total + t };
                 if end % part == 0 || end == a.k() {
@@ -191,6 +193,34 @@ fn every_result_is_the_contracts() {
         });
         assert_same(name, &stored(&expected.collect::<Vec<_>>(), out_dtype(case), &d.shape), d);
     });
+}
+
+#[test]
+fn on_every_backend_each_step_of_the_f32_profile_rounds_once() {
+    let two = |exponent| 2f64.powi(exponent);
+    let (above, below) = (1.0 + two(-23), 1.0 - two(-23));
+    let odd_subnormal = two(-127) + two(-149);
+    // c + u · v. In the comments is what a rounded product would give.
+    let sums = [
+        // 0, since the product 1 - 2^-46 rounds to 1.
+        (DType::F32, [-1.0, above, below], -two(-46)),
+        // The next value up: the sum is 2^-46 of half a last place short of a tie.
+        (DType::F32, [above, above * two(-12), below * two(-12)], above),
+        (DType::F32, [odd_subnormal, above * two(-75), below * two(-75)], odd_subnormal),
+        // Infinity.
+        (DType::Bf16, [-two(127), two(64), two(64)], two(127)),
+    ];
+    for device in common::every_backend() {
+        for (dtype, [c, u, v], expected) in sums {
+            let row = |values: [f64; 2]| stored(&values.map(|x| x as f32), dtype, &[1, 2]);
+            let case = Case::new("gemm").tensor("a", row([c, u])).tensor("b", row([1.0, v]));
+            assert_eq!(
+                doubles(&run(&case, &device)["d"]),
+                [expected],
+                "{device:?}: {c} + {u} · {v}"
+            );
+        }
+    }
 }
 
 #[test]

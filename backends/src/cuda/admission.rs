@@ -120,7 +120,7 @@ impl Cuda {
             kernels::amax(DType::F32).variant().clone(),
             kernels::fold(Function::Sum, Per::Row).variant().clone(),
             gemm::pack().variant().clone(),
-            gemm::f32_profile(true).variant().clone(),
+            gemm::f32_profile().variant().clone(),
         ];
         let vetted = Vec::from_iter(suspect.into_iter().chain(main));
         self.modules.load_all(&vetted);

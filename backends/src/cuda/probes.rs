@@ -119,13 +119,9 @@ impl Table {
         // Its other forms are tried with the kernels that read them.
         self.add(gemm::pack(), [Probe::Gemm(Product { scales: e8m0, ..shallow })]);
         self.add(gemm::fold(), [Probe::Gemm(Product { split_k: 2, ..Product::FP8 })]);
-        for (fused, types) in [(true, fp8), (false, [E4M3, DType::F32])] {
-            let deep = Product { shape: [131, 70, 75], types, scales: in_spans, ..Product::FP8 };
-            self.add(
-                gemm::f32_profile(fused),
-                [deep, Product { types, ..shallow }].map(Probe::Gemm),
-            );
-        }
+        let deep = Product { shape: [131, 70, 75], scales: in_spans, ..Product::FP8 };
+        let inexact = Product { types: [E4M3, DType::F32], ..deep };
+        self.add(gemm::f32_profile(), [inexact, shallow].map(Probe::Gemm));
         for (block, accumulate, types, scales) in [
             (8, Accumulate::Ada, [DType::F16; 2], scales),
             (16, Accumulate::Ada, fp8, scales),

@@ -78,6 +78,33 @@ impl<K: Clone + Eq + Hash + Display> Trials<K> {
         Ok(lock(&self.verdicts).entry(kernel.clone()).or_insert(verdict).clone())
     }
 
+    /// The same for a kernel that a sound driver may fail. A refusal is kept too, if a second trial ends
+    /// in the same way, so that such a driver is not tried at every start.
+    #[cfg(feature = "wgpu")]
+    pub async fn lasting_verdict(
+        &self,
+        kernel: &K,
+        source: &str,
+        probes: &[Probe],
+        trial: impl AsyncFn() -> Result<Verdict>,
+    ) -> Result<Verdict> {
+        let refusal = self.entry("trials/refused", &[source, &format!("{probes:?}")]);
+        if self.forgets.load(Ordering::Relaxed) {
+            refusal.remove();
+        }
+        self.verdict(kernel, source, probes, async || {
+            if let Some(reason) = refusal.read() {
+                return Ok(Err(String::from_utf8_lossy(&reason).into()));
+            }
+            let Err(reason) = trial().await? else { return Ok(Ok(())) };
+            if trial().await?.is_err_and(|again| again == reason) {
+                refusal.write(reason.as_bytes());
+            }
+            Ok(Err(reason))
+        })
+        .await
+    }
+
     /// The error for a refused kernel that has no slower one behind it. It becomes the suspect.
     pub fn unfit(&self, device: &str, kernel: &K, reason: &str) -> Error {
         self.entry("trials/suspect", &[]).write(kernel.to_string().as_bytes());

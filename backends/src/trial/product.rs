@@ -35,10 +35,11 @@ impl Product {
 impl Bench<'_> {
     pub fn gemm(&mut self, product: Product) -> Result<Vec<Buffer>> {
         let Product { shape: [m, n, k], types, scales: (block, scale_type), .. } = product;
-        let mut side = |dtype: DType, rows: usize, has_tiny_row: bool| {
+        let mut side = |dtype: DType, rows: usize, has_tiny_row: bool, near_tie: [f32; 2]| {
             let values = self.elements(dtype, rows * k, |random, index| match dtype {
                 // An infinity or a NaN hides all else, so only the last row has any.
                 _ if index + 4 >= rows * k => awkward(random, dtype),
+                DType::F32 if index < k => near_tie.get(index).map_or(0, |value| value.to_bits()),
                 // Finite in both OCP formats.
                 DType::Fp8(_) => random.below(0x7C) as u32 | random.pick(&[0, 0x80]),
                 _ => encode(dtype, random.in_binades(-6, 6)),
@@ -54,7 +55,12 @@ impl Bench<'_> {
             })?;
             Result::<_>::Ok((values, scale))
         };
-        let sides = [side(types[0], m, true)?, side(types[1], n, false)?];
+        // The first f32 rows sum to just below a tie, which shows an fma that rounds twice in any way.
+        let [above, below] = [1.0 + f32::EPSILON, 1.0 - f32::EPSILON];
+        let sides = [
+            side(types[0], m, true, [above, above / 4096.0])?,
+            side(types[1], n, false, [1.0, below / 4096.0])?,
+        ];
         let [a, b] = [0, 1].map(|side| {
             let ((values, scale), is_scaled) = (&sides[side], types[side].size() == 1);
             GemmOperand {

@@ -179,9 +179,11 @@ impl WebGpu {
             return Ok(verdict);
         }
         let (source, probes) = (self.context.pipelines.source(variant), probes::of(variant.kernel));
-        let verdict = trials
-            .verdict(&variant, &source, &probes, async || self.trial(variant, &probes).await)
-            .await?;
+        let trial = async || self.trial(variant, &probes).await;
+        if variant.kernel.is_optional() {
+            return trials.lasting_verdict(&variant, &source, &probes, trial).await;
+        }
+        let verdict = trials.verdict(&variant, &source, &probes, trial).await?;
         if let (Err(reason), false) = (&verdict, variant.is_plain()) {
             warned.call_once(|| {
                 log::warn!(
@@ -208,6 +210,7 @@ impl WebGpu {
             kernel: variant.to_string(),
             hold: Box::new(move || {
                 let reason = pollster::block_on(self.verdict(variant))?.err();
+                let reason = reason.filter(|_| !variant.kernel.is_optional());
                 Ok(Vec::from_iter(reason.map(|reason| Refusal::new(&variant, reason))))
             }),
         };

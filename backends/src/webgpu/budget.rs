@@ -5,17 +5,18 @@
 //! them a second, which is a sixth of the peak of a laptop's integrated GPU from 2017.
 
 use samebits_core::statistics_math::{LANES, RUN};
-use samebits_shaders::{Form, Kernel, OCTET};
+use samebits_shaders::{Form, Kernel, OCTET, Products};
 
 use super::admission::Variant;
 
 /// A quarter of a second.
 pub(super) const SUBMISSION: u64 = 1 << 33;
-/// A multiply and an add in the integer form.
+/// An fma, or a multiply and an add, in the integer form.
 pub(super) const INTEGER_STEP: u64 = 37;
 /// What they count as in the native form. Awkward values can send all of it to the integer code, and then
 /// a submission still takes only 1.2 s.
 const NATIVE_STEP: u64 = 8;
+const BUILT_FMA_STEP: u64 = 14;
 const TENSOR_CORE_STEP: u64 = 14;
 
 /// The work of one position of an elementwise kernel or a reduction.
@@ -35,7 +36,7 @@ pub(super) fn of_position(Variant { kernel, form }: Variant) -> u64 {
 /// The kernels that sum a GEMM.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Summing {
-    Native,
+    Native(Products),
     Integer,
     TensorCore,
 }
@@ -44,7 +45,8 @@ impl Summing {
     pub fn work(self, products: u64) -> u64 {
         products
             * match self {
-                Self::Native => NATIVE_STEP,
+                Self::Native(Products::BuiltFma) => BUILT_FMA_STEP,
+                Self::Native(_) => NATIVE_STEP,
                 Self::Integer => INTEGER_STEP,
                 Self::TensorCore => TENSOR_CORE_STEP,
             }
@@ -52,7 +54,7 @@ impl Summing {
 
     /// As many as take the same time in each kernel, 30 ms, so that a desktop stays responsive.
     pub fn products_in_a_dispatch(self) -> usize {
-        let slowness = if self == Self::Native { 1 } else { self.work(1) };
+        let slowness = if self.work(1) == NATIVE_STEP { 1 } else { self.work(1) };
         (SUBMISSION / NATIVE_STEP / slowness) as usize
     }
 }

@@ -1,7 +1,7 @@
 //! Says which form of the kernels runs here.
 
 use samebits_core::Result;
-use samebits_shaders::{Form, Kernel};
+use samebits_shaders::{Form, Kernel, Products};
 
 use super::WebGpu;
 use super::admission::Variant;
@@ -13,7 +13,12 @@ fn family(kernel: Kernel) -> String {
         Kernel::Scales | Kernel::Quantize => "quantize".into(),
         Kernel::Dequantize => "dequantize".into(),
         Kernel::GemmNative(variant, _) => {
-            let operands = if variant.paired { "FP8 or bf16" } else { "f16 or f32" };
+            let operands = match variant.products {
+                Products::Paired => "FP8 or bf16",
+                Products::Exact => "f16",
+                Products::DriverFma => "f32",
+                Products::BuiltFma => "f32, without the driver's fma",
+            };
             let scales = if variant.power_of_two_scales { "" } else { ", f32 block scales" };
             format!("gemm ({operands}{scales})")
         }
@@ -33,11 +38,17 @@ impl WebGpu {
         };
         let mut forms = Vec::new();
         for variant in Variant::all().filter(is_used) {
+            if let Some(faster) = variant.kernel.gives_way_to().map(Variant::native)
+                && (!self.offers(faster) || self.verdict(faster).await?.is_ok())
+            {
+                continue;
+            }
             let (family, by_subgroup) =
                 (family(variant.kernel), variant.kernel != variant.kernel.alone());
             let verdict =
                 if self.offers(variant) { Some(self.verdict(variant).await?) } else { None };
             let line = match verdict {
+                Some(Err(_)) if variant.kernel.is_optional() => continue,
                 Some(Err(_)) => {
                     let instead =
                         if by_subgroup { "unused: it" } else { "integer: the native form" };

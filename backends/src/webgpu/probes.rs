@@ -2,7 +2,7 @@
 
 use samebits_core::op::{Per, Reduction};
 use samebits_core::{Accumulate, Block, DType, Format, ScaleRule};
-use samebits_shaders::{BlockQuantizer, Conversion, Kernel, OctetConversion};
+use samebits_shaders::{BlockQuantizer, Conversion, Kernel, OctetConversion, Products};
 
 use crate::trial::{Matrix, Probe, Product, Stage};
 
@@ -15,8 +15,14 @@ fn block(per_column: bool) -> Block {
     if per_column { SPANS.transposed() } else { SPANS }
 }
 
-fn product(paired: bool, scales: (Block, DType)) -> Probe {
-    let types = if paired { Product::FP8.types } else { [E4M3, DType::F32] };
+fn product(products: Products, scales: (Block, DType)) -> Probe {
+    let types = match products {
+        Products::Paired => Product::FP8.types,
+        Products::Exact => [E4M3, DType::F16],
+        // Only FP8 has blocks.
+        _ if scales.0 == SPANS => [E4M3, DType::F32],
+        _ => [DType::F32; 2],
+    };
     Probe::Gemm(Product { types, scales, ..Product::FP8 })
 }
 
@@ -111,11 +117,14 @@ pub(super) fn of(kernel: Kernel) -> Vec<Probe> {
         Kernel::GemmPack => [shallow.types, [F16, F32]]
             .map(|types| Probe::Gemm(Product { types, ..shallow }))
             .into(),
-        Kernel::GemmInteger => vec![product(true, (SPANS, F32)), product(false, (Block::Row, F32))],
+        Kernel::GemmInteger => vec![
+            product(Products::Paired, (SPANS, F32)),
+            product(Products::BuiltFma, (Block::Row, F32)),
+        ],
         Kernel::GemmNative(variant, _) if variant.power_of_two_scales => {
-            [(Block::Row, F32), (SPANS, U8)].map(|scales| product(variant.paired, scales)).into()
+            [(Block::Row, F32), (SPANS, U8)].map(|scales| product(variant.products, scales)).into()
         }
-        Kernel::GemmNative(variant, _) => vec![product(variant.paired, (SPANS, F32))],
+        Kernel::GemmNative(variant, _) => vec![product(variant.products, (SPANS, F32))],
         Kernel::GemmTensorPack => [on_tensor_cores(true), on_tensor_cores(false)].concat(),
         Kernel::GemmTensorCore { paired } => on_tensor_cores(paired),
         Kernel::GemmBias | Kernel::GemmScale | Kernel::GemmScaleAndBias => {

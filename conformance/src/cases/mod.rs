@@ -2,6 +2,7 @@
 //! meaning.
 
 mod cast;
+mod fused;
 mod gemm;
 mod large;
 mod layers;
@@ -34,6 +35,7 @@ pub fn suite(full: bool) -> Vec<Entry> {
     quantize::add_cases(&mut suite, full);
     sharded::add_cases(&mut suite, full);
     gemm::add_cases(&mut suite, full);
+    fused::add_cases(&mut suite);
     tensor_core::add_cases(&mut suite);
     loss::add_cases(&mut suite, full);
     layers::add_cases(&mut suite);

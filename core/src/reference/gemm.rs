@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::elements::{Reader, Writer};
+use super::fma::fma;
 use crate::op::{Gemm, GemmOperand};
 use crate::{DType, Factor, Output, Result, Tiling, host};
 
@@ -58,7 +59,7 @@ fn sum_span(
         return a.row(i)[span.clone()]
             .iter()
             .zip(&b.row(j)[span])
-            .fold(from, |t, (a, b)| t + a * b);
+            .fold(from, |t, (&a, &b)| fma(a, b, t));
     };
     let scales_in_products = op.scales_in_products();
     span.clone().step_by(rule.block).fold(from, |c, start| {
@@ -92,13 +93,13 @@ pub(super) fn gemm(op: Gemm<'_>) -> Result<()> {
                 for start in (part_start..k.min(part_start + part)).step_by(span) {
                     let from = if start == 0 { c } else { 0.0 };
                     let t = sum_span(&op, [(&a, i), (&b, j)], start..k.min(start + span), from);
-                    total = if folds_scales { t.mul_add(scale(start), total) } else { total + t };
+                    total = if folds_scales { fma(t, scale(start), total) } else { total + t };
                 }
                 sum_of_parts += total;
             }
             let bias = bias.as_ref().map_or(0.0, |bias| bias.get(j));
             results[i * n + j] =
-                if has_blocks { sum_of_parts + bias } else { sum_of_parts.mul_add(scale(0), bias) };
+                if has_blocks { sum_of_parts + bias } else { fma(sum_of_parts, scale(0), bias) };
         }
         let mut out = Writer::new(Output { buffer: op.out.buffer, ..op.out })?;
         results.iter().enumerate().for_each(|(index, &y)| out.set(item * m * n + index, y));

@@ -1,6 +1,7 @@
 //! The backend that defines the right bits: one element at a time, in the contract's own words.
 
 mod elements;
+mod fma;
 mod gemm;
 mod loss;
 mod map;

@@ -1,5 +1,4 @@
-// The `f32` profile: each output is summed in ascending k. FUSED is set where every product is
-// exact, so that an fma rounds just as a product and a sum do.
+// The `f32` profile: each output is summed in ascending k, one fma for each product.
 #include "gemm/panels.cuh"
 
 LARGE_KERNEL gemm_f32(PARAMETER PanelGemmArgs args) {
@@ -7,10 +6,7 @@ LARGE_KERNEL gemm_f32(PARAMETER PanelGemmArgs args) {
         UNROLL
         for (int k = 0; k < DEPTH; ++k) {
             const Words a(stage.lines[0][k], 0), b(stage.lines[1][k], 1);
-            FOR_EACH_OUTPUT(i, j) {
-                const float x = float_of(a[i]), y = float_of(b[j]);
-                sums[i][j] = FUSED ? fmaf(x, y, sums[i][j]) : sums[i][j] + x * y;
-            }
+            FOR_EACH_OUTPUT(i, j) sums[i][j] = fmaf(float_of(a[i]), float_of(b[j]), sums[i][j]);
         }
     });
 }

@@ -61,10 +61,14 @@ fn soft_mul(a: u32, b: u32) -> u32 {
 }
 
 fn soft_fma(a: u32, b: u32, c: u32) -> u32 {
-    if !is_finite(a) | !is_finite(b) | is_zero(a) | is_zero(b) {
-        // The product needs no rounding.
-        return soft_add(soft_mul(a, b), c);
-    }
+    let product_sign = (a ^ b) & SIGN;
+    let has_zero = is_zero(a) | is_zero(b);
+    let infinity = product_sign | INFINITY;
+    let is_undefined = is_nan(a) | is_nan(b) | has_zero | ((infinity ^ c) == SIGN);
+    let are_finite = is_finite(a) & is_finite(b);
+    let unchanged = select(c, c & product_sign, is_zero(c));
+    let special = select(select(infinity, NAN, is_undefined), unchanged, are_finite);
+
     // Both terms get their leading one near bit 60, which leaves room for a carry and a sign.
     let x = magnitude_of(F32, a);
     let y = magnitude_of(F32, b);
@@ -83,7 +87,7 @@ fn soft_fma(a: u32, b: u32, c: u32) -> u32 {
     let magnitude = select(sum, negate_wide(sum), sum.y >= SIGN);
     let sign = select((a ^ b ^ sum.y) & SIGN, 0u, all(sum == vec2u(0u)));
     let rounded = round_to_f32(sign, normalized_wide(magnitude, exponent - 60));
-    return select(select(c, NAN, is_nan(c)), rounded, is_finite(c));
+    return select(select(special, NAN, is_nan(c)), rounded, are_finite & is_finite(c) & !has_zero);
 }
 
 // Division and square root differ between the forms only in how they find the significand.

@@ -31,7 +31,7 @@ pub(super) struct Kernel {
     pub panel_cols: usize,
     pub span: usize,
     pub has_blocks: bool,
-    may_fuse: bool,
+    has_exact_products: bool,
 }
 
 /// Whether the kernel is four vectors wide rather than two, which takes 32 registers. The portable
@@ -41,7 +41,13 @@ fn is_wide<S: Simd>(simd: S) -> bool {
     cfg!(target_arch = "aarch64") || S::f32s::LEN == 16 || simd.level().is_fallback()
 }
 
-/// Whether products of two such operands are exact in f32, so that fusing cannot change a sum.
+/// Whether `mul_add` rounds once. On SSE, wasm and the portable level it is a multiply and an add.
+#[inline(always)]
+fn has_fma<S: Simd>(simd: S) -> bool {
+    (cfg!(target_arch = "aarch64") || S::f32s::LEN >= 8) && !simd.level().is_fallback()
+}
+
+/// Whether products of two such operands are exact in f32, so that a multiply and an add equal an fma.
 fn has_exact_products(level: Level, values: Input<'_>) -> Result<bool> {
     const LOWEST: u16 = (127 - MODERATE_BINADES as u16) << 7;
     const HIGHEST: u16 = (127 + MODERATE_BINADES as u16) << 7;
@@ -70,7 +76,7 @@ impl Kernel {
             },
             span: op.span(),
             has_blocks: op.has_blocks(),
-            may_fuse: has_exact_products(level, op.a.values)?
+            has_exact_products: has_exact_products(level, op.a.values)?
                 && has_exact_products(level, op.b.values)?,
         })
     }
@@ -78,16 +84,17 @@ impl Kernel {
     /// Folds `depth` more products into `totals`, which is [rows of `a`, `panel_cols`].
     /// `b` is [[`DEPTH`] + [`MAX_SPANS`], `panel_cols`]: values, then scales.
     pub fn run(&self, a: &[PackedRow], b: &[f32], depth: usize, totals: &mut [f32]) {
-        dispatch!(self.level, simd => match (is_wide(simd), self.may_fuse) {
-            (true, true) => self.panels::<_, 4, true>(simd, a, b, depth, totals),
-            (true, false) => self.panels::<_, 4, false>(simd, a, b, depth, totals),
-            (false, true) => self.panels::<_, 2, true>(simd, a, b, depth, totals),
-            (false, false) => self.panels::<_, 2, false>(simd, a, b, depth, totals),
+        dispatch!(self.level, simd => match (is_wide(simd), has_fma(simd) || self.has_exact_products) {
+            (true, true) => self.panels::<_, 4>(simd, a, b, depth, totals),
+            (false, true) => self.panels::<_, 2>(simd, a, b, depth, totals),
+            // An fma that is built from steps takes the registers that more rows would need.
+            (true, false) => _ = self.groups::<_, 1, 4, true>(simd, a, b, depth, totals),
+            (false, false) => _ = self.groups::<_, 1, 2, true>(simd, a, b, depth, totals),
         });
     }
 
     #[inline(always)]
-    fn panels<S: Simd, const VECTORS: usize, const MAY_FUSE: bool>(
+    fn panels<S: Simd, const VECTORS: usize>(
         &self,
         simd: S,
         a: &[PackedRow],
@@ -95,16 +102,15 @@ impl Kernel {
         depth: usize,
         totals: &mut [f32],
     ) {
-        let (a, totals) =
-            self.groups::<S, PANEL_ROWS, VECTORS, MAY_FUSE>(simd, a, b, depth, totals);
-        let (a, totals) = self.groups::<S, 4, VECTORS, MAY_FUSE>(simd, a, b, depth, totals);
-        let (a, totals) = self.groups::<S, 2, VECTORS, MAY_FUSE>(simd, a, b, depth, totals);
-        self.groups::<S, 1, VECTORS, MAY_FUSE>(simd, a, b, depth, totals);
+        let (a, totals) = self.groups::<S, PANEL_ROWS, VECTORS, false>(simd, a, b, depth, totals);
+        let (a, totals) = self.groups::<S, 4, VECTORS, false>(simd, a, b, depth, totals);
+        let (a, totals) = self.groups::<S, 2, VECTORS, false>(simd, a, b, depth, totals);
+        self.groups::<S, 1, VECTORS, false>(simd, a, b, depth, totals);
     }
 
     /// Takes `ROWS` rows at a time, and returns those that are left, with their totals.
     #[inline(always)]
-    fn groups<'a, S: Simd, const ROWS: usize, const VECTORS: usize, const MAY_FUSE: bool>(
+    fn groups<'a, S: Simd, const ROWS: usize, const VECTORS: usize, const BUILDS_FMA: bool>(
         &self,
         simd: S,
         a: &'a [PackedRow],
@@ -129,7 +135,11 @@ impl Kernel {
                     for (sums, a) in sums.iter_mut().zip(a) {
                         let a = S::f32s::splat(simd, a[k]);
                         for (sum, b) in sums.iter_mut().zip(b) {
-                            *sum = if MAY_FUSE { a.mul_add(b, *sum) } else { *sum + a * b };
+                            *sum = if BUILDS_FMA {
+                                a.mul_add_precise(b, *sum)
+                            } else {
+                                a.mul_add(b, *sum)
+                            };
                         }
                     }
                 }
@@ -150,7 +160,7 @@ impl Kernel {
         b: &[f32],
         totals: &mut [f32],
     ) -> bool {
-        self.may_fuse
+        self.has_exact_products
             && codes.len.is_multiple_of(4)
             && dispatch!(self.level, simd => match is_wide(simd) {
                 true => self.one_row::<_, 4>(simd, a, codes, quads, b, totals),

@@ -87,8 +87,9 @@ impl TensorKernel {
                 }
                 for ((total, sum), a) in totals.iter_mut().zip(sums).zip(a) {
                     if self.folds_scales {
-                        for ((total, sum), scale) in total.iter_mut().zip(sum).zip(scales[index]) {
-                            *total = sum.mul_add(a[DEPTH + index] * scale, *total);
+                        for ((total, sum), scale) in total.chunks_exact_mut(16).zip(sum.chunks_exact(16)).zip(scales[index].chunks_exact(16)) {
+                            let (sum, scale) = (f32x16::from_slice(simd, sum), f32x16::from_slice(simd, scale));
+                            sum.mul_add_precise(scale * a[DEPTH + index], f32x16::from_slice(simd, total)).store_slice(total);
                         }
                     } else {
                         *total = std::array::from_fn(|col| total[col] + sum[col]);

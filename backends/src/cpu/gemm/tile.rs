@@ -3,7 +3,8 @@
 use std::cell::Cell;
 use std::ops::Range;
 
-use fearless_simd::dispatch;
+use fearless_simd::prelude::*;
+use fearless_simd::{dispatch, f32x8};
 use samebits_core::{Result, host};
 
 use super::Problem;
@@ -218,19 +219,20 @@ impl Problem<'_> {
     ) {
         let (width, rows) = (self.kernel.panel_cols, out.len());
         for (row, out) in out.iter_mut().enumerate() {
-            dispatch!(self.level, _simd => {
+            dispatch!(self.level, simd => {
                 for (line, panel) in line.chunks_exact_mut(width).zip(totals.chunks_exact(width * rows)) {
                     let from = panel[row * width..][..width].as_chunks::<8>().0;
                     line.as_chunks_mut().0.iter_mut().zip(from).for_each(|(to, from)| *to = *from);
                 }
-                let with_bias = line.iter_mut().zip(columns.bias);
                 // Parts are added from +0 even if there is only one, which turns -0 into +0.
                 if self.kernel.has_blocks {
-                    with_bias.for_each(|(y, bias)| *y = (0.0 + *y) + bias);
+                    line.iter_mut().zip(columns.bias).for_each(|(y, bias)| *y = (0.0 + *y) + bias);
                 } else {
                     let row_scale = self.a.scale(window.item, window.rows.start + row, 0);
-                    for ((y, &bias), scale) in with_bias.zip(columns.scales) {
-                        *y = (0.0 + *y).mul_add(row_scale * scale, bias);
+                    let [bias, scales] = [columns.bias, columns.scales].map(|values| values.as_chunks::<8>().0);
+                    for ((y, bias), scale) in line.as_chunks_mut::<8>().0.iter_mut().zip(bias).zip(scales) {
+                        let (total, scale) = (f32x8::from_slice(simd, y), f32x8::from_slice(simd, scale));
+                        (total + 0.0).mul_add_precise(scale * row_scale, f32x8::from_slice(simd, bias)).store_slice(y);
                     }
                 }
             });

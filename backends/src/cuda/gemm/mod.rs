@@ -8,7 +8,7 @@ mod tensor_map;
 mod trial;
 
 use samebits_core::op::Gemm;
-use samebits_core::{DType, Encoding, Result, TensorCore};
+use samebits_core::{Result, TensorCore};
 use samebits_cuda::args::{
     self, Epilogue, FoldArgs, LineScales, MmaArgs, PanelGemmArgs, Product, WgmmaArgs,
 };
@@ -29,11 +29,6 @@ enum Method {
     F32,
     Emulating(TensorCore),
     Native(TensorKernel),
-}
-
-/// Whether every product of these types is exact in f32. That of two bf16 values can leave its range.
-fn products_are_exact(types: [DType; 2]) -> bool {
-    types.into_iter().all(|dtype| Encoding::of(dtype).exponent_bits <= Encoding::F16.exponent_bits)
 }
 
 impl Cuda {
@@ -77,10 +72,12 @@ impl Cuda {
             sum.run(&kernel, [tile; 2], |product, tiles| (tiles, PanelGemmArgs { product, ..args }))
         };
         match method {
-            Method::F32 => {
-                let kernel = kernels::f32_profile(products_are_exact(op.types()));
-                on_panels(kernel, F32_TILE, PACK_FLOATS, args::TensorCore::default())
-            }
+            Method::F32 => on_panels(
+                kernels::f32_profile(),
+                F32_TILE,
+                PACK_FLOATS,
+                args::TensorCore::default(),
+            ),
             Method::Emulating(rule) => {
                 on_panels(kernels::emulate(rule.block), EMULATE_TILE, PACK_FACTORS, rule.into())
             }

@@ -4,10 +4,11 @@ use std::ops::Range;
 
 use samebits_core::op::{Gemm, GemmOperand};
 use samebits_core::{DType, Result};
-use samebits_shaders::{GemmVariant, Kernel};
+use samebits_shaders::{GemmVariant, Kernel, Products};
 use wgpu::BufferUsages;
 
 use super::{Cuts, GROUP_SIDE, SHORT_SPAN, Slice, is_paired, ranges};
+use crate::webgpu::admission::Variant;
 use crate::webgpu::budget::Summing;
 use crate::webgpu::context::STORAGE;
 use crate::webgpu::dispatch::Groups;
@@ -15,13 +16,11 @@ use crate::webgpu::plan::{Grid, Region};
 use crate::webgpu::recorder::{Launch, Recorder};
 use crate::webgpu::view::View;
 
-fn variant(op: &Gemm<'_>) -> GemmVariant {
+/// Whether scaling a span needs no rounding.
+fn has_power_of_two_scales(op: &Gemm<'_>) -> bool {
     let is_power_of_two =
         |side: &GemmOperand<'_>| side.scale.is_none_or(|scale| scale.dtype == DType::U8);
-    GemmVariant {
-        paired: is_paired(op),
-        power_of_two_scales: !op.has_blocks() || [op.a, op.b].iter().all(is_power_of_two),
-    }
+    !op.has_blocks() || [op.a, op.b].iter().all(is_power_of_two)
 }
 
 /// Values of k in a packed line.
@@ -30,8 +29,24 @@ fn per_line(op: &Gemm<'_>) -> usize {
 }
 
 impl Recorder<'_> {
-    pub(super) fn native_kernel(&self, op: &Gemm<'_>) -> Kernel {
-        Kernel::GemmNative(variant(op), self.gpu.tiles)
+    fn native_kernel(&self, op: &Gemm<'_>, products: Products) -> Kernel {
+        let variant = GemmVariant { products, power_of_two_scales: has_power_of_two_scales(op) };
+        Kernel::GemmNative(variant, self.gpu.tiles)
+    }
+
+    /// The fastest kernel that is right for these types and has passed its trial.
+    pub(super) fn summing_in_f32(&self, op: &Gemm<'_>) -> Result<Summing> {
+        let candidates = match op.types().contains(&DType::F32) {
+            true => &[Products::DriverFma, Products::BuiltFma][..],
+            false if is_paired(op) => &[Products::Paired],
+            false => &[Products::Exact],
+        };
+        for &products in candidates {
+            if self.gpu.admits(Variant::native(self.native_kernel(op, products)))? {
+                return Ok(Summing::Native(products));
+            }
+        }
+        Ok(Summing::Integer)
     }
 
     fn pack(&mut self, op: &Gemm<'_>, slice: &Slice<'_>, k: Range<usize>) -> Result<()> {
@@ -82,9 +97,9 @@ impl Recorder<'_> {
         let integer_groups = grid.groups(extent).1;
         let native_groups =
             [cols.len().div_ceil(GROUP_SIDE), rows.len().div_ceil(GROUP_SIDE), items.len()];
-        let (variant, per_line) = (variant(op), per_line(op));
+        let per_line = per_line(op);
         // The product of two f32 scales has 23 more bits below its leading one.
-        let depth_limit = if variant.power_of_two_scales { 126 } else { 126 - 23 };
+        let depth_limit = if has_power_of_two_scales(op) { 126 } else { 126 - 23 };
 
         for k in ranges(part.clone(), cuts.depth) {
             tile.iter().try_for_each(|slice| self.pack(op, slice, k.clone()))?;
@@ -102,17 +117,20 @@ impl Recorder<'_> {
                 cuts.depth / per_line,
                 op.span() / per_line,
                 cuts.depth / SHORT_SPAN,
-                variant.paired.into(),
+                is_paired(op).into(),
                 fresh.into(),
                 depth_limit,
             ]
             .map(|arg| arg as u32);
             let integer = Launch { kernel: Kernel::GemmInteger, extent, views: &views[..7], args };
             let work = cuts.summing.work(region.positions() * k.len() as u64);
-            if integer_only {
-                self.dispatch(&integer, &region, grid, Groups::Known(integer_groups), work)?;
-            } else {
-                let native = Launch { kernel: self.native_kernel(op), extent, views: &views, args };
+            if let Summing::Native(products) = cuts.summing {
+                let native = Launch {
+                    kernel: self.native_kernel(op, products),
+                    extent,
+                    views: &views,
+                    args,
+                };
                 self.dispatch(&native, &region, grid, Groups::Known(native_groups), work)?;
                 self.dispatch(
                     &integer,
@@ -121,6 +139,8 @@ impl Recorder<'_> {
                     Groups::Indirect(repair.buffer.first().clone()),
                     0,
                 )?;
+            } else {
+                self.dispatch(&integer, &region, grid, Groups::Known(integer_groups), work)?;
             }
         }
         Ok(())

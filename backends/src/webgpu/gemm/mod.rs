@@ -9,7 +9,6 @@ use samebits_core::op::{Gemm, GemmOperand};
 use samebits_core::{DType, Result, Tiling};
 use samebits_shaders::Kernel;
 
-use super::admission::Variant;
 use super::budget::Summing;
 use super::plan::MAX_GROUPS;
 use super::recorder::Recorder;
@@ -95,8 +94,7 @@ impl Recorder<'_> {
         }
         let summing = match op.tensor_core() {
             Some(_) => Summing::TensorCore,
-            None if self.gpu.admits(Variant::native(self.native_kernel(op)))? => Summing::Native,
-            None => Summing::Integer,
+            None => self.summing_in_f32(op)?,
         };
         let cuts = Cuts::new(op, summing, SCRATCH_FLOATS.min(self.context.binding_bytes / 4));
         let a = self.side(op, &op.a, op.a.tiling(op.m, op.k)?, cuts, cuts.rows)?;

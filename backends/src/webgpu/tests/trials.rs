@@ -1,7 +1,7 @@
 //! Drivers that compile our shaders wrongly, played by rewriting the sources.
 
 use samebits_core::Function;
-use samebits_shaders::{GemmVariant, Merge};
+use samebits_shaders::{GemmVariant, Merge, Products};
 
 use super::*;
 use crate::trial::Probe;
@@ -30,6 +30,7 @@ fn every_variant_is_launched_by_its_probes_and_passes() {
         |variant: &Variant| variant.kernel != Kernel::Seal && !variant.kernel.is_baseline();
     let variants = Variant::all()
         .filter(is_tried)
+        .filter(|variant| !variant.kernel.is_optional())
         .filter(|&variant| variant.is_plain() || gpu.offers(variant));
     let refused = |variant| {
         block_on(gpu.verdict(variant)).unwrap().err().map(|reason| format!("{variant}: {reason}"))
@@ -61,11 +62,9 @@ fn a_driver_that_rounds_products_wrongly_gets_the_integer_form() {
             "bitcast<vec4f>(bitcast<vec4u>(shield(a * b)) & vec4u(0xFFFFFFFEu))",
         )
     });
-    let unpaired = GemmVariant { paired: false, power_of_two_scales: true };
     let kernels = [
         Kernel::Quantize,
         Kernel::Dequantize,
-        Kernel::GemmNative(unpaired, gpu.tiles),
         Kernel::LossSums(Merge::Alone),
         Kernel::LossGradient,
         Kernel::Layer(Function::Swish),
@@ -80,8 +79,51 @@ fn a_driver_that_rounds_products_wrongly_gets_the_integer_form() {
 fn a_driver_that_simplifies_error_terms_gets_the_integer_form_for_fused_steps() {
     let gpu =
         rewriting(|source| source.replace("return plus(sum, bitcast<vec4f>(odd))", "return sum"));
-    let scaled = GemmVariant { paired: true, power_of_two_scales: false };
-    assert_refuses([Kernel::GemmNative(scaled, gpu.tiles), Kernel::GemmScaleAndBias], &gpu);
+    let products = [gemm(&gpu, Products::Paired, false), gemm(&gpu, Products::BuiltFma, true)];
+    assert_refuses(products.into_iter().chain([Kernel::GemmScaleAndBias]), &gpu);
+}
+
+fn gemm(gpu: &WebGpu, products: Products, power_of_two_scales: bool) -> Kernel {
+    Kernel::GemmNative(GemmVariant { products, power_of_two_scales }, gpu.tiles)
+}
+
+fn never_fusing(source: String) -> String {
+    source.replace("fma(vec4f(x), y, sum)", "times(vec4f(x), y) + sum")
+}
+
+#[test]
+fn the_drivers_fma_is_used_only_if_it_rounds_once() {
+    let drivers: [(Rewrite, bool); 2] = [
+        (|source| source.replace("fma(vec4f(x), y, sum)", "fused(vec4f(x), y, sum)"), true),
+        (never_fusing, false),
+    ];
+    for (rewrite, fuses) in drivers {
+        let gpu = rewriting(rewrite);
+        for power_of_two_scales in [true, false] {
+            let [by_driver, built] = [Products::DriverFma, Products::BuiltFma]
+                .map(|products| gemm(&gpu, products, power_of_two_scales));
+            assert_right(&gpu, by_driver);
+            assert_eq!(gpu.admits(Variant::native(by_driver)).unwrap(), fuses);
+            // A trial would compile it, had the products not needed it already.
+            let before = gpu.counts().unwrap().pipelines;
+            assert!(gpu.admits(Variant::native(built)).unwrap());
+            assert_eq!(gpu.counts().unwrap().pipelines > before, fuses);
+        }
+    }
+}
+
+#[test]
+fn a_driver_that_does_not_fuse_is_not_tried_again_at_the_next_start() {
+    let folder = tempfile::tempdir().unwrap();
+    let is_tried = [(); 2].map(|()| {
+        let gpu = open_with(Options::default(), |pipelines| {
+            (pipelines.rewrite, pipelines.cache.folder) =
+                (never_fusing, Some(folder.path().into()));
+        });
+        assert!(!gpu.admits(Variant::native(gemm(&gpu, Products::DriverFma, true))).unwrap());
+        gpu.counts().unwrap().pipelines > 0
+    });
+    assert_eq!(is_tried, [true, false]);
 }
 
 #[test]

@@ -22,7 +22,7 @@ fn visit(at: vec4u, count: vec4u) {
             let words = vec2u(a[line * args.pitch_a + at.z], b[line * args.pitch_b + at.w]);
             let halves = select(words << vec2u(16u), words & vec2u(0xFFFF0000u), (k & 1u) == 1u);
             let factors = select(words, halves, args.paired == 1u);
-            sum = f_add(sum, f_mul(factors.x, factors.y));
+            sum = f_fma(factors.x, factors.y, sum);
         }
         let line = scale_line(item, span);
         let scale = f_mul(scale_a[line * args.pitch_a + at.z], scale_b[line * args.pitch_b + at.w]);

@@ -45,11 +45,14 @@ fn in_b(line: u32, quad: u32) -> u32 {
 }
 
 fn add_product(sum: vec4f, x: f32, y: vec4f) -> vec4f {
-    // In range, a product of two bf16 is exact.
-    if PAIRED {
-        return plus(sum, x * y);
+    if DRIVER_FMA {
+        return shield(fma(vec4f(x), y, sum));
     }
-    return plus(sum, times(vec4f(x), y));
+    if BUILT_FMA {
+        return fused(vec4f(x), y, sum);
+    }
+    // In range, a product of values of 16 bits or fewer is exact, so fusing changes nothing.
+    return plus(sum, x * y);
 }
 
 fn add_products(sums: mat4x4f, x: vec4f, y: vec4f) -> mat4x4f {
