@@ -8,6 +8,8 @@ pub mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 pub mod fork;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod lasting;
 pub mod retrial;
 mod threads;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]

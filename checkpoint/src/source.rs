@@ -234,6 +234,6 @@ impl Source {
             )?);
             first += len;
         }
-        Tensor::join_flat(pieces.iter(), &[rows.len(), cols])
+        Tensor::concatenate(&pieces, 0)?.reshape(&[rows.len(), cols])
     }
 }

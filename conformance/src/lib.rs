@@ -49,9 +49,12 @@ pub async fn run_guarded(case: &Case, device: &Device) -> Result<Tensors> {
 /// The oracle's answer, which may be a fault that a kernel records. Any other error is the run's.
 pub async fn expect(case: &Case, oracle: &Device) -> Result<Result<Tensors>> {
     match run_guarded(case, oracle).await {
-        answer @ (Ok(_) | Err(Error::TargetOutOfRange { .. } | Error::Log2ScaleOutOfRange(_))) => {
-            Ok(answer)
-        }
+        answer @ (Ok(_)
+        | Err(
+            Error::TargetOutOfRange { .. }
+            | Error::IndexOutOfRange { .. }
+            | Error::Log2ScaleOutOfRange(_),
+        )) => Ok(answer),
         Err(error) => Err(error),
     }
 }

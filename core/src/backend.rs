@@ -115,14 +115,17 @@ pub trait Backend: Any + Send + Sync {
         self.cross_entropy(op::CrossEntropy { labels, stage, out: sums }.checked(self.id())?)
     }
 
-    /// Stores a function of each position: activations, norms, softmax, dropout and the optimizer.
+    /// Stores a formula of each position: arithmetic, activations, norms, dropout and the optimizer.
     fn map(&self, op: Checked<op::Map<'_>>) -> Result<()>;
 
-    /// Combines such a function along rows or columns.
+    /// Combines such a formula along rows or columns.
     fn fold(&self, op: Checked<op::Fold<'_>>) -> Result<()>;
 
-    /// Sums chosen rows of a matrix.
-    fn sum_rows(&self, op: Checked<op::SumRows<'_>>) -> Result<()>;
+    /// Reads the elements that indices name.
+    fn gather(&self, op: Checked<op::Gather<'_>>) -> Result<()>;
+
+    /// Writes or adds to them.
+    fn scatter(&self, op: Checked<op::Scatter<'_>>) -> Result<()>;
 
     /// Runs one pass of a tensor's statistics.
     fn statistics(&self, op: Checked<op::Statistics<'_>>) -> Result<()>;

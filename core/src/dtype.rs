@@ -48,6 +48,12 @@ pub enum DType {
     I32,
     /// 64-bit integers.
     I64,
+    /// 8-bit integers.
+    I8,
+    /// 16-bit integers.
+    I16,
+    /// A byte that is true unless it is 0.
+    Bool,
 }
 
 impl DType {
@@ -56,9 +62,14 @@ impl DType {
         match self {
             Self::F64 | Self::I64 => 8,
             Self::F32 | Self::I32 => 4,
-            Self::Bf16 | Self::F16 => 2,
-            Self::Fp8(_) | Self::U8 => 1,
+            Self::Bf16 | Self::F16 | Self::I16 => 2,
+            Self::Fp8(_) | Self::U8 | Self::I8 | Self::Bool => 1,
         }
+    }
+
+    /// Whether it is an integer type, or `Bool`.
+    pub const fn is_integer(self) -> bool {
+        matches!(self, Self::Bool | Self::U8 | Self::I8 | Self::I16 | Self::I32 | Self::I64)
     }
 }
 
@@ -79,6 +90,9 @@ impl fmt::Display for DType {
             Self::U8 => "u8",
             Self::I32 => "i32",
             Self::I64 => "i64",
+            Self::I8 => "i8",
+            Self::I16 => "i16",
+            Self::Bool => "bool",
         })
     }
 }

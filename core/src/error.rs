@@ -40,6 +40,14 @@ pub enum Error {
         /// The number of classes.
         vocabulary: usize,
     },
+    /// An index of a gather or a scatter that is outside its axis.
+    #[error("the index {index} is outside an axis of length {len}")]
+    IndexOutOfRange {
+        /// The first such index.
+        index: i64,
+        /// The length of the axis.
+        len: usize,
+    },
     /// A backend that this machine or this build lacks. The text says how to get it.
     #[error("no such device: {0}")]
     Unavailable(String),

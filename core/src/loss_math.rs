@@ -40,8 +40,7 @@ pub const LOG_POLYNOMIAL: [f32; 10] = [
 pub const LOSS_SHRINK: f32 = power_of_two(-32);
 
 /// The constants that GPU kernels need, by name.
-pub const CONSTANTS: [(&str, f32); 8] = [
-    ("SWISH_LIMIT", crate::layer_math::SWISH_LIMIT),
+pub const CONSTANTS: [(&str, f32); 7] = [
     ("EXP_CUTOFF", EXP_CUTOFF),
     ("EXP_TO_BINADES", EXP_TO_BINADES),
     ("ROUNDER", ROUNDER),

@@ -162,7 +162,7 @@ shared_structs! {
     struct LossSumsArgs { labels: Labels, logits: Logits, range: Address, sums: Address, }
 
     /// Of `loss_targets`.
-    struct LossTargetsArgs { labels: Labels, divisor: Address, status: Address, }
+    struct LossTargetsArgs { labels: Labels, divisor: Address, status: Address, fault: u32, }
 
     /// Of `loss_rows`.
     struct LossRowsArgs { labels: Labels, range: Address, sums: Address, out: Address, factor: f32, }
@@ -191,15 +191,13 @@ shared_structs! {
     }
 
     /// A tensor laid over a box. An input without values is +0.
-    struct Laid { values: Address, strides: [u64; 3], kind: u32, runs_along_rows: bool, }
-
-    /// What a formula knows besides its inputs.
-    struct Constants { k: [f32; 4], key: [u32; 2], threshold: u32, }
+    struct Laid { values: Address, strides: [u64; 4], kind: u32, element_bytes: u32, is_integer: bool, }
 
     /// The inputs of a formula, over a box whose second and third sides are given.
     struct Terms {
         inputs: [Laid; samebits_core::MAX_INPUTS],
-        constants: Constants,
+        parameters: [u32; samebits_core::formula::PARAMETERS],
+        key: Address,
         second: Divisor,
         third: Divisor,
         rows: u32,
@@ -212,18 +210,20 @@ shared_structs! {
     /// Of `fold_rows` and `fold_columns`, which leave `partials` totals for each row or column.
     struct FoldTermsArgs { terms: Terms, out: Address, quads: Quads, partials: u32, divisor: f32, }
 
-    /// Of `sum_rows`.
-    struct SumRowsArgs {
-        x: Address,
+    /// Of `gather` and `scatter`.
+    struct IndexedArgs {
+        source: Address,
         out: Address,
-        starts: Address,
-        sources: Address,
-        quads: Quads,
-        rows: u32,
-        cols: u32,
-        x_kind: u32,
-        out_kind: u32,
-        zero: f32,
+        indices: Address,
+        index_strides: [u64; 3],
+        outer: u64,
+        count: u64,
+        inner: u64,
+        len: u64,
+        element_bytes: u32,
+        buckets: u32,
+        adds: bool,
+        is_float: bool,
     }
 
     /// Of `statistics`. Values clip at `limit` times the f32 at `limit_scale`, if that is not null.

@@ -27,6 +27,8 @@ shared_constants! {
     FAULT_LOG2_SCALE: u32 = 1;
     /// A target outside the vocabulary.
     FAULT_TARGET: u32 = 2;
+    /// An index outside its axis.
+    FAULT_INDEX: u32 = 3;
     /// The `f32` scale rule.
     RULE_F32: u32 = 0;
     /// The `pow2` scale rule.

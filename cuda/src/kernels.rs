@@ -1,7 +1,7 @@
 //! Every kernel but the GEMMs, and the list of all variants.
 
 use samebits_core::op::{FLOATS, Per};
-use samebits_core::{Combine, DType, Format, Function};
+use samebits_core::{DType, Format, Formula};
 
 use crate::args::*;
 use crate::{Field, Kernel, Target, Variant, gemm};
@@ -109,24 +109,24 @@ pub fn loss_reduce() -> Kernel<LossReduceArgs> {
     plain("loss_reduce")
 }
 
-fn of_function<A: Field>(entry: &'static str, function: Function) -> Kernel<A> {
-    plain(entry).name("FORMULA", function.formula()).number("INPUTS", function.inputs())
-}
-
-/// Stores a function's terms.
-pub fn map(function: Function) -> Kernel<MapArgs> {
-    of_function("map", function)
+/// Stores a formula's terms.
+pub fn map(formula: Formula<'static>) -> Kernel<MapArgs> {
+    plain("map").formula(formula)
 }
 
 /// Combines them, some at a time.
-pub fn fold(function: Function, per: Per) -> Kernel<FoldTermsArgs> {
-    let entry = if per == Per::Row { "fold_rows" } else { "fold_columns" };
-    of_function(entry, function).number("TAKES_MAX", function.combine() == Some(Combine::Max))
+pub fn fold(formula: Formula<'static>, per: Per) -> Kernel<FoldTermsArgs> {
+    plain(if per == Per::Row { "fold_rows" } else { "fold_columns" }).formula(formula)
 }
 
-/// Sums chosen rows.
-pub fn sum_rows() -> Kernel<SumRowsArgs> {
-    plain("sum_rows")
+/// Reads the elements that indices name.
+pub fn gather() -> Kernel<IndexedArgs> {
+    plain("gather")
+}
+
+/// Writes or adds to them.
+pub fn scatter() -> Kernel<IndexedArgs> {
+    plain("scatter")
 }
 
 /// Takes the measure that has so many fields.
@@ -139,7 +139,7 @@ pub fn block_range() -> Kernel<BlockRangeArgs> {
     plain("block_range")
 }
 
-/// Every variant that can be launched on a card.
+/// Every variant that can be launched on a card, but for those of other fused formulas.
 pub fn all(target: Target) -> Vec<Variant> {
     let mut all = Vec::new();
     macro_rules! add {
@@ -162,14 +162,15 @@ pub fn all(target: Target) -> Vec<Variant> {
         }
         add!(loss_range(dtype), loss_sums(dtype), loss_gradient(dtype));
     }
-    for &function in Function::ALL {
-        match function.combine() {
-            Some(_) => add!(fold(function, Per::Row), fold(function, Per::Column)),
-            None => add!(map(function)),
+    for formula in Formula::checked_ahead() {
+        match formula.combine() {
+            Some(_) => add!(fold(formula, Per::Row), fold(formula, Per::Column)),
+            None => add!(map(formula)),
         }
     }
     add!(
-        sum_rows(),
+        gather(),
+        scatter(),
         scales(),
         loss_targets(),
         loss_rows(),

@@ -8,6 +8,7 @@
 pub mod args;
 pub mod constants;
 mod fields;
+mod formula;
 pub mod gemm;
 pub mod kernels;
 mod source;

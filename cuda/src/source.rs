@@ -4,7 +4,9 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::LazyLock;
 
-use crate::{Field, args, constants, fields};
+use samebits_core::Formula;
+
+use crate::{Field, args, constants, fields, formula};
 
 macro_rules! files {
     ($($path:literal),+ $(,)?) => { &[$(($path, include_str!(concat!("../kernels/", $path)))),+] };
@@ -34,13 +36,14 @@ const FILES: &[(&str, &str)] = files![
     "gemm/hopper.cuh",
     "gemm/panels.cuh",
     "gemm/tile.cuh",
+    "indexed/gather.cu",
+    "indexed/indices.cuh",
+    "indexed/scatter.cu",
     "layers/combine.cuh",
     "layers/fold_columns.cu",
     "layers/fold_rows.cu",
-    "layers/formulas.cuh",
     "layers/map.cu",
     "layers/quads.cuh",
-    "layers/sum_rows.cu",
     "layers/terms.cuh",
     "layers/threefry.cuh",
     "loss/loss_gradient.cu",
@@ -92,6 +95,8 @@ pub struct Variant {
     pub threads: usize,
     /// Dynamic shared memory.
     pub shared_bytes: usize,
+    /// What it computes, if it is a map or a fold.
+    pub formula: Option<Formula<'static>>,
     macros: Vec<(&'static str, Value)>,
 }
 
@@ -135,7 +140,7 @@ impl<A: Field> Kernel<A> {
         debug_assert!(
             file_of(entry).1.contains(&format!(" {entry}(PARAMETER {} args)", A::cuda_name()))
         );
-        let variant = Variant { entry, threads, shared_bytes, macros: Vec::new() };
+        let variant = Variant { entry, threads, shared_bytes, formula: None, macros: Vec::new() };
         Self { variant, args: PhantomData }
     }
 
@@ -146,6 +151,11 @@ impl<A: Field> Kernel<A> {
 
     pub(crate) fn name(mut self, name: &'static str, value: &'static str) -> Self {
         self.variant.macros.push((name, Value::Name(value)));
+        self
+    }
+
+    pub(crate) fn formula(mut self, formula: Formula<'static>) -> Self {
+        self.variant.formula = Some(formula);
         self
     }
 
@@ -171,6 +181,7 @@ impl Variant {
         let macros = launch.iter().chain(&self.macros);
         let mut text: String =
             macros.map(|(name, value)| format!("#define {name} {value}\n")).collect();
+        text.extend(self.formula.map(formula::macros));
         text += &format!("#include \"{}\"\n", headers[0].0);
         Source { text, headers }
     }
@@ -179,6 +190,7 @@ impl Variant {
 impl fmt::Display for Variant {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.entry)?;
+        self.formula.iter().try_for_each(|formula| write!(f, " {formula:?}"))?;
         self.macros.iter().try_for_each(|(name, value)| write!(f, " {name}={value}"))
     }
 }

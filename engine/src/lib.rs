@@ -7,6 +7,7 @@ pub mod debug;
 pub mod device;
 pub mod digest;
 pub mod file;
+pub mod graph;
 pub mod math;
 pub mod nn;
 pub mod ops;
@@ -26,6 +27,7 @@ pub use samebits_core::{
 };
 
 pub use crate::device::Device;
+pub use crate::graph::Expr;
 pub use crate::ops::cast::{CastOptions, cast, convert, decode};
 pub use crate::ops::gemm::{GemmOptions, Operand, gemm};
 pub use crate::ops::layout::ScaleLayout;

@@ -1,11 +1,9 @@
 //! Tensors in memory that another library owns, or is to get.
 
-use samebits_core::op::product;
 use samebits_core::{Backend, Buffer, DType, DeviceId, Input, Output, Result, ensure};
 
 use crate::device::Internals;
-use crate::ops::copy::Strided;
-use crate::tensor::byte_size;
+use crate::tensor::{Layout, byte_size};
 use crate::{Device, Tensor};
 
 /// The identity that a lent buffer must carry.
@@ -37,52 +35,17 @@ pub fn view(
     strides: &[usize],
 ) -> Result<Tensor> {
     let len = buffer.bytes() / dtype.size();
-    strided(&device.wrap(buffer, 0, dtype, &[len]), shape, strides)
-}
-
-/// The array that these strides lay out in the elements of `source`.
-pub fn strided(source: &Tensor, shape: &[usize], strides: &[usize]) -> Result<Tensor> {
-    byte_size(source.dtype(), shape)?;
+    byte_size(dtype, shape)?;
     ensure!(
-        span(shape, strides) <= source.len(),
+        span(shape, strides) <= len,
         Shape,
         "strides {strides:?} over {shape:?} reach past the array"
     );
-    let mut axes: Vec<_> =
-        shape.iter().copied().zip(strides.iter().copied()).filter(|&(len, _)| len != 1).collect();
-    let dense = |axes: &[(usize, usize)], axis: usize| {
-        axes[axis + 1..].iter().map(|(len, _)| len).product::<usize>()
-    };
-    if product(shape) == 0 {
-        return source.device().empty(source.dtype(), shape);
+    if shape.contains(&0) {
+        return device.empty(dtype, shape);
     }
-    if product(shape) == source.len()
-        && (0..axes.len()).all(|axis| axes[axis].1 == dense(&axes, axis))
-    {
-        return source.reshape(shape);
-    }
-    let (mut out, mut source, dtype) =
-        (source.device().empty(source.dtype(), shape)?, source.clone(), source.dtype());
-    if dtype.size() == 8 {
-        axes.iter_mut().for_each(|(_, stride)| *stride *= 2);
-        axes.push((2, 1));
-        [&mut out, &mut source].into_iter().for_each(Tensor::split_into_words);
-    }
-    axes.splice(..0, vec![(1, 0); 4usize.saturating_sub(axes.len())]);
-    let (outer, inner) = axes.split_at(axes.len() - 4);
-    let (lens, to) =
-        (std::array::from_fn(|axis| inner[axis].0), std::array::from_fn(|axis| dense(inner, axis)));
-    for item in 0..outer.iter().map(|(len, _)| len).product() {
-        let offset = outer
-            .iter()
-            .enumerate()
-            .map(|(axis, (len, stride))| item / dense(outer, axis) % len * stride)
-            .sum();
-        let from = Strided { offset, strides: std::array::from_fn(|axis| inner[axis].1) };
-        out.copy_box(lens, Strided { offset: item * product(&lens), strides: to }, &source, from)?;
-    }
-    out.relabel(dtype, shape);
-    Ok(out)
+    let layout = Layout { shape: shape.into(), strides: strides.into(), offset: 0 };
+    device.wrap(buffer, 0, dtype, &[len]).viewed(layout).contiguous()
 }
 
 /// A tensor for a backend's own routine to fill.
@@ -92,12 +55,12 @@ pub fn unwritten(device: &Device, dtype: DType, shape: &[usize]) -> Result<Tenso
 
 /// Copies a tensor over another of its type and shape.
 pub fn overwrite(out: &mut Tensor, source: &Tensor) -> Result<()> {
-    out.copy_box([1, 1, 1, source.len()], Strided::rows(0, 0), source, Strided::rows(0, 0))
+    out.copy_from(Layout::dense(source.shape()), source)
 }
 
 /// Its elements, in row-major order.
 pub fn elements(tensor: &Tensor) -> Result<Input<'_>> {
-    Ok(tensor.input())
+    tensor.input()
 }
 
 /// Its elements, after they have been copied if anything else could see a write to them.

@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 use samebits_core::ensure;
 use samebits_core::loss_math::power_of_two;
 use samebits_core::op::LOG2_SCALE_RANGE;
-use samebits_engine::{Block, DType, Error, GemmOptions, Operand, Result, sharing};
+use samebits_engine::{Block, DType, Error, GemmOptions, Operand, Result};
 
 use crate::run::run;
 use crate::tensor::Tensor;
@@ -14,12 +14,7 @@ fn broadcast(x: &samebits_engine::Tensor, batch: &[usize]) -> Result<samebits_en
     if x.shape().len() <= 2 {
         return Ok(x.clone());
     }
-    let shape = [batch, &x.shape()[x.shape().len() - 2..]].concat();
-    let (mut strides, mut dense) = (vec![0; shape.len()], 1);
-    for (stride, &len) in strides.iter_mut().rev().zip(x.shape().iter().rev()) {
-        (*stride, dense) = (if len == 1 { 0 } else { dense }, dense * len);
-    }
-    sharing::strided(x, &shape, &strides)
+    x.broadcast_to(&[batch, &x.shape()[x.shape().len() - 2..]].concat())
 }
 
 /// (lhs · rhs) · 2^`log2_scale` in f16, for matrices whose leading dimensions broadcast to `batch`.

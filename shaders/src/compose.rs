@@ -1,9 +1,9 @@
 //! WGSL has no includes, so a shader is its parts, one after another.
 
-use samebits_core::{Combine, Function};
-
-use crate::kernel::{Entry, INPUT_NAMES};
-use crate::{Binding, BlockQuantizer, Form, Kernel, Merge, OctetConversion, Products, constants};
+use crate::kernel::Entry;
+use crate::{
+    Binding, BlockQuantizer, Form, Kernel, Merge, OctetConversion, Products, constants, formula,
+};
 
 macro_rules! wgsl {
     ($name:literal) => {
@@ -15,7 +15,7 @@ impl Kernel {
     /// The whole shader. Its entry point is `main`.
     pub fn source(self, form: Form) -> String {
         let definition = self.definition();
-        let mut shader = constants::prelude() + &self.specialisation();
+        let mut shader = constants::prelude() + &self.specialisation(form);
         shader.extend([wgsl!("launch/params"), wgsl!("float/encoding"), wgsl!("float/soft")]);
         if form == Form::Native {
             shader.extend([wgsl!("float/shielded"), wgsl!("float/form_native")]);
@@ -43,7 +43,7 @@ impl Kernel {
     }
 
     /// What sets it apart from the other kernels with its sources.
-    fn specialisation(self) -> String {
+    fn specialisation(self, form: Form) -> String {
         let flag = |name: &str, value: bool| format!("const {name} = {value};\n");
         let size = |name: &str, value: usize| format!("const {name} = {value}u;\n");
         match self {
@@ -61,7 +61,10 @@ impl Kernel {
             Self::QuantizeBlocks(BlockQuantizer { per_column, held, e8m0, .. }) => {
                 flag("PER_COLUMN", per_column) + &flag("HELD", held) + &flag("E8M0", e8m0)
             }
-            Self::Layer(function) => term(function),
+            Self::Layer(formula) if form == Form::Native => {
+                formula::term(formula, form) + wgsl!("kernels/layers/quick_steps")
+            }
+            Self::Layer(formula) => formula::term(formula, form),
             Self::PlainCopy(shape) => {
                 size("INVOCATIONS", shape.invocations) + &size("VECTORS", shape.vectors)
             }
@@ -75,16 +78,6 @@ impl Kernel {
             _ => String::new(),
         }
     }
-}
-
-/// Joins a function's formula to its inputs.
-fn term(function: Function) -> String {
-    let inputs = INPUT_NAMES[..function.inputs()]
-        .iter()
-        .map(|name| format!(", widen({name}_encoding(), {name}_at(at))"));
-    let (formula, takes_max) = (function.formula(), function.combine() == Some(Combine::Max));
-    let call = format!("{formula}_of(at{})", inputs.collect::<String>());
-    format!("const TAKES_MAX = {takes_max};\nfn term(at: vec4u) -> u32 {{ return {call}; }}\n")
 }
 
 fn declaration((slot, binding): (usize, Binding)) -> String {

@@ -38,6 +38,8 @@ shared_constants! {
     FAULT_LOG2_SCALE = 1;
     /// A target outside the vocabulary.
     FAULT_TARGET = 2;
+    /// An index outside its axis.
+    FAULT_INDEX = 3;
     /// The `f32` scale rule.
     RULE_F32 = 0;
     /// The `pow2` scale rule.

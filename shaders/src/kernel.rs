@@ -1,7 +1,8 @@
 //! The list of kernels, and what each one binds.
 
-use samebits_core::{Function, MAX_INPUTS, named_enum};
+use samebits_core::{Combine, Formula, MAX_INPUTS, named_enum};
 
+use crate::formula::NATIVE_STEPS;
 use crate::{BlockQuantizer, Conversion, CopyShape, OctetConversion, PlainTiling, Stored};
 
 /// The bindings of a [`Kernel::Layer`].
@@ -125,8 +126,9 @@ pub enum Kernel {
     LossRows,
     LossDivide,
     LossGradient,
-    Layer(Function),
-    SumRows,
+    Layer(Formula<'static>),
+    Gather,
+    Scatter,
     Statistics,
     BlockRange,
     PlainCopy(CopyShape),
@@ -149,7 +151,7 @@ pub(crate) struct Definition {
 }
 
 impl Kernel {
-    /// Every kernel, with each form that it has.
+    /// Every kernel but those of other fused formulas, with each form that it has.
     pub fn all() -> Vec<(Self, Form)> {
         use Kernel::*;
         let plain = [
@@ -174,7 +176,8 @@ impl Kernel {
             LossRows,
             LossDivide,
             LossGradient,
-            SumRows,
+            Gather,
+            Scatter,
             Statistics,
             BlockRange,
         ];
@@ -202,33 +205,22 @@ impl Kernel {
             .chain(OctetConversion::all().map(ConvertOctets))
             .chain(BlockQuantizer::all().map(QuantizeBlocks))
             .chain(baselines)
-            .chain(Function::ALL.iter().copied().map(Layer))
+            .chain(Formula::checked_ahead().map(Layer))
             .flat_map(|kernel| Form::ALL.iter().map(move |&form| (kernel, form)));
         pairs.filter(|&(kernel, form)| kernel.has_form(form)).collect()
     }
 
-    /// Whether it comes in `form`. Kernels that round nothing, or one value a row, are integer only.
+    /// Whether it comes in `form`. Kernels that hardly round are integer only.
     pub fn has_form(self, form: Form) -> bool {
         use Kernel::*;
         match self {
             Arithmetic | Scales | Quantize | Dequantize | GemmBias | GemmScaleAndBias
             | LossSums(_) | LossGradient => true,
             GemmNative(..) | PlainGemm { .. } => form == Form::Native,
-            Layer(function) => {
-                use Function::*;
-                let rounds_little = matches!(
-                    function,
-                    Identity
-                        | Choose
-                        | Mask
-                        | Max
-                        | InverseRoot
-                        | Root
-                        | ClipFactor
-                        | Multiplier
-                        | NextScale
-                );
-                form == Form::Integer || !rounds_little
+            Layer(formula) => {
+                let rounds_often = formula.combine() == Some(Combine::Sum)
+                    || formula.program().count(NATIVE_STEPS) > 1;
+                form == Form::Integer || rounds_often
             }
             _ => form == Form::Integer,
         }
@@ -434,20 +426,23 @@ impl Kernel {
                 sources!("exp", "loss/labels", "loss/math", "loss/rows"),
                 &["labels", "range", "sums"],
             ),
-            Self::Layer(function) => {
-                let (mut sources, inputs) = (
-                    sources!("exp", "layers/threefry", "layers/formulas"),
-                    &INPUT_NAMES[..function.inputs()],
-                );
-                if function.combine().is_some() {
+            Self::Layer(formula) => {
+                let mut sources = sources!("layers/steps");
+                let mut inputs = INPUT_NAMES[..formula.inputs()].to_vec();
+                if formula.is_random() {
+                    sources.extend(sources!("layers/threefry"));
+                    inputs.push("key");
+                }
+                if formula.combine().is_some() {
                     sources.extend(sources!("layers/fold"));
-                    with(Entry::Runs, sources, &["out"], inputs)
+                    with(Entry::Runs, sources, &["out"], &inputs)
                 } else {
                     sources.extend(sources!("layers/store"));
-                    with(Entry::Map, sources, &["out"], inputs)
+                    with(Entry::Map, sources, &["out"], &inputs)
                 }
             }
-            Self::SumRows => map(sources!("layers/sum_rows"), &["earlier", "x", "lists"]),
+            Self::Gather => map(sources!("indexed/gather"), &["source", "indices"]),
+            Self::Scatter => runs(sources!("indexed/scatter"), &["out"], &["source", "indices"]),
             Self::Statistics => {
                 runs(sources!("statistics/lanes"), &["out"], &["x", "y", "extent", "scale"])
             }

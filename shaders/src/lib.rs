@@ -8,6 +8,7 @@
 mod baseline;
 mod compose;
 pub mod constants;
+mod formula;
 mod kernel;
 mod octets;
 mod params;

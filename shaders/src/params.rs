@@ -35,7 +35,7 @@ pub(crate) fn encoding_fields(dtype: DType) -> [u32; 8] {
         row.nan,
         row.has_infinity.into(),
         dtype.size().ilog2(),
-        0,
+        dtype.is_integer().into(),
     ]
 }
 

@@ -55,11 +55,11 @@ fn a_hundred_steps_on_the_tensor_cores_give_the_digest_of_cpu() {
 #[test]
 fn a_wrong_kernel_and_a_crash_each_end_only_their_own_trial() {
     let outcome =
-        check("90", "idle:sum_rows,crash:block_range,idle:gemm_classify", "--only kernels");
+        check("90", "idle:scatter,crash:block_range,idle:gemm_classify", "--only kernels");
     assert_outcome(&outcome, (1, false, true));
     let refused = refused(&outcome.1);
-    assert_eq!(Vec::from_iter(refused.keys()), [&"block_range", &"gemm_classify", &"sum_rows"]);
-    assert!(refused["block_range"].contains("SIGABRT") && refused["sum_rows"].contains("differ"));
+    assert_eq!(Vec::from_iter(refused.keys()), [&"block_range", &"gemm_classify", &"scatter"]);
+    assert!(refused["block_range"].contains("SIGABRT") && refused["scatter"].contains("differ"));
     let kernels = samebits_cuda::kernels::all(samebits_cuda::Target(90));
     let distinct = std::collections::HashSet::<_>::from_iter(kernels).len();
     assert!(outcome.1["backends"][0]["kernels"]["tried"].as_u64().unwrap() >= distinct as u64);
@@ -70,16 +70,16 @@ fn a_wrong_kernel_and_a_crash_each_end_only_their_own_trial() {
 fn a_hang_and_a_lost_context_each_end_only_their_own_trial() {
     let folder = Folder::new();
     let defects = [
-        ("SAMEBITS_EMULATED_DEFECT", "hang:sum_rows"),
+        ("SAMEBITS_EMULATED_DEFECT", "hang:scatter"),
         ("SAMEBITS_EMULATED_DROP", "cp.async.wait_group"),
     ];
     let ran = emulated(&folder, "80", &defects, "check --only kernels --time-limit 9000");
     let outcome = (ran, serde_json::from_slice(&folder.read("samebits-check.json")).unwrap());
     assert_outcome(&outcome, (1, false, true));
     let refused = refused(&outcome.1);
-    assert!(refused["sum_rows"].contains("hung"), "{refused:?}");
+    assert!(refused["scatter"].contains("hung"), "{refused:?}");
     let is_lost = |(kernel, reason): (&&str, &&str)| {
-        *kernel == "sum_rows" || kernel.contains("mm") && reason.contains("was lost")
+        *kernel == "scatter" || kernel.contains("mm") && reason.contains("was lost")
     };
     assert!(refused.len() > 9 && refused.iter().all(is_lost), "{refused:?}");
 }

@@ -12,4 +12,5 @@ mod oracle_gemm;
 mod oracle_loss;
 mod oracle_scaling;
 mod tensor_cores;
+mod tensors;
 mod wrong_backends;

@@ -61,7 +61,7 @@ impl Backend for Wrong {
 
     delegate!(upload: Upload, copy: StridedCopy, amax: Amax, scales: Scales, quantize: Quantize);
     delegate!(dequantize: Dequantize, cross_entropy: CrossEntropy);
-    delegate!(map: Map, fold: Fold, sum_rows: SumRows, statistics: Statistics);
+    delegate!(map: Map, fold: Fold, gather: Gather, scatter: Scatter, statistics: Statistics);
 
     fn cast(&self, op: Checked<op::Cast<'_>>) -> Result<()> {
         let mut op = op.into_inner();

@@ -29,7 +29,16 @@ pub(super) enum Run<'a> {
 
 impl<'a> Values<'a> {
     pub fn new(level: Level, input: Input<'a>) -> Result<Self> {
-        Ok(Self { bytes: host::slice(input)?, dtype: input.dtype, level })
+        Ok(Self::of_bytes(level, host::slice(input)?, input.dtype))
+    }
+
+    pub fn of_bytes(level: Level, bytes: &'a [u8], dtype: DType) -> Self {
+        Self { bytes, dtype, level }
+    }
+
+    /// The bytes from element `index` on, and their type.
+    pub fn stored_from(&self, index: usize) -> (&'a [u8], DType) {
+        (&self.bytes[index * self.dtype.size()..], self.dtype)
     }
 
     /// The elements from `index` on, which may lie past the end.

@@ -11,6 +11,7 @@ mod copy;
 mod dequantize;
 mod encode;
 mod gemm;
+mod indexed;
 mod loss;
 mod map;
 mod narrow;
@@ -20,7 +21,6 @@ mod scales;
 mod simd;
 mod source;
 mod statistics;
-mod sum_rows;
 
 use fearless_simd::Level;
 use samebits_core::host::{self, HostMemory};
@@ -129,8 +129,12 @@ impl Backend for Cpu {
         threads::run(|| map::fold(self.level, op.into_inner()))
     }
 
-    fn sum_rows(&self, op: Checked<op::SumRows<'_>>) -> Result<()> {
-        threads::run(|| sum_rows::sum_rows(self.level, op.into_inner()))
+    fn gather(&self, op: Checked<op::Gather<'_>>) -> Result<()> {
+        threads::run(|| indexed::gather(op.into_inner(), &self.memory))
+    }
+
+    fn scatter(&self, op: Checked<op::Scatter<'_>>) -> Result<()> {
+        threads::run(|| indexed::scatter(op.into_inner(), &self.memory))
     }
 
     fn statistics(&self, op: Checked<op::Statistics<'_>>) -> Result<()> {

@@ -63,8 +63,7 @@ impl Cuda {
     }
 
     fn verdict_by_probes(&self, variant: &Variant) -> Result<Verdict> {
-        let listed = probes::table(self.card.target).into_iter().find(|row| row.0 == *variant);
-        let probes = listed.map(|(_, probes)| probes).unwrap_or_default();
+        let probes = probes::of(variant, self.card.target);
         self.verdict(variant.to_string(), variant, &probes, |twin| {
             let verdict = block_on(Probe::compare_all(&probes, twin))?;
             let (own, others): (Vec<_>, Vec<_>) =
@@ -118,7 +117,7 @@ impl Cuda {
         let main = [
             kernels::cast(DType::F32, Format::E4m3.into()).variant().clone(),
             kernels::amax(DType::F32).variant().clone(),
-            kernels::fold(Function::Sum, Per::Row).variant().clone(),
+            kernels::fold(Function::Sum.into(), Per::Row).variant().clone(),
             gemm::pack().variant().clone(),
             gemm::f32_profile().variant().clone(),
         ];

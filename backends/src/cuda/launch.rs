@@ -84,7 +84,8 @@ impl Modules {
 
     /// The lock is not held while compiling, so two threads may both load it, and one copy is kept.
     fn load(&self, variant: &Variant) -> Result<()> {
-        debug_assert!(kernels::all(self.target).contains(variant), "{variant} is not listed");
+        let is_listed = || kernels::all(self.target).contains(variant);
+        debug_assert!(variant.formula.is_some() || is_listed(), "{variant} is not listed");
         let ((handle, digest), context) = (self.load_image(variant)?, &self.context);
         let mut module =
             Module { handle, function: null_mut(), digest, context: Arc::clone(context) };

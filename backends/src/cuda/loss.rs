@@ -8,7 +8,7 @@ use samebits_cuda::args::{
     Labels, Logits, LossGradientArgs, LossRangeArgs, LossReduceArgs, LossRowsArgs, LossSumsArgs,
     LossTargetsArgs,
 };
-use samebits_cuda::constants::LOSS_SEGMENT_BYTES;
+use samebits_cuda::constants::{FAULT_TARGET, LOSS_SEGMENT_BYTES};
 use samebits_cuda::kernels::{self, THREADS};
 
 use super::context::Memory;
@@ -49,7 +49,12 @@ impl Cuda {
             }
             LossStage::Sums(values, range) => {
                 self.status.watch(|status| {
-                    let args = LossTargetsArgs { labels, status, divisor: Address::NONE };
+                    let args = LossTargetsArgs {
+                        labels,
+                        status,
+                        divisor: Address::NONE,
+                        fault: FAULT_TARGET,
+                    };
                     self.launch(&kernels::loss_targets(), 1, args)
                 })?;
                 let (logits, threads) = shard(values, rows)?;
@@ -87,7 +92,7 @@ impl Cuda {
         self.launch(
             &kernels::loss_targets(),
             1,
-            LossTargetsArgs { labels, divisor, status: Address::NONE },
+            LossTargetsArgs { labels, divisor, status: Address::NONE, fault: FAULT_TARGET },
         )?;
         Ok(divisor)
     }

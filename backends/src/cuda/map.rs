@@ -1,15 +1,14 @@
-//! Launches the elementwise skeleton, and sums of chosen rows.
+//! Launches the kernels that store or combine a formula's values.
 
-use samebits_core::op::{self, Fold, Map, Per, SumRows};
+use samebits_core::op::{self, Fold, Map, Per};
 use samebits_core::{DType, Result};
 use samebits_cuda::Address;
-use samebits_cuda::args::{
-    Constants, Divisor, Encoding, FoldTermsArgs, Laid, MapArgs, Quads, SumRowsArgs, Terms,
-};
+use samebits_cuda::args::{Divisor, Encoding, FoldTermsArgs, Laid, MapArgs, Quads, Terms};
 use samebits_cuda::constants::{FOLD_COLUMNS, FOLD_ROWS};
 use samebits_cuda::kernels::{self, THREADS};
 
 use super::{Cuda, address, out_address};
+use crate::lasting::lasting;
 
 const WARP: usize = 32;
 
@@ -23,9 +22,14 @@ fn quads(rows: usize, cols: usize) -> (Quads, usize) {
     (quads, rows.div_ceil(THREADS / lanes) * tiles_across)
 }
 
-fn laid(values: Address, dtype: DType, [first, second, third, last]: [usize; 4]) -> Laid {
-    let strides = [first, second, third].map(|stride| stride as u64);
-    Laid { values, strides, kind: Encoding::from(dtype).kind, runs_along_rows: last == 1 }
+fn laid(values: Address, dtype: DType, strides: [usize; 4]) -> Laid {
+    Laid {
+        values,
+        strides: strides.map(|stride| stride as u64),
+        kind: Encoding::from(dtype).kind,
+        element_bytes: dtype.size() as u32,
+        is_integer: dtype.is_integer(),
+    }
 }
 
 /// A box without inputs.
@@ -41,10 +45,10 @@ fn bare([first, second, third, cols]: [usize; 4]) -> Terms {
 }
 
 fn terms(op: &op::Terms<'_>) -> Result<Terms> {
-    let samebits_core::layer_math::Constants { k, key, threshold } = op.constants;
+    let key = op.key.map_or(Ok(Address::NONE), address)?;
     // The sides of a box without rows may be too long to divide by.
     let shape = if op.matrix()[0] == 0 { [0, 1, 1, op.shape[3]] } else { op.shape };
-    let mut terms = Terms { constants: Constants { k, key, threshold }, ..bare(shape) };
+    let mut terms = Terms { parameters: op.parameters, key, ..bare(shape) };
     for (slot, input) in terms.inputs.iter_mut().zip(op.inputs) {
         if let Some(op::Laid { values, strides }) = input {
             *slot = laid(address(values)?, values.dtype, strides);
@@ -59,7 +63,7 @@ impl Cuda {
         let ((quads, blocks), out) =
             (quads(rows, cols), laid(out_address(&op.out)?, op.out.dtype, op.out_strides));
         self.launch(
-            &kernels::map(op.terms.function),
+            &kernels::map(lasting(op.terms.formula)),
             blocks,
             MapArgs { terms: terms(&op.terms)?, out, quads },
         )
@@ -67,8 +71,8 @@ impl Cuda {
 
     /// Each pass leaves partial totals in the layout of its terms, until each result has only one.
     pub(super) fn launch_fold(&self, op: &Fold<'_>) -> Result<()> {
-        let (mut function, mut terms, mut scratch) =
-            (op.terms.function, terms(&op.terms)?, Vec::new());
+        let (mut formula, mut terms, mut scratch) =
+            (lasting(op.terms.formula), terms(&op.terms)?, Vec::new());
         loop {
             let [rows, cols] = [terms.rows, terms.cols].map(|len| len as usize);
             let partials = if op.per == Per::Row {
@@ -86,42 +90,22 @@ impl Cuda {
             let [rows, cols] = match op.per {
                 Per::Row => {
                     self.launch_threads(
-                        &kernels::fold(function, op.per),
+                        &kernels::fold(formula, op.per),
                         rows * partials * WARP,
                         args,
                     )?;
                     [rows, partials]
                 }
                 Per::Column => {
-                    self.launch(&kernels::fold(function, op.per), blocks, args)?;
+                    self.launch(&kernels::fold(formula, op.per), blocks, args)?;
                     [partials, cols]
                 }
             };
             if partials == 1 {
                 return Ok(());
             }
-            (function, terms) = (function.of_partial_totals(), bare([1, 1, rows, cols]));
+            (formula, terms) = (formula.of_partial_totals(), bare([1, 1, rows, cols]));
             terms.inputs[0] = laid(out, DType::F32, [0, 0, cols, 1]);
         }
-    }
-
-    pub(super) fn launch_sum_rows(&self, op: &SumRows<'_>) -> Result<()> {
-        let lists = [op.starts, op.sources].concat();
-        let memory = self.context.allocate(size_of_val(&lists[..]))?;
-        self.context.upload(memory.address, bytemuck::cast_slice(&lists))?;
-        let (quads, blocks) = quads(op.rows(), op.cols);
-        let args = SumRowsArgs {
-            x: address(op.x)?,
-            out: out_address(&op.out)?,
-            starts: memory.address,
-            sources: memory.address + size_of_val(op.starts),
-            quads,
-            rows: op.rows() as u32,
-            cols: op.cols as u32,
-            x_kind: Encoding::from(op.x.dtype).kind,
-            out_kind: Encoding::from(op.out.dtype).kind,
-            zero: op.zero(),
-        };
-        self.launch(&kernels::sum_rows(), blocks, args)
     }
 }

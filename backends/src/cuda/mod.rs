@@ -8,6 +8,7 @@ mod copy;
 mod cublaslt;
 mod driver;
 mod gemm;
+mod indexed;
 mod launch;
 mod library;
 mod loss;
@@ -226,8 +227,12 @@ impl Backend for Cuda {
         self.launch_fold(&op.into_inner())
     }
 
-    fn sum_rows(&self, op: Checked<op::SumRows<'_>>) -> Result<()> {
-        self.launch_sum_rows(&op.into_inner())
+    fn gather(&self, op: Checked<op::Gather<'_>>) -> Result<()> {
+        self.launch_gather(&op.into_inner())
+    }
+
+    fn scatter(&self, op: Checked<op::Scatter<'_>>) -> Result<()> {
+        self.launch_scatter(&op.into_inner())
     }
 
     fn statistics(&self, op: Checked<op::Statistics<'_>>) -> Result<()> {

@@ -2,7 +2,7 @@
 //! in `gemm`.
 
 use samebits_core::op::{FLOATS, Per, Reduction};
-use samebits_core::{Accumulate, Block, DType, Format, Function, ScaleRule};
+use samebits_core::{Accumulate, Block, DType, Format, Formula, ScaleRule};
 use samebits_cuda::kernels::{self, BLOCK_CHUNKS};
 use samebits_cuda::{Field, Kernel, Target, Variant, gemm};
 
@@ -24,6 +24,16 @@ pub(super) fn table(target: Target) -> Vec<(Variant, Vec<Probe>)> {
     table.layers();
     table.products();
     table.0
+}
+
+/// The probes of one kernel, which may be that of any fused formula.
+pub(super) fn of(variant: &Variant, target: Target) -> Vec<Probe> {
+    let mut rows = Table(Vec::new());
+    match variant.formula {
+        Some(formula) => rows.formula(formula),
+        None => rows.0 = table(target),
+    }
+    rows.0.into_iter().find(|row| row.0 == *variant).map(|row| row.1).unwrap_or_default()
 }
 
 impl Table {
@@ -89,22 +99,24 @@ impl Table {
         self.add(kernels::loss_reduce(), [loss(Reduction::Mean)]);
     }
 
-    fn layers(&mut self) {
-        for &function in Function::ALL {
-            // The last has rows that take a warp several steps.
-            let on = |per| {
-                [(DType::F32, [48, 72]), (DType::Bf16, [35, 24]), (DType::F16, [3, 333])]
-                    .map(|(dtype, shape)| Probe::Layer(function, per, dtype, shape))
-            };
-            if function.combine().is_none() {
-                self.add(kernels::map(function), on(Per::Row));
-                continue;
-            }
-            for per in [Per::Row, Per::Column] {
-                self.add(kernels::fold(function, per), on(per));
-            }
+    fn formula(&mut self, formula: Formula<'static>) {
+        // The last has rows that take a warp several steps.
+        let on = |per| {
+            [(DType::F32, [48, 72]), (DType::Bf16, [35, 24]), (DType::F16, [3, 333])]
+                .map(|(dtype, shape)| Probe::Layer(formula, per, dtype, shape))
+        };
+        if formula.combine().is_none() {
+            return self.add(kernels::map(formula), on(Per::Row));
         }
-        self.add(kernels::sum_rows(), FLOATS.iter().copied().map(Probe::SumRows));
+        for per in [Per::Row, Per::Column] {
+            self.add(kernels::fold(formula, per), on(per));
+        }
+    }
+
+    fn layers(&mut self) {
+        Formula::checked_ahead().for_each(|formula| self.formula(formula));
+        self.add(kernels::gather(), Probe::GATHERS);
+        self.add(kernels::scatter(), Probe::SCATTERS);
         for fields in [5, 2, 3] {
             self.add(kernels::statistics(fields), [DType::F32, DType::F16].map(Probe::Statistics));
         }

@@ -8,7 +8,7 @@ use bytemuck::Pod;
 use samebits_core::{Error, Result};
 use samebits_cuda::Address;
 use samebits_cuda::args::Fault;
-use samebits_cuda::constants::{FAULT_LOG2_SCALE, FAULT_TARGET};
+use samebits_cuda::constants::{FAULT_INDEX, FAULT_LOG2_SCALE, FAULT_TARGET};
 
 use super::context::{Context, Memory};
 
@@ -44,13 +44,15 @@ impl Status {
         let mut bytes = [0; size_of::<Fault>()];
         context.download(self.fault.address, &mut bytes)?;
         let value: i64 = field(&bytes, offset_of!(Fault, value));
+        let len = field::<u64>(&bytes, offset_of!(Fault, vocabulary)) as usize;
         let error = match field(&bytes, offset_of!(Fault, kind)) {
             FAULT_LOG2_SCALE => Error::Log2ScaleOutOfRange(value as i32),
             FAULT_TARGET => Error::TargetOutOfRange {
                 row: field::<u32>(&bytes, offset_of!(Fault, row)) as usize,
                 target: value,
-                vocabulary: field::<u64>(&bytes, offset_of!(Fault, vocabulary)) as usize,
+                vocabulary: len,
             },
+            FAULT_INDEX => Error::IndexOutOfRange { index: value, len },
             _ => return Ok(()),
         };
         context.clear(self.fault.address, bytes.len())?;

@@ -1,9 +1,8 @@
 //! The probes of the layers' kernels, and of statistics.
 
-use samebits_core::layer_math::Constants;
 use samebits_core::op::{self, Measure, Op, Per};
 use samebits_core::statistics_math::RUN;
-use samebits_core::{Block, Buffer, DType, Function, MAX_INPUTS, Result, Tiling};
+use samebits_core::{Block, Buffer, DType, Formula, Function, MAX_INPUTS, Result, Tiling};
 
 use super::bench::{Bench, awkward, encode};
 
@@ -11,19 +10,26 @@ impl Bench<'_> {
     /// Values of like size, so that every step rounds.
     pub fn layer(
         &mut self,
-        function: Function,
+        formula: Formula<'_>,
         per: Per,
         dtype: DType,
         [rows, cols]: [usize; 2],
     ) -> Result<Vec<Buffer>> {
         let backend = self.backend;
-        let has_mask =
-            matches!(function, Function::MaxScore | Function::SumOfExps | Function::Softmax);
-        let buffers = (0..function.inputs()).map(|input| {
-            let is_squared = function == Function::AdamStep && input == 2;
+        let is = |function| formula == Formula::Named(function);
+        let has_mask = is(Function::MaxScore) || is(Function::SumOfExps) || is(Function::Softmax);
+        let stored_as = |is_integer: bool| match dtype {
+            _ if !is_integer => dtype,
+            DType::F32 => DType::I32,
+            DType::Bf16 => DType::I16,
+            _ => DType::U8,
+        };
+        let buffers = (0..formula.inputs()).map(|input| {
+            let dtype = stored_as(formula.takes_integers(input));
+            let is_squared = is(Function::AdamStep) && input == 2;
             self.elements(dtype, rows * cols, |random, index| match random.in_binades(-2, 2) {
                 _ if has_mask && input == 1 => encode(dtype, f32::from(random.below(8) == 0)),
-                _ if index < cols / 2 && random.below(function.inputs()) == 0 => {
+                _ if index < cols / 2 && random.below(formula.inputs()) == 0 => {
                     awkward(random, dtype)
                 }
                 value => encode(dtype, if is_squared { value.abs() } else { value }),
@@ -31,12 +37,20 @@ impl Bench<'_> {
         });
         let (buffers, mut inputs) = (buffers.collect::<Result<Vec<_>>>()?, [None; MAX_INPUTS]);
         let strides = [0, 0, cols, 1];
-        for (input, buffer) in inputs.iter_mut().zip(&buffers) {
-            *input = Some(op::Laid { values: buffer.input(dtype), strides });
+        for (index, (input, buffer)) in inputs.iter_mut().zip(&buffers).enumerate() {
+            let is_transposed = index == 1 && matches!(formula, Formula::Fused(_));
+            let strides = if is_transposed { [0, 0, 1, rows] } else { strides };
+            *input = Some(op::Laid {
+                values: buffer.input(stored_as(formula.takes_integers(index))),
+                strides,
+            });
         }
-        let constants = Constants { k: [0.9, 1.1, 0.07, 0.21], key: [1, 2], threshold: 1 << 13 };
-        let terms = op::Terms { function, shape: [1, 1, rows, cols], inputs, constants };
-        if function.combine().is_none() {
+        let parameters = [0.9, 1.1, 0.07, 0.21, -1.3, 0.6, 2.9, -0.4].map(f32::to_bits);
+        let words = self.upload(&[1u32, 2])?;
+        let key = formula.is_random().then(|| words.input(DType::I32));
+        let terms = op::Terms { formula, shape: [1, 1, rows, cols], inputs, parameters, key };
+        if formula.combine().is_none() {
+            let dtype = stored_as(formula.gives_integers());
             let mut result = self.poison(dtype, rows * cols)?;
             let op = op::Map { terms, out: result.output(dtype), out_strides: strides };
             return backend.map(op.checked(backend.id())?).map(|()| vec![result]);
@@ -44,30 +58,6 @@ impl Bench<'_> {
         let mut result = self.poison(DType::F32, if per == Per::Row { rows } else { cols })?;
         let op = op::Fold { terms, per, divisor: 72.0, out: result.output(DType::F32) };
         backend.fold(op.checked(backend.id())?).map(|()| vec![result])
-    }
-
-    /// Row n of the result sums the rows of `x` that n + 1 divides, and the last sums none.
-    pub fn sum_rows(&mut self, dtype: DType) -> Result<Vec<Buffer>> {
-        let (rows, cols) = (20, 67);
-        let x = self.floats(dtype, rows * cols, 4, cols / 2)?;
-        let (mut starts, mut sources) = (vec![0], Vec::new());
-        for step in 1..=rows {
-            sources.extend((step as u32..rows as u32).step_by(step));
-            starts.push(sources.len() as u32);
-        }
-        let sum = |from_negative_zero| {
-            let mut result = self.poison(dtype, rows * cols)?;
-            let op = op::SumRows {
-                x: x.input(dtype),
-                cols,
-                starts: &starts,
-                sources: &sources,
-                from_negative_zero,
-                out: result.output(dtype),
-            };
-            self.backend.sum_rows(op.checked(self.backend.id())?).map(|()| result)
-        };
-        [false, true].into_iter().map(sum).collect()
     }
 
     fn measured(&self, x: &Buffer, dtype: DType, measure: Measure<'_>) -> Result<Buffer> {

@@ -6,6 +6,7 @@
 //! slower one, or else is the error [`Trials::unfit`].
 
 mod bench;
+mod indexed;
 mod layers;
 mod loss;
 mod probe;

@@ -3,7 +3,7 @@
 
 use samebits_core::op::{self, Log2Scale, Op, Per};
 use samebits_core::{
-    Backend, Buffer, DType, Encoding, Error, Format, Function, Overflow, Reference, Result,
+    Backend, Buffer, DType, Encoding, Error, Format, Formula, Overflow, Reference, Result,
     ScaleRule,
 };
 
@@ -35,15 +35,32 @@ pub(crate) enum Probe {
     Loss(Stage, DType, [usize; 2]),
     /// A target outside the vocabulary.
     BadTarget,
-    /// A map, or a fold `Per` row or column, on a matrix of this type and shape.
-    Layer(Function, Per, DType, [usize; 2]),
-    SumRows(DType),
+    /// A map, or a fold `Per` row or column, on a matrix of this type and shape. Integers have 4 bytes
+    /// beside f32, 2 beside bf16 and 1 beside f16.
+    Layer(Formula<'static>, Per, DType, [usize; 2]),
+    Gather(DType),
+    /// One that adds, or one that replaces.
+    Scatter(DType, bool),
     /// The extent, the spread and the error.
     Statistics(DType),
     BlockRange,
 }
 
 impl Probe {
+    pub const GATHERS: [Self; 4] = [
+        Self::Gather(DType::U8),
+        Self::Gather(DType::Bf16),
+        Self::Gather(DType::F32),
+        Self::Gather(DType::I64),
+    ];
+    pub const SCATTERS: [Self; 5] = [
+        Self::Scatter(DType::F32, true),
+        Self::Scatter(DType::F32, false),
+        Self::Scatter(DType::I32, true),
+        Self::Scatter(DType::I64, true),
+        Self::Scatter(DType::I64, false),
+    ];
+
     /// Runs each on `backend` and on the reference, and describes the first difference.
     pub async fn compare_all(probes: &[Self], backend: &dyn Backend) -> Result<Verdict> {
         for probe in probes {
@@ -90,8 +107,9 @@ impl Probe {
             Self::Gemm(product) => bench.gemm(product),
             Self::Loss(stage, dtype, shape) => bench.loss(stage, dtype, shape),
             Self::BadTarget => bench.bad_target(),
-            Self::Layer(function, per, dtype, shape) => bench.layer(function, per, dtype, shape),
-            Self::SumRows(dtype) => bench.sum_rows(dtype),
+            Self::Layer(formula, per, dtype, shape) => bench.layer(formula, per, dtype, shape),
+            Self::Gather(dtype) => bench.gather(dtype),
+            Self::Scatter(dtype, adds) => bench.scatter(dtype, adds),
             Self::Statistics(dtype) => bench.statistics(dtype),
             Self::BlockRange => bench.block_range(),
         };

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Once};
 
 use samebits_core::host::lock;
-use samebits_core::{Backend, Error, Function, Result};
+use samebits_core::{Backend, Error, Formula, Function, Result};
 use samebits_shaders::{Form, Kernel, Merge};
 
 use super::context::Context;
@@ -27,8 +27,8 @@ const MAIN_KERNELS: [Kernel; 8] = [
     Kernel::Quantize,
     Kernel::GemmInteger,
     Kernel::LossSums(Merge::Alone),
-    Kernel::Layer(Function::Swish),
-    Kernel::Layer(Function::Sum),
+    Kernel::Layer(Formula::Named(Function::Swish)),
+    Kernel::Layer(Formula::Named(Function::Sum)),
 ];
 
 /// A shader.

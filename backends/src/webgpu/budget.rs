@@ -8,6 +8,7 @@ use samebits_core::statistics_math::{LANES, RUN};
 use samebits_shaders::{Form, Kernel, OCTET, Products};
 
 use super::admission::Variant;
+use super::indexed::SCATTER_ENTRIES;
 
 /// A quarter of a second.
 pub(super) const SUBMISSION: u64 = 1 << 33;
@@ -24,10 +25,12 @@ pub(super) fn of_position(Variant { kernel, form }: Variant) -> u64 {
     let step = if form == Form::Native { NATIVE_STEP } else { INTEGER_STEP };
     match kernel {
         Kernel::Statistics => (RUN / LANES) as u64 * 4 * step,
-        // As much as the longest formulas, which have an exponential and a division.
-        Kernel::Layer(_) | Kernel::LossSums(_) | Kernel::LossRows | Kernel::LossGradient => {
-            16 * step
+        // As much as an exponential and a division, unless the formula is longer.
+        Kernel::Layer(formula) => {
+            (formula.program().instructions().len() as u64 / 2).max(16) * step
         }
+        Kernel::LossSums(_) | Kernel::LossRows | Kernel::LossGradient => 16 * step,
+        Kernel::Scatter => SCATTER_ENTRIES as u64 * step,
         _ if kernel.moves_octets() => OCTET as u64 * step,
         _ => step,
     }

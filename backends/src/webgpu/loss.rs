@@ -3,6 +3,7 @@
 use samebits_core::loss_math::{FIXED_BITS, LOSS_SHRINK, power_of_two};
 use samebits_core::op::{CrossEntropy, Labels, Logits, LossStage, Reduction, RowTotals};
 use samebits_core::{DType, Input, Result};
+use samebits_shaders::constants::FAULT_TARGET;
 use samebits_shaders::{Kernel, Merge};
 
 use super::elementwise::flat;
@@ -34,6 +35,22 @@ fn args(labels: &Labels<'_>, first_class: usize, mode: u32) -> [u32; 8] {
 }
 
 impl Recorder<'_> {
+    /// Records the first bad label as a fault of this kind. The last of the `args` is left to this.
+    pub fn check_labels(
+        &mut self,
+        labels: &View,
+        rows: usize,
+        mut args: [u32; 8],
+        fault: u32,
+    ) -> Result<()> {
+        for mode in [0, fault] {
+            args[7] = mode;
+            let (views, extent) = (&[self.status(), labels.clone()], [1, 1, rows, 1]);
+            self.visit(&Launch { kernel: Kernel::LossCheck, extent, views, args: &args }, [1, 1])?;
+        }
+        Ok(())
+    }
+
     pub fn cross_entropy(&mut self, op: CrossEntropy<'_>) -> Result<()> {
         let (labels, out) = (&op.labels, op.out.as_input());
         let (rows, target) = (labels.target.len, per_row(labels.target, 1, 2)?);
@@ -55,11 +72,7 @@ impl Recorder<'_> {
                 )
             }
             LossStage::Sums(Logits { values, first_class, cols }, range) => {
-                for mode in 0..2 {
-                    let (views, args) = (&[self.status(), target.clone()], &args(labels, 0, mode));
-                    let extent = [1, 1, rows, 1];
-                    self.visit(&Launch { kernel: Kernel::LossCheck, extent, views, args }, [1, 1])?;
-                }
+                self.check_labels(&target, rows, args(labels, 0, 0), FAULT_TARGET)?;
                 let logits = View::of(values)?.matrix(cols);
                 let views = &[per_row(out, 3, 2)?, target, per_row(range, 2, 2)?, logits];
                 let (extent, args) = ([1, 1, rows, cols], &args(labels, first_class, 0));

@@ -1,4 +1,4 @@
-//! The elementwise skeleton, as launches.
+//! A formula's values, stored or combined, as launches.
 
 use samebits_core::op::{Fold, Map, Per, Terms};
 use samebits_core::{Combine, DType, Result};
@@ -7,25 +7,27 @@ use samebits_shaders::constants::FOLD_LEVELS;
 
 use super::recorder::{Launch, Recorder};
 use super::view::View;
+use crate::lasting::lasting;
 
 /// The terms that one invocation combines.
 const RUN: usize = 1 << FOLD_LEVELS;
 
 fn args(terms: &Terms<'_>, divisor: f32) -> Vec<u32> {
-    let (constants, [_, planes, rows, _]) = (terms.constants, terms.shape);
-    let rest = [constants.threshold, divisor.to_bits(), planes as u32, rows as u32];
-    [&constants.k.map(f32::to_bits)[..], &constants.key, &rest].concat()
+    let [_, planes, rows, _] = terms.shape;
+    [&terms.parameters[..], &[divisor.to_bits(), planes as u32, rows as u32]].concat()
 }
 
 impl Recorder<'_> {
     fn inputs(&self, terms: &Terms<'_>) -> Result<Vec<View>> {
-        let inputs = terms.inputs[..terms.function.inputs()].iter();
+        let inputs = terms.inputs[..terms.formula.inputs()].iter();
+        let key = terms.key.map(|key| Ok(View::of(key)?.scalar().reaching(1)));
         inputs
             .map(|input| {
                 input.map_or(Ok(self.zero()), |input| {
                     Ok(View::of(input.values)?.strided(input.strides))
                 })
             })
+            .chain(key)
             .collect()
     }
 
@@ -33,7 +35,12 @@ impl Recorder<'_> {
         let views =
             [vec![View::of_output(&op.out)?.strided(op.out_strides)], self.inputs(&op.terms)?]
                 .concat();
-        self.map(Kernel::Layer(op.terms.function), op.terms.shape, &views, &args(&op.terms, 1.0))
+        self.map(
+            Kernel::Layer(lasting(op.terms.formula)),
+            op.terms.shape,
+            &views,
+            &args(&op.terms, 1.0),
+        )
     }
 
     /// Each pass leaves a row of partial totals for each result, until there is only one.
@@ -43,13 +50,13 @@ impl Recorder<'_> {
         let mut inputs = self.inputs(&terms)?;
         if terms.shape.contains(&0) {
             // One term that changes nothing stands in for none.
-            let identity = terms.function.combine().map_or(0.0, Combine::identity);
-            (terms.function, terms.shape) = (terms.function.of_partial_totals(), [1, 1, lines, 1]);
+            let identity = terms.formula.combine().map_or(0.0, Combine::identity);
+            (terms.formula, terms.shape) = (terms.formula.of_partial_totals(), [1, 1, lines, 1]);
             (per, inputs) = (Per::Row, vec![self.words(&[identity.to_bits()])?.scalar()]);
         }
         loop {
             let [_, planes, rows, cols] = terms.shape;
-            let run = if per == Per::Row { RUN } else { self.rows_in_a_run(&inputs) };
+            let run = self.terms_in_a_run(&inputs, if per == Per::Row { 3 } else { 2 });
             let partials = if per == Per::Row { cols } else { rows }.div_ceil(run);
             let totals = if partials == 1 {
                 out.clone()
@@ -64,7 +71,7 @@ impl Recorder<'_> {
             let args = args(&terms, if partials == 1 { divisor } else { 1.0 });
             self.visit(
                 &Launch {
-                    kernel: Kernel::Layer(terms.function),
+                    kernel: Kernel::Layer(lasting(terms.formula)),
                     extent: terms.shape,
                     views: &views,
                     args: &args,
@@ -74,17 +81,17 @@ impl Recorder<'_> {
             if partials == 1 {
                 return Ok(());
             }
-            (terms.function, terms.shape) =
-                (terms.function.of_partial_totals(), [1, 1, lines, partials]);
+            (terms.formula, terms.shape) =
+                (terms.formula.of_partial_totals(), [1, 1, lines, partials]);
             (per, inputs) = (Per::Row, vec![totals.matrix(partials)]);
         }
     }
 
-    /// A run must not be cut, so that of wide rows is short enough for a binding.
-    fn rows_in_a_run(&self, inputs: &[View]) -> usize {
-        let row_bytes =
-            inputs.iter().map(|input| input.layout.strides[2] * input.layout.element_bytes);
-        let fitting = self.context.binding_bytes / 2 / row_bytes.max().unwrap_or(0).max(1);
+    /// A run must not be cut, so one whose terms lie far apart is short enough for a binding.
+    fn terms_in_a_run(&self, inputs: &[View], axis: usize) -> usize {
+        let steps =
+            inputs.iter().map(|input| input.layout.strides[axis] * input.layout.element_bytes);
+        let fitting = self.context.binding_bytes / 2 / steps.max().unwrap_or(0).max(1);
         1 << fitting.clamp(1, RUN).ilog2()
     }
 }

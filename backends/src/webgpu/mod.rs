@@ -11,6 +11,7 @@ mod elementwise;
 mod forms;
 mod gemm;
 mod inbox;
+mod indexed;
 mod loss;
 mod map;
 mod pipelines;
@@ -20,7 +21,6 @@ mod probes;
 mod recorder;
 mod statistics;
 mod stream;
-mod sum_rows;
 #[cfg(test)]
 mod tests;
 mod transfer;
@@ -192,8 +192,12 @@ impl Backend for WebGpu {
         self.record(|recorder| recorder.fold_terms(op.into_inner()))
     }
 
-    fn sum_rows(&self, op: Checked<op::SumRows<'_>>) -> Result<()> {
-        self.record(|recorder| recorder.sum_rows(&op.into_inner()))
+    fn gather(&self, op: Checked<op::Gather<'_>>) -> Result<()> {
+        self.record(|recorder| recorder.gather(&op.into_inner()))
+    }
+
+    fn scatter(&self, op: Checked<op::Scatter<'_>>) -> Result<()> {
+        self.record(|recorder| recorder.scatter(&op.into_inner()))
     }
 
     fn statistics(&self, op: Checked<op::Statistics<'_>>) -> Result<()> {

@@ -1,7 +1,7 @@
 //! The probes that try each kernel. They serve all of its forms.
 
 use samebits_core::op::{Per, Reduction};
-use samebits_core::{Accumulate, Block, DType, Format, ScaleRule};
+use samebits_core::{Accumulate, Block, DType, Format, Formula, ScaleRule};
 use samebits_shaders::{BlockQuantizer, Conversion, Kernel, OctetConversion, Products};
 
 use crate::trial::{Matrix, Probe, Product, Stage};
@@ -145,12 +145,14 @@ pub(super) fn of(kernel: Kernel) -> Vec<Probe> {
         Kernel::LossDivide | Kernel::LossGradient => {
             [F32, Bf16].map(|dtype| Probe::Loss(Stage::Gradient, dtype, [32, 131])).into()
         }
-        Kernel::Layer(function) => {
+        Kernel::Layer(formula) => {
             // Lines long enough for a second pass.
-            let layer = |(per, dtype)| Probe::Layer(function, per, dtype, [48, 72]);
-            [(Per::Row, F32), (Per::Column, Bf16)].map(layer).into()
+            let layer = |(per, dtype)| Probe::Layer(formula, per, dtype, [48, 72]);
+            let on_bytes = matches!(formula, Formula::Fused(_)).then_some((Per::Row, F16));
+            [(Per::Row, F32), (Per::Column, Bf16)].into_iter().chain(on_bytes).map(layer).collect()
         }
-        Kernel::SumRows => [F32, Bf16].map(Probe::SumRows).into(),
+        Kernel::Gather => Probe::GATHERS.into(),
+        Kernel::Scatter => Probe::SCATTERS.into(),
         Kernel::Statistics => [F32, F16].map(Probe::Statistics).into(),
         Kernel::BlockRange => vec![Probe::BlockRange],
     }

@@ -38,6 +38,8 @@ pub struct Counts {
     pub submissions: u64,
     /// Buffers that the pool could not supply.
     pub new_buffers: u64,
+    /// Launches of any kernel.
+    pub launches: u64,
     /// Launches of the kernels that move octets.
     pub aligned_launches: u64,
     /// Compiled kernels.
@@ -212,6 +214,7 @@ impl Stream {
     ) -> Result<()> {
         self.make_room(size_of::<Params>())?;
         self.reserve(work)?;
+        self.counts.launches += 1;
         self.counts.aligned_launches += u64::from(kernel.moves_octets());
         self.push(kernel, dispatch, params);
         Ok(())

@@ -4,8 +4,8 @@ use samebits_core::host::lock;
 use samebits_core::op::Read;
 use samebits_core::{Error, Result};
 use samebits_shaders::constants::{
-    FAULT_LOG2_SCALE, FAULT_TARGET, STATUS_BATON, STATUS_KIND, STATUS_ROW, STATUS_VALUE,
-    STATUS_VOCABULARY, STATUS_WORDS,
+    FAULT_INDEX, FAULT_LOG2_SCALE, FAULT_TARGET, STATUS_BATON, STATUS_KIND, STATUS_ROW,
+    STATUS_VALUE, STATUS_VOCABULARY, STATUS_WORDS,
 };
 use wgpu::BufferUsages;
 
@@ -110,13 +110,12 @@ impl WebGpu {
             );
             return Err(lock(&self.stream).give_up(self.context.lost(&reason)));
         }
+        let value = i64::from(word(STATUS_VALUE + 1)) << 32 | i64::from(word(STATUS_VALUE));
+        let (row, len) = (word(STATUS_ROW) as usize, word(STATUS_VOCABULARY) as usize);
         match word(STATUS_KIND) {
-            FAULT_LOG2_SCALE => Err(Error::Log2ScaleOutOfRange(word(STATUS_VALUE) as i32)),
-            FAULT_TARGET => Err(Error::TargetOutOfRange {
-                row: word(STATUS_ROW) as usize,
-                target: i64::from(word(STATUS_VALUE + 1)) << 32 | i64::from(word(STATUS_VALUE)),
-                vocabulary: word(STATUS_VOCABULARY) as usize,
-            }),
+            FAULT_LOG2_SCALE => Err(Error::Log2ScaleOutOfRange(value as i32)),
+            FAULT_TARGET => Err(Error::TargetOutOfRange { row, target: value, vocabulary: len }),
+            FAULT_INDEX => Err(Error::IndexOutOfRange { index: value, len }),
             _ => Ok(()),
         }
     }

@@ -6,7 +6,7 @@ use samebits_engine::nn::{
     Activation, AdamW, Generator, LayerOptions, Parameter, Pass, Rotary, State, hosted,
 };
 use samebits_engine::ops::layers::dropout::ensure_probability;
-use samebits_engine::ops::layers::lookup::{lookup, lookup_gradient};
+use samebits_engine::ops::layers::lookup::{lookup, lookup_gradient, upload_tokens};
 use samebits_engine::ops::layers::norm::{NormRule, bias_gradient};
 use samebits_engine::ops::layers::rotary::turned;
 use samebits_engine::ops::layers::{ensure_floats, softmax as attention};
@@ -115,8 +115,10 @@ pub(super) fn embedding(arguments: &Arguments<'_>) -> Result<Outputs> {
         u32::try_from(token).map_err(|_| Error::Shape(format!("embedding: {token} is no token")))
     };
     let tokens = stored.values().into_iter().map(narrow).collect::<Result<Vec<_>>>()?;
-    let y = lookup(&table, &tokens, &stored.shape)?;
-    with_gradient(arguments, y, "dtable", |dy| lookup_gradient(&tokens, table.shape()[0], dy))
+    let vocabulary = table.shape().first().copied().unwrap_or(0);
+    let tokens = upload_tokens(table.device(), &tokens, &stored.shape, vocabulary)?;
+    let y = lookup(&table, &tokens)?;
+    with_gradient(arguments, y, "dtable", |dy| lookup_gradient(&tokens, vocabulary, dy))
 }
 
 pub(super) fn clip(arguments: &Arguments<'_>) -> Result<Outputs> {
@@ -154,7 +156,8 @@ pub(super) fn adamw(arguments: &Arguments<'_>) -> Result<Outputs> {
 pub(super) fn update_scales(arguments: &Arguments<'_>) -> Result<Outputs> {
     let history =
         History { scale: arguments.tensor("scale")?, amax: arguments.tensor("amax_history")? };
-    let (length, slots) = (history.amax.as_matrix()[0].max(1), history.scale.len());
+    let (length, slots) =
+        (history.amax.shape().first().map_or(1, |&rows| rows.max(1)), history.scale.len());
     for (name, tensor, shape) in
         [("scale", &history.scale, &[slots][..]), ("amax_history", &history.amax, &[length, slots])]
     {

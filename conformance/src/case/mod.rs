@@ -3,6 +3,7 @@
 mod arguments;
 mod layer_ops;
 mod ops;
+mod tensor_ops;
 
 use std::path::Path;
 

@@ -9,6 +9,7 @@ use samebits_engine::{
 
 use super::arguments::Arguments;
 use super::layer_ops::*;
+use super::tensor_ops::*;
 
 /// The most pieces that a case may cut a vocabulary into.
 const MAX_SHARDS: usize = 65_536;
@@ -64,6 +65,10 @@ const OPS: &[Op] = ops![
     update_scales(scale, amax_history; margin, most_recent, direction),
     multipliers(amax; amax_epsilon, power_of_two),
     combine_amax(a, b;),
+    elementwise(a, b, c; function),
+    reduce(x; function, axis),
+    gather(x, indices; axis),
+    scatter(x, indices, source; axis, add),
 ];
 
 pub(super) fn find(name: &str) -> Result<&'static Op> {
@@ -261,10 +266,13 @@ fn cross_entropy(arguments: &Arguments<'_>) -> Result<Outputs> {
     // Checked whole, so that an error gives the user's shape and type rather than a piece's.
     samebits_engine::VocabularyShard::new(&logits, &target, 0, 0, &options)?;
     ensure_dtype("cross_entropy", "logits", logits.dtype(), FLOATS)?;
+    let axis = logits.shape().len() - 1;
     // One empty shard shows as much as many.
-    let shards = shards.min(logits.as_matrix()[1] + 1);
-    let forward =
-        samebits_engine::cross_entropy_sharded(&logits.split_columns(shards)?, &target, &options)?;
+    let (cols, shards) = (logits.shape()[axis], shards.min(logits.shape()[axis] + 1));
+    let start = |index: usize| index * (cols / shards) + index.min(cols % shards);
+    let piece = |index| logits.narrow(axis, start(index), start(index + 1) - start(index));
+    let pieces = (0..shards).map(piece).collect::<Result<Vec<_>>>()?;
+    let forward = samebits_engine::cross_entropy_sharded(&pieces, &target, &options)?;
     let gradient = forward.gradient(arguments.optional_tensor("grad_loss")?.as_ref())?;
     Ok(vec![("loss", forward.loss().clone()), ("grad", gradient)])
 }

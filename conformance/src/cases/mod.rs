@@ -12,6 +12,7 @@ mod released;
 mod sharded;
 mod statistics;
 mod tensor_core;
+mod tensors;
 
 use samebits_core::Random;
 
@@ -40,6 +41,7 @@ pub fn suite(full: bool) -> Vec<Entry> {
     loss::add_cases(&mut suite, full);
     layers::add_cases(&mut suite);
     statistics::add_cases(&mut suite);
+    tensors::add_cases(&mut suite);
     for (op, build) in RANDOM_CASES {
         for seed in 0..if full { 400 } else { 24 } {
             suite.add(format!("{op}-random-{seed}"), build);

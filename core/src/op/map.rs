@@ -1,31 +1,37 @@
-//! The elementwise skeleton, and sums of chosen rows.
+//! A formula's values over a box of positions, stored or combined.
 
 use super::transfer::{ensure_row_major, reach};
 use super::{Checker, FLOATS, Op, product};
-use crate::layer_math::Constants;
-use crate::{DType, Function, Input, MAX_DIMENSION, MAX_INPUTS, Output, Result, ensure};
+use crate::formula::PARAMETERS;
+use crate::{DType, Formula, Input, MAX_DIMENSION, MAX_INPUTS, Output, Result, ensure};
 
 /// An input laid over a box of positions.
 #[derive(Debug, Clone, Copy)]
 pub struct Laid<'a> {
-    /// f32, bf16 or f16.
+    /// Of a type that the formula takes.
     pub values: Input<'a>,
-    /// 0 repeats an element. The last is 0 or 1.
+    /// 0 repeats an element. For a named formula, the last is 0 or 1.
     pub strides: [usize; 4],
 }
 
-/// A function's value at each position of a box. The last axis is the columns, and the others flatten
+/// A formula's value at each position of a box. The last axis is the columns, and the others flatten
 /// into rows.
 #[derive(Debug, Clone, Copy)]
 pub struct Terms<'a> {
-    /// The function.
-    pub function: Function,
+    /// The formula.
+    pub formula: Formula<'a>,
     /// The size of the box.
     pub shape: [usize; 4],
     /// Its inputs. A missing one is +0 everywhere.
     pub inputs: [Option<Laid<'a>>; MAX_INPUTS],
-    /// Its constants.
-    pub constants: Constants,
+    /// Its parameters.
+    pub parameters: [u32; PARAMETERS],
+    /// Two `I32`, if it is random.
+    pub key: Option<Input<'a>>,
+}
+
+fn dtypes(are_integers: bool) -> &'static [DType] {
+    if are_integers { &[DType::Bool, DType::U8, DType::I8, DType::I16, DType::I32] } else { FLOATS }
 }
 
 impl Terms<'_> {
@@ -35,20 +41,27 @@ impl Terms<'_> {
     }
 
     fn validate(&self, check: &Checker) -> Result<()> {
-        let (Self { function, shape, .. }, [rows, cols]) = (self, self.matrix());
+        let (Self { formula, shape, .. }, [rows, cols]) = (self, self.matrix());
         ensure!(
             rows.max(cols) <= MAX_DIMENSION,
             TooLarge,
             "a matrix of {rows} x {cols}; the limit is {MAX_DIMENSION} rows and as many columns"
         );
+        ensure!(
+            formula.is_random() == self.key.is_some(),
+            Option,
+            "only random formulas take a key, and they need one"
+        );
+        self.key.iter().try_for_each(|&key| check.input("the key", key, &[DType::I32], 2))?;
+        let is_fused = matches!(formula, Formula::Fused(_));
         for (index, input) in self.inputs.iter().enumerate() {
             let Some(Laid { values, strides }) = input else { continue };
-            check.input("an input", *values, FLOATS, values.len)?;
+            check.input("an input", *values, dtypes(formula.takes_integers(index)), values.len)?;
             let fits = shape.contains(&0) || reach(shape, strides) <= values.len;
             ensure!(
-                index < function.inputs() && strides[3] <= 1 && fits,
+                index < formula.inputs() && (is_fused || strides[3] <= 1) && fits,
                 Shape,
-                "{function} cannot take {} elements, with the strides {strides:?} over {shape:?}, as input {index}",
+                "{formula:?} cannot take {} elements, with the strides {strides:?} over {shape:?}, as input {index}",
                 values.len
             );
         }
@@ -59,9 +72,9 @@ impl Terms<'_> {
 /// Stores each term.
 #[derive(Debug)]
 pub struct Map<'a> {
-    /// Of a function that does not combine them.
+    /// Of a formula that does not combine them.
     pub terms: Terms<'a>,
-    /// f32, bf16 or f16. Elements between the rows of the box keep their bits.
+    /// Of a type that it gives. Elements between the rows of the box keep their bits.
     pub out: Output<'a>,
     /// Row-major strides, perhaps with gaps.
     pub out_strides: [usize; 4],
@@ -71,10 +84,10 @@ impl Op for Map<'_> {
     const NAME: &'static str = "map";
 
     fn validate(&self, check: &Checker) -> Result<()> {
-        let Terms { function, shape, .. } = &self.terms;
-        ensure!(function.combine().is_none(), Option, "map: {function} is a fold");
+        let Terms { formula, shape, .. } = &self.terms;
+        ensure!(formula.combine().is_none(), Option, "map: {formula:?} is a fold");
         self.terms.validate(check)?;
-        check.output("the result", &self.out, FLOATS, self.out.len)?;
+        check.output("the result", &self.out, dtypes(formula.gives_integers()), self.out.len)?;
         if shape.contains(&0) {
             return Ok(());
         }
@@ -102,7 +115,7 @@ pub enum Per {
 /// one that is left over goes up as it is. So every aligned run of 2^n terms can be combined apart.
 #[derive(Debug)]
 pub struct Fold<'a> {
-    /// Of a function that combines them.
+    /// Of a formula that combines them.
     pub terms: Terms<'a>,
     /// What has one total.
     pub per: Per,
@@ -116,8 +129,8 @@ impl Op for Fold<'_> {
     const NAME: &'static str = "fold";
 
     fn validate(&self, check: &Checker) -> Result<()> {
-        let (Terms { function, shape, .. }, [rows, cols]) = (&self.terms, self.terms.matrix());
-        ensure!(function.combine().is_some(), Option, "fold: {function} is a map");
+        let (Terms { formula, shape, .. }, [rows, cols]) = (&self.terms, self.terms.matrix());
+        ensure!(formula.combine().is_some(), Option, "fold: {formula:?} is a map");
         ensure!(
             self.per == Per::Row || shape[..2] == [1; 2],
             Shape,
@@ -130,65 +143,5 @@ impl Op for Fold<'_> {
             &[DType::F32],
             if self.per == Per::Row { rows } else { cols },
         )
-    }
-}
-
-/// Each row of the result is the sum, from zero and in order, of some rows of `x`. That is an
-/// embedding's lookup, and its gradient too. The lists are on the host, where they can be checked.
-#[derive(Debug)]
-pub struct SumRows<'a> {
-    /// A matrix of f32, bf16 or f16.
-    pub x: Input<'a>,
-    /// The columns of both matrices.
-    pub cols: usize,
-    /// Where each row of the result has its part of `sources`, and then where the last part ends.
-    pub starts: &'a [u32],
-    /// Rows of `x`, rising within each part.
-    pub sources: &'a [u32],
-    /// Whether sums start from -0, so that the sum of one row is that row, or else from +0.
-    pub from_negative_zero: bool,
-    /// f32, bf16 or f16.
-    pub out: Output<'a>,
-}
-
-impl SumRows<'_> {
-    /// What each sum starts from.
-    pub fn zero(&self) -> f32 {
-        if self.from_negative_zero { -0.0 } else { 0.0 }
-    }
-
-    /// The rows of `x` that a row of the result sums.
-    pub fn sources_of(&self, row: usize) -> &[u32] {
-        &self.sources[self.starts[row] as usize..self.starts[row + 1] as usize]
-    }
-
-    /// The rows of the result.
-    pub fn rows(&self) -> usize {
-        self.starts.len().saturating_sub(1)
-    }
-}
-
-impl Op for SumRows<'_> {
-    const NAME: &'static str = "sum_rows";
-
-    fn validate(&self, check: &Checker) -> Result<()> {
-        let Self { x, cols, starts, sources, .. } = *self;
-        check.input("x", x, FLOATS, x.len)?;
-        check.output("the result", &self.out, FLOATS, product(&[self.rows(), cols]))?;
-        let covers =
-            starts.is_sorted() && starts.last().is_some_and(|&end| end as usize == sources.len());
-        ensure!(
-            covers && self.rows().max(cols) <= MAX_DIMENSION,
-            Shape,
-            "sum_rows: the starts do not cut up the list"
-        );
-        let is_inside = |&row: &u32| product(&[row as usize + 1, cols]) <= x.len;
-        let rises = |row| self.sources_of(row).is_sorted_by(|a, b| a < b);
-        ensure!(
-            sources.iter().all(is_inside) && (0..self.rows()).all(rises),
-            Shape,
-            "sum_rows: a list is out of order, or names a row that x lacks"
-        );
-        Ok(())
     }
 }

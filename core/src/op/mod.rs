@@ -2,6 +2,7 @@
 
 mod cast;
 mod gemm;
+mod indexed;
 mod loss;
 mod map;
 mod quantize;
@@ -10,8 +11,9 @@ mod transfer;
 
 pub use cast::{Cast, LOG2_SCALE_RANGE, Log2Scale};
 pub use gemm::{Gemm, GemmOperand};
+pub use indexed::{Gather, Indices, Scatter};
 pub use loss::{CrossEntropy, Labels, Logits, LossStage, LossTotals, Reduction, RowTotals};
-pub use map::{Fold, Laid, Map, Per, SumRows, Terms};
+pub use map::{Fold, Laid, Map, Per, Terms};
 pub use quantize::{Amax, Dequantize, Quantize, ScaleSource, Scales, Scaling};
 pub use statistics::{MAX_RANGE_SIDE, Measure, Statistics};
 pub use transfer::{Read, StridedCopy, Upload};

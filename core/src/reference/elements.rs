@@ -38,6 +38,12 @@ impl<'a> Reader<'a> {
         }
     }
 
+    /// What a formula reads: an integer's own bits, or those of a float as f32.
+    #[inline(always)]
+    pub fn word(&self, index: usize) -> u32 {
+        if self.dtype.is_integer() { self.bits(index) as u32 } else { self.get(index).to_bits() }
+    }
+
     /// Exact too, for every type but f64.
     #[inline(always)]
     pub fn get(&self, index: usize) -> f32 {
@@ -67,6 +73,17 @@ impl<'a> Writer<'a> {
             2 => self.bytes.as_chunks_mut().0[index] = (bits as u16).to_le_bytes(),
             _ => self.bytes.as_chunks_mut().0[index] = bits.to_le_bytes(),
         }
+    }
+
+    /// Stores the low bytes of `bits`, in an element of any size.
+    pub fn set_wide(&mut self, index: usize, bits: u64) {
+        let size = self.dtype.size();
+        self.bytes[index * size..][..size].copy_from_slice(&bits.to_le_bytes()[..size]);
+    }
+
+    /// What has been written so far.
+    pub fn reader(&self) -> Reader<'_> {
+        Reader { bytes: self.bytes, dtype: self.dtype, encoding: self.encoding }
     }
 
     /// Rounds a result to f32, bf16 or f16, which also makes its NaN the canonical one.

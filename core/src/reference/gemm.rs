@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::elements::{Reader, Writer};
-use super::fma::fma;
+use crate::fma::fma;
 use crate::op::{Gemm, GemmOperand};
 use crate::{DType, Factor, Output, Result, Tiling, host};
 

@@ -1,8 +1,8 @@
 //! The backend that defines the right bits: one element at a time, in the contract's own words.
 
 mod elements;
-mod fma;
 mod gemm;
+mod indexed;
 mod loss;
 mod map;
 mod quantize;
@@ -122,8 +122,12 @@ impl Backend for Reference {
         map::fold(op.into_inner())
     }
 
-    fn sum_rows(&self, op: Checked<op::SumRows<'_>>) -> Result<()> {
-        map::sum_rows(op.into_inner())
+    fn gather(&self, op: Checked<op::Gather<'_>>) -> Result<()> {
+        indexed::gather(op.into_inner(), &self.memory)
+    }
+
+    fn scatter(&self, op: Checked<op::Scatter<'_>>) -> Result<()> {
+        indexed::scatter(op.into_inner(), &self.memory)
     }
 
     fn statistics(&self, op: Checked<op::Statistics<'_>>) -> Result<()> {

@@ -60,6 +60,17 @@ INLINE T& at(u8* base, u64 index) {
     return reinterpret_cast<T*>(base)[index];
 }
 
+// An element of 1, 2 or 4 bytes.
+INLINE u32 read_bits(const u8* base, u32 bytes, u64 index) {
+    return bytes == 4 ? read<u32>(base, index) : bytes == 2 ? read<u16>(base, index) : read<u8>(base, index);
+}
+
+INLINE void write_bits(u8* base, u32 bytes, u64 index, u32 bits) {
+    if (bytes == 4) at<u32>(base, index) = bits;
+    else if (bytes == 2) at<u16>(base, index) = bits;
+    else at<u8>(base, index) = bits;
+}
+
 // Keeps the first fault for the next read. Kernels run in order, and one thread of each calls this.
 INLINE void record_fault(u8* status, const Fault& fault) {
     if (at<Fault>(status, 0).kind == 0) at<Fault>(status, 0) = fault;

@@ -1,7 +1,7 @@
-// Four neighbouring values of the formula FORMULA, which has INPUTS inputs.
+// Four neighbouring values of a formula with INPUTS inputs. The host prints its steps as FORMULA.
+// Integers travel as the floats that have their bits.
 #pragma once
 #include "layers/quads.cuh"
-#include "layers/formulas.cuh"
 #include "layers/threefry.cuh"
 
 // A row of the box, as its first three coordinates.
@@ -19,27 +19,39 @@ struct Row {
     }
 };
 
+// Only FUSED formulas read integers, or elements that lie apart.
+INLINE Floats<4> load_singly(const Laid& input, u64 first, u32 count) {
+    Floats<4> x = {};
+    UNROLL
+    for (int i = 0; i < 4; ++i) {
+        if (i >= count) continue;
+        const u32 bits = read_bits(input.values, input.element_bytes, first + i * input.strides[3]);
+        const bool is_half = !input.is_integer && input.kind != KIND_F32;
+        x[i] = !is_half ? float_of(bits) : input.kind == KIND_BF16 ? float_of(bits << 16) : from_f16(bits);
+    }
+    return x;
+}
+
 INLINE Floats<4> load_input(const Laid& input, const Row& row, u32 col, u32 count) {
     if (!input.values) return {};
-    if (input.runs_along_rows)
+    if (FUSED && (input.is_integer || input.strides[3] != 1))
+        return load_singly(input, row.start(input) + col * input.strides[3], count);
+    if (FUSED || input.strides[3])
         return load_four(input.values, input.kind, row.start(input) + col, count);
     const float x = load_four(input.values, input.kind, row.start(input), min(count, 1u))[0];
     return {x, x, x, x};
 }
 
-template <class... Loaded>
-INLINE Floats<4> evaluate(const Terms& terms, const Row& row, u32 col, u32 count,
-                          const Loaded&... loaded) {
-    if constexpr (sizeof...(loaded) < INPUTS) {
-        return evaluate(terms, row, col, count, loaded...,
-                        load_input(terms.inputs[sizeof...(loaded)], row, col, count));
-    } else {
-        // `col` is a multiple of 4. The compiler drops this call where the formula is not random.
-        const u64 random = threefry(terms.constants.key[0], terms.constants.key[1], row.flat, col / 4);
-        Floats<4> values;
-        UNROLL
-        for (int i = 0; i < 4; ++i)
-            values[i] = Site{terms.constants, u32(random >> 16 * i) & 0xFFFF}.FORMULA(loaded[i]...);
-        return values;
-    }
+INLINE float formula(const Terms& terms, const Floats<4>* inputs, int lane, u32 random) { FORMULA; }
+
+INLINE Floats<4> evaluate(const Terms& terms, const Row& row, u32 col, u32 count) {
+    Floats<4> inputs[INPUTS + 1], values;
+    UNROLL
+    for (int i = 0; i < INPUTS; ++i) inputs[i] = load_input(terms.inputs[i], row, col, count);
+    // `col` is a multiple of 4, so one draw serves all four.
+    const u64 random =
+        RANDOM ? threefry(read<u32>(terms.key, 0), read<u32>(terms.key, 1), row.flat, col / 4) : 0;
+    UNROLL
+    for (int i = 0; i < 4; ++i) values[i] = formula(terms, inputs, i, u32(random >> 16 * i) & 0xFFFF);
+    return values;
 }

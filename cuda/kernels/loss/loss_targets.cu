@@ -19,7 +19,7 @@ KERNEL loss_targets(PARAMETER LossTargetsArgs args) {
     if (threadIdx.x > 0) return;
     if (args.divisor) at<float>(args.divisor, 0) = __uint2float_rn(max(counted, 1u));
     if (args.status && lowest_bad != ~0u) {
-        record_fault(args.status, {FAULT_TARGET, lowest_bad, labels.vocabulary,
+        record_fault(args.status, {args.fault, lowest_bad, labels.vocabulary,
                                    read<i64>(labels.target, lowest_bad)});
     }
 }

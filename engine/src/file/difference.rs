@@ -72,8 +72,8 @@ impl<'a> Elements<'a> {
     fn rank(&self, bits: u64) -> Option<i128> {
         let sign = 1 << (8 * self.size - 1);
         let is_nan = match self.dtype? {
-            DType::U8 => return Some(bits.into()),
-            DType::I32 | DType::I64 => return Some(i128::from(bits ^ sign)),
+            DType::U8 | DType::Bool => return Some(bits.into()),
+            signed if signed.is_integer() => return Some(i128::from(bits ^ sign)),
             DType::F64 => f64::from_bits(bits).is_nan(),
             float => Encoding::of(float).decode(bits as u32).is_nan(),
         };

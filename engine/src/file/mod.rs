@@ -59,7 +59,7 @@ impl HostTensor {
 
     /// Its bytes as values of `T`.
     pub fn values<T: Element>(&self) -> Vec<T> {
-        bytemuck::pod_collect_to_vec(&self.bytes)
+        T::from_stored(bytemuck::pod_collect_to_vec(&self.bytes))
     }
 }
 
@@ -71,7 +71,7 @@ pub fn digest<'a>(tensors: impl IntoIterator<Item = &'a HostTensor>) -> String {
 }
 
 /// Our types and safetensors' names for them. The first row for a type is the one that is written.
-const STORED_TYPES: [(DType, Dtype); 12] = [
+const STORED_TYPES: [(DType, Dtype); 15] = [
     (DType::F64, Dtype::F64),
     (DType::F32, Dtype::F32),
     (DType::Bf16, Dtype::BF16),
@@ -84,6 +84,9 @@ const STORED_TYPES: [(DType, Dtype); 12] = [
     (DType::U8, Dtype::F8_E8M0),
     (DType::I32, Dtype::I32),
     (DType::I64, Dtype::I64),
+    (DType::I8, Dtype::I8),
+    (DType::I16, Dtype::I16),
+    (DType::Bool, Dtype::BOOL),
 ];
 
 /// Our type for a stored one, if we have one.

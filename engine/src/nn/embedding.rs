@@ -4,7 +4,7 @@ use samebits_core::Result;
 
 use super::{Generator, LayerOptions, Parameter, State};
 use crate::ops::layers::ensure_floats;
-use crate::ops::layers::lookup::{lookup, lookup_gradient};
+use crate::ops::layers::lookup::{lookup, lookup_gradient, upload_tokens};
 use crate::{Device, Tensor};
 
 /// Looks tokens up in the parameter `weight`, [vocabulary, hidden].
@@ -16,7 +16,7 @@ pub struct Embedding {
 /// What an [`Embedding`] keeps for its backward pass.
 #[derive(Debug, Clone)]
 pub struct EmbeddingSaved {
-    tokens: Vec<u32>,
+    tokens: Tensor,
     vocabulary: usize,
     output_shape: Vec<usize>,
 }
@@ -46,13 +46,17 @@ impl Embedding {
         State::default().with("weight", &mut self.weight)
     }
 
-    /// The vectors of row-major `tokens` of `shape`, as [..shape, hidden]. Tokens come from the host, so
-    /// that a bad one is an error at once, and the backward pass can sort them.
+    /// The vectors of row-major `tokens` of `shape`, as [..shape, hidden]. A bad token is an error at once.
     pub fn forward(&self, tokens: &[u32], shape: &[usize]) -> Result<(Tensor, EmbeddingSaved)> {
-        let (y, vocabulary) =
-            (lookup(&self.weight.value, tokens, shape)?, self.weight.value.shape()[0]);
+        let table = &self.weight.value;
+        self.lookup(&upload_tokens(table.device(), tokens, shape, table.shape()[0])?)
+    }
+
+    /// The same for integer tokens on the device. A bad one is the error of the device's next read.
+    pub fn lookup(&self, tokens: &Tensor) -> Result<(Tensor, EmbeddingSaved)> {
+        let (y, vocabulary) = (lookup(&self.weight.value, tokens)?, self.weight.value.shape()[0]);
         let saved =
-            EmbeddingSaved { tokens: tokens.into(), vocabulary, output_shape: y.shape().into() };
+            EmbeddingSaved { tokens: tokens.clone(), vocabulary, output_shape: y.shape().into() };
         Ok((y, saved))
     }
 

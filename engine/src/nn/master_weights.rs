@@ -63,7 +63,7 @@ impl ShardedWeight {
         let grids = tilings
             .iter()
             .map(|&(_, tiling)| shard_amax(&values, start, tiling)?.reshape(&[tiling.blocks()]));
-        Tensor::join_columns(&grids.collect::<Result<Vec<_>>>()?)
+        Tensor::concatenate(&grids.collect::<Result<Vec<_>>>()?, 0)
     }
 
     /// See [`Linear::cast_weight_shard`].
@@ -71,7 +71,7 @@ impl ShardedWeight {
         let values = self.rounded(master)?;
         let format = self.recipe.quantizer(Role::Weight).scheme.format;
         let codes = |(_, tiling, factors): (_, _, Tensor)| {
-            let scaling = Scaling::Given { factors: factors.input(), amax: None };
+            let scaling = Scaling::Given { factors: factors.input()?, amax: None };
             shard_codes(&values, start, tiling, format, scaling)
         };
         self.factors(amax)?.into_iter().map(codes).collect()

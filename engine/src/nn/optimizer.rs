@@ -6,6 +6,7 @@ use samebits_core::op::{Per, ensure_dtype};
 use samebits_core::{DType, Error, Function, Result, ensure};
 
 use super::State;
+use crate::ops::copy::Strided;
 use crate::ops::terms::Terms;
 use crate::setters::setters;
 use crate::{Tensor, convert, math};
@@ -37,7 +38,7 @@ impl State<'_> {
         let squares = gradients.iter().map(|gradient| {
             total(&Terms::of(Function::Dot, gradient).each(&**gradient).total(Per::Row)?)
         });
-        let sum = total(&Tensor::join_columns(&squares.collect::<Result<Vec<_>>>()?)?)?;
+        let sum = total(&Tensor::concatenate(&squares.collect::<Result<Vec<_>>>()?, 0)?)?;
         let norm = Terms::of(Function::Root, &sum).store(DType::F32, &[])?;
         let factor = Terms::of(Function::ClipFactor, &norm)
             .constants([max_norm, CLIP_EPSILON])
@@ -128,15 +129,16 @@ impl AdamW {
         };
         let first = blend(Function::Blend, moments.map(|moments| &moments.first), beta1)?;
         let second = blend(Function::SecondMoment, moments.map(|moments| &moments.second), beta2)?;
-        let constants = [
+        let schedule = [
             1.0 - self.learning_rate * self.weight_decay,
             1.0 / (1.0 - math::power(beta2, steps)).sqrt(),
-            self.eps,
             self.learning_rate / (1.0 - math::power(beta1, steps)),
         ];
+        let schedule = weight.device().tensor(&schedule.map(|value| value as f32), &[3])?;
         let terms = Terms::of(Function::AdamStep, weight).each(&first).each(&second);
-        let weight = terms
-            .constants(constants.map(|constant| constant as f32))
+        let weight = (0..3)
+            .fold(terms, |terms, offset| terms.laid(&schedule, Strided { offset, strides: [0; 4] }))
+            .constants([self.eps as f32])
             .store(DType::F32, weight.shape())?;
         Ok((weight, Moments { first, second, steps }))
     }

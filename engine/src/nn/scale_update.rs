@@ -31,7 +31,7 @@ impl State<'_> {
                 "partial_amax: these layers have no product to scale".into(),
             ));
         }
-        Tensor::join_columns(&rows)
+        Tensor::concatenate(&rows, 0)
     }
 
     /// [`State::update_scales`] with the maximum of all ranks' [`State::partial_amax`], unless the recipe

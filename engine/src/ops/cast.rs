@@ -73,13 +73,13 @@ fn run(x: &Tensor, dtype: DType, options: &CastOptions, overflow: Overflow) -> R
                 Shape,
                 "cast: log2_scale is {shape:?}; expected a scalar, []"
             );
-            Log2Scale::Device(tensor.input())
+            Log2Scale::Device(tensor.input()?)
         }
         None => Log2Scale::Host(options.log2_scale),
     };
     let (device, check_range) = (x.device(), !options.unchecked);
     let mut out = device.empty(dtype, x.shape())?;
-    let op = Cast { x: x.input(), log2_scale, check_range, overflow, out: out.output()? };
+    let op = Cast { x: x.input()?, log2_scale, check_range, overflow, out: out.output()? };
     device.backend().cast(device.check(op)?)?;
     Ok(out)
 }

@@ -1,11 +1,11 @@
 //! Copies that rearrange elements.
 
 use samebits_core::op::StridedCopy;
-use samebits_core::op::product;
-use samebits_core::{Error, Result};
+use samebits_core::{DType, Error, Input, Output, Result, ensure};
 
 use crate::Tensor;
 use crate::device::Internals;
+use crate::tensor::{Layout, boxes, ensure_axis};
 
 /// Where the elements of a box lie in a tensor.
 #[derive(Clone, Copy)]
@@ -22,79 +22,40 @@ impl Strided {
 }
 
 impl Tensor {
-    /// A copy with the last two dimensions exchanged.
-    pub fn transpose(&self) -> Result<Self> {
-        let [leading @ .., rows, cols] = self.shape() else {
-            return Err(Error::Shape(format!(
-                "{:?} has no two dimensions to transpose",
-                self.shape()
-            )));
-        };
-        let mut out = self.device().empty(self.dtype(), &[leading, &[*cols, *rows]].concat())?;
-        let from = Strided { offset: 0, strides: [0, rows * cols, 1, *cols] };
-        let to = Strided { offset: 0, strides: [0, rows * cols, *rows, 1] };
-        out.copy_box([1, product(leading), *cols, *rows], to, self, from)?;
-        Ok(out)
-    }
-
-    /// Cuts the last dimension into `count` pieces, as evenly as it can.
-    pub fn split_columns(&self, count: usize) -> Result<Vec<Self>> {
-        let ([rows, cols], mut first) = (self.as_matrix(), 0);
-        if count == 1 || self.shape().is_empty() {
-            return Ok(vec![self.clone()]);
-        }
-        let cut = |index| {
-            let width = cols / count + usize::from(index < cols % count);
-            let mut piece = self.with_columns(width)?;
-            piece.copy_box(
-                [1, 1, rows, width],
-                Strided::rows(0, width),
-                self,
-                Strided::rows(first, cols),
-            )?;
-            first += width;
-            Ok(piece)
-        };
-        (0..count).map(cut).collect()
-    }
-
-    /// The inverse of [`Tensor::split_columns`], for at least one piece.
-    pub(crate) fn join_columns(pieces: &[Self]) -> Result<Self> {
-        if let [only] = pieces {
-            return Ok(only.clone());
-        }
-        let cols = pieces.iter().map(|piece| piece.as_matrix()[1]).sum();
-        let (mut joined, mut first) = (pieces[0].with_columns(cols)?, 0);
+    /// The pieces, one after another along `axis`. They agree in type and in all other dimensions.
+    pub fn concatenate(pieces: &[Self], axis: usize) -> Result<Self> {
+        let none = || Error::Shape("concatenate: there are no pieces".into());
+        let first = pieces.first().ok_or_else(none)?;
+        let (dtype, mut shape) = (first.dtype(), first.shape().to_vec());
+        ensure_axis("concatenate", axis, &shape)?;
+        let mut total = 0usize;
         for piece in pieces {
-            let [rows, width] = piece.as_matrix();
-            joined.copy_box(
-                [1, 1, rows, width],
-                Strided::rows(first, cols),
-                piece,
-                Strided::rows(0, width),
-            )?;
-            first += width;
+            let (own, other) = (piece.dtype(), piece.shape());
+            ensure!(own == dtype, Type, "concatenate: the pieces are {dtype} and {own}");
+            shape[axis] = other.get(axis).copied().unwrap_or(0);
+            ensure!(
+                shape == other,
+                Shape,
+                "concatenate: {:?} and {other:?} differ in more than axis {axis}",
+                first.shape()
+            );
+            total = total.saturating_add(shape[axis]);
+        }
+        if pieces.len() == 1 {
+            return Ok(first.clone());
+        }
+        shape[axis] = total;
+        let (mut joined, mut start) = (first.device().empty(dtype, &shape)?, 0);
+        for piece in pieces {
+            let len = piece.shape()[axis];
+            joined.copy_from(Layout::dense(&shape).narrowed(axis, start, len), piece)?;
+            start += len;
         }
         Ok(joined)
     }
 
-    /// The consecutive elements from flat position `first` that fill `shape`.
-    pub(crate) fn slice(&self, first: usize, shape: &[usize]) -> Result<Self> {
-        if product(shape) == self.len() {
-            return self.reshape(shape);
-        }
-        let mut out = self.device().empty(self.dtype(), shape)?;
-        out.copy_box(
-            [1, 1, 1, product(shape)],
-            Strided::rows(0, 0),
-            self,
-            Strided::rows(first, 0),
-        )?;
-        Ok(out)
-    }
-
     /// The elements of at least one piece, one piece after another, in `shape`.
-    pub fn join_flat<'a>(
+    pub(crate) fn join_flat<'a>(
         pieces: impl IntoIterator<Item = &'a Self>,
         shape: &[usize],
     ) -> Result<Self> {
@@ -102,26 +63,35 @@ impl Tensor {
         if let [only] = pieces[..] {
             return only.reshape(shape);
         }
-        let (mut joined, mut first) = (pieces[0].device().empty(pieces[0].dtype(), shape)?, 0);
+        let (mut joined, mut offset) = (pieces[0].device().empty(pieces[0].dtype(), shape)?, 0);
         for piece in pieces {
-            joined.copy_box(
-                [1, 1, 1, piece.len()],
-                Strided::rows(first, 0),
-                piece,
-                Strided::rows(0, 0),
-            )?;
-            first += piece.len();
+            joined.copy_from(Layout { offset, ..Layout::dense(piece.shape()) }, piece)?;
+            offset += piece.len();
         }
         Ok(joined)
     }
 
-    /// An unwritten tensor that differs from this one in its last dimension.
-    fn with_columns(&self, cols: usize) -> Result<Self> {
-        let leading = &self.shape()[..self.shape().len() - 1];
-        self.device().empty(self.dtype(), &[leading, &[cols]].concat())
+    /// Copies `source` to the elements of this tensor that `to` names. Those are in row-major order, and
+    /// have the shape of `source`.
+    pub(crate) fn copy_from(&mut self, to: Layout, source: &Self) -> Result<()> {
+        if source.is_empty() {
+            return Ok(());
+        }
+        let (device, mut layouts) = (self.device().clone(), [to, source.layout().clone()]);
+        let (mut source, mut out) = (source.storage(), self.output()?);
+        // A copy moves at most 4 bytes at a time.
+        if source.dtype.size() == 8 && out.dtype.size() == 8 {
+            let dtype = DType::I32;
+            layouts = layouts.each_ref().map(Layout::of_words);
+            source = Input { dtype, offset: 2 * source.offset, len: 2 * source.len, ..source };
+            out = Output { dtype, offset: 2 * out.offset, len: 2 * out.len, ..out };
+        }
+        boxes(&layouts).try_for_each(|(shape, places)| {
+            copy(&device, shape, (out.reborrow(), places[0]), (source, places[1]))
+        })
     }
 
-    /// Copies a box of `shape` from `source` into this tensor.
+    /// Copies a box of `shape` from `source` into this tensor. Places count row-major elements.
     pub(crate) fn copy_box(
         &mut self,
         shape: [usize; 4],
@@ -129,17 +99,20 @@ impl Tensor {
         source: &Self,
         from: Strided,
     ) -> Result<()> {
-        let device = self.device().clone();
-        let (source, out) = (source.input().skip(from.offset), self.output()?.skip(to.offset));
         // An empty box may have dimensions whose product overflows.
         let shape = if shape.contains(&0) { [0; 4] } else { shape };
-        let op = StridedCopy {
-            shape,
-            source,
-            source_strides: from.strides,
-            out,
-            out_strides: to.strides,
-        };
-        device.backend().copy(device.check(op)?)
+        copy(&self.device().clone(), shape, (self.output()?, to), (source.input()?, from))
     }
+}
+
+fn copy(
+    device: &crate::Device,
+    shape: [usize; 4],
+    (out, to): (Output<'_>, Strided),
+    (source, from): (Input<'_>, Strided),
+) -> Result<()> {
+    let (source, out) = (source.skip(from.offset), out.skip(to.offset));
+    let op =
+        StridedCopy { shape, source, source_strides: from.strides, out, out_strides: to.strides };
+    device.backend().copy(device.check(op)?)
 }

@@ -87,11 +87,11 @@ impl<'a> Operand<'a> {
             );
         }
         Ok(GemmOperand {
-            values: self.values.input(),
+            values: self.values.input()?,
             transposed: self.transposed,
             batched: batch.is_some() && !leading.is_empty(),
             block: if self.transposed { self.block.transposed() } else { self.block },
-            scale: self.scale.map(Tensor::input),
+            scale: self.scale.map(Tensor::input).transpose()?,
             scale_batched,
         })
     }
@@ -237,10 +237,10 @@ pub fn gemm<'a>(
         k,
         a,
         b,
-        bias: options.bias.as_ref().map(Tensor::input),
+        bias: options.bias.as_ref().map(Tensor::input).transpose()?,
         accumulate: options.accumulate,
         fast: options.fast,
-        c: options.c.as_ref().map(Tensor::input),
+        c: options.c.as_ref().map(Tensor::input).transpose()?,
         split_k: options.split_k,
         out: out.output()?,
     };

@@ -82,18 +82,18 @@ impl VocabularyShard {
 
     /// This shard's part of each row's largest and smallest logit, [rows, 2].
     pub fn range(&self) -> Result<Tensor> {
-        self.run(LossStage::Range(self.columns()), self.zeros_per_row(2)?)
+        self.run(LossStage::Range(self.columns()?), self.zeros_per_row(2)?)
     }
 
     /// This shard's part of each row's sums, [rows, 3], given the reduced `range`.
     pub fn sums(&self, range: &Tensor) -> Result<Tensor> {
-        self.run(LossStage::Sums(self.columns(), range.input()), self.zeros_per_row(3)?)
+        self.run(LossStage::Sums(self.columns()?, range.input()?), self.zeros_per_row(3)?)
     }
 
     fn totals(&self) -> Result<(Tensor, Tensor)> {
         let (device, mut range, mut sums) =
             (self.logits.device(), self.zeros_per_row(2)?, self.zeros_per_row(3)?);
-        let (labels, logits) = (self.labels(), self.columns());
+        let (labels, logits) = (self.labels()?, self.columns()?);
         let op = op::LossTotals { labels, logits, range: range.output()?, sums: sums.output()? };
         device.backend().loss_totals(device.check(op)?)?;
         Ok((range, sums))
@@ -101,7 +101,7 @@ impl VocabularyShard {
 
     /// The f32 loss, from the reduced `range` and `sums`: a scalar, or of the target's shape.
     pub fn loss(&self, range: &Tensor, sums: &Tensor) -> Result<Tensor> {
-        let totals = RowTotals { range: range.input(), sums: sums.input() };
+        let totals = RowTotals { range: range.input()?, sums: sums.input()? };
         self.run(
             LossStage::Loss(totals),
             self.logits.device().empty(DType::F32, self.loss_shape())?,
@@ -124,8 +124,9 @@ impl VocabularyShard {
                 self.loss_shape()
             );
         }
-        let totals = RowTotals { range: range.input(), sums: sums.input() };
-        let stage = LossStage::Gradient(self.columns(), totals, incoming.map(Tensor::input));
+        let totals = RowTotals { range: range.input()?, sums: sums.input()? };
+        let stage =
+            LossStage::Gradient(self.columns()?, totals, incoming.map(Tensor::input).transpose()?);
         self.run(stage, self.logits.device().empty(self.logits.dtype(), self.logits.shape())?)
     }
 
@@ -133,26 +134,26 @@ impl VocabularyShard {
         if self.options.reduction == Reduction::None { self.target.shape() } else { &[] }
     }
 
-    fn columns(&self) -> Logits<'_> {
-        Logits {
-            values: self.logits.input(),
+    fn columns(&self) -> Result<Logits<'_>> {
+        Ok(Logits {
+            values: self.logits.input()?,
             first_class: self.first_class,
             cols: self.logits.as_matrix()[1],
-        }
+        })
     }
 
     fn zeros_per_row(&self, width: usize) -> Result<Tensor> {
         self.logits.device().zeros(DType::I64, &[self.target.len(), width])
     }
 
-    fn labels(&self) -> Labels<'_> {
+    fn labels(&self) -> Result<Labels<'_>> {
         let LossOptions { label_smoothing, reduction, ignore_index } = self.options;
-        let (target, vocabulary) = (self.target.input(), self.vocabulary);
-        Labels { target, vocabulary, ignore_index, label_smoothing, reduction }
+        let (target, vocabulary) = (self.target.input()?, self.vocabulary);
+        Ok(Labels { target, vocabulary, ignore_index, label_smoothing, reduction })
     }
 
     fn run(&self, stage: LossStage<'_>, mut out: Tensor) -> Result<Tensor> {
-        let labels = self.labels();
+        let labels = self.labels()?;
         let device = self.logits.device();
         device.backend().cross_entropy(device.check(op::CrossEntropy {
             labels,
@@ -181,7 +182,8 @@ impl CrossEntropy {
     /// The gradient of all logits, in their type. `incoming` is the f32 gradient of the loss, a
     /// scalar or of its shape; by default, 1.
     pub fn gradient(&self, incoming: Option<&Tensor>) -> Result<Tensor> {
-        Tensor::join_columns(&self.shard_gradients(incoming)?)
+        let pieces = self.shard_gradients(incoming)?;
+        Tensor::concatenate(&pieces, pieces[0].shape().len().saturating_sub(1))
     }
 
     /// The same, as one tensor for each shard.
@@ -220,10 +222,10 @@ pub fn cross_entropy_sharded(
         first.totals()?
     } else {
         let fold_range =
-            |range, shard: &VocabularyShard| shard.run(LossStage::Range(shard.columns()), range);
+            |range, shard: &VocabularyShard| shard.run(LossStage::Range(shard.columns()?), range);
         let range = others.iter().try_fold(first.range()?, fold_range)?;
         let fold_sums = |sums, shard: &VocabularyShard| {
-            shard.run(LossStage::Sums(shard.columns(), range.input()), sums)
+            shard.run(LossStage::Sums(shard.columns()?, range.input()?), sums)
         };
         let sums = others.iter().try_fold(first.sums(&range)?, fold_sums)?;
         (range, sums)

@@ -67,8 +67,8 @@ impl Quantized {
     /// GEMM needs no such copy: see [`Quantized::t`].
     pub fn transpose(&self) -> Result<Self> {
         Ok(Self {
-            codes: self.codes.reshape(&self.codes.as_matrix())?.transpose()?,
-            scale: self.scale.transpose()?,
+            codes: self.codes.reshape(&self.codes.as_matrix())?.transpose()?.contiguous()?,
+            scale: self.scale.transpose()?.contiguous()?,
             block: self.block.transposed(),
         })
     }
@@ -106,7 +106,7 @@ pub(crate) fn shard_amax(x: &Tensor, start: usize, tiling: Tiling) -> Result<Ten
     let device = x.device();
     let mut out = device.empty(DType::F32, &tiling.grid())?;
     device.backend().amax(device.check(op::Amax {
-        x: x.input(),
+        x: x.input()?,
         start,
         tiling,
         out: out.output()?,
@@ -123,7 +123,7 @@ fn derive(x: &Tensor, source: ScaleSource, dtype: DType) -> Result<Tensor> {
     let device = x.device();
     let mut out = device.empty(dtype, x.shape())?;
     device.backend().scales(device.check(op::Scales {
-        x: x.input(),
+        x: x.input()?,
         source,
         out: out.output()?,
     })?)?;
@@ -166,7 +166,7 @@ pub fn quantize_with(
     let given = as_grid("the given scale", given, x, block)?;
     let scale = stored_scale(&given)?;
     let scaling =
-        Scaling::Given { factors: given.input(), amax: amax.map(Tensor::output).transpose()? };
+        Scaling::Given { factors: given.input()?, amax: amax.map(Tensor::output).transpose()? };
     let codes = shard_codes(x, 0, tiling(x, block)?, format, scaling)?;
     Ok(Quantized { codes, scale, block })
 }
@@ -188,7 +188,7 @@ pub(crate) fn shard_codes(
 ) -> Result<Tensor> {
     let device = x.device();
     let mut codes = device.empty(format.into(), x.shape())?;
-    let op = op::Quantize { x: x.input(), start, tiling, format, scaling, codes: codes.output()? };
+    let op = op::Quantize { x: x.input()?, start, tiling, format, scaling, codes: codes.output()? };
     device.backend().quantize(device.check(op)?)?;
     Ok(codes)
 }
@@ -199,9 +199,9 @@ pub fn dequantize(quantized: &Quantized, out: DType) -> Result<Tensor> {
     let (device, tiling) = (codes.device(), tiling(codes, *block)?);
     let mut values = device.empty(out, codes.shape())?;
     let op = op::Dequantize {
-        codes: codes.input(),
+        codes: codes.input()?,
         tiling,
-        scale: scale.input(),
+        scale: scale.input()?,
         out: values.output()?,
     };
     device.backend().dequantize(device.check(op)?)?;

@@ -140,7 +140,7 @@ pub fn partial_cast(
     let codes = |direction: &Direction, scale: &Tensor| {
         let width = shard.check(direction, "scale", scale, DType::U8)?;
         let compact = corner(scale, direction.tiling.grid(), [width, 1])?;
-        let scaling = Scaling::Given { factors: compact.input(), amax: None };
+        let scaling = Scaling::Given { factors: compact.input()?, amax: None };
         shard_codes(shard.values, shard.start, direction.tiling, Scheme::MXFP8.format, scaling)
     };
     let [rowwise, columnwise] = &shard.directions;

@@ -13,7 +13,7 @@ fn partials(x: &Tensor, measure: Measure<'_>) -> Result<Tensor> {
     let device = x.device();
     let mut out = device.empty(DType::F32, &measure.shape(x.len()))?;
     device.backend().statistics(device.check(Statistics {
-        x: x.input(),
+        x: x.input()?,
         measure,
         out: out.output()?,
     })?)?;
@@ -33,7 +33,7 @@ fn totals(x: &Tensor, measure: Measure<'_>, sums: usize) -> Result<Tensor> {
                 .total(Per::Column)?;
             Terms::of(function, &lanes.reshape(&[fields.len(), LANES])?).total(Per::Row)
         });
-    Tensor::join_columns(&folded.collect::<Result<Vec<_>>>()?)
+    Tensor::concatenate(&folded.collect::<Result<Vec<_>>>()?, 0)
 }
 
 /// Σx, Σ|x|, max x, max -x, and max -|x| over the elements that are not zero.
@@ -43,7 +43,7 @@ pub fn extent(x: &Tensor) -> Result<Tensor> {
 
 /// The sums of the deviations and of their squares, in the frame of the extent.
 pub fn spread(x: &Tensor, extent: &Tensor) -> Result<Tensor> {
-    totals(x, Measure::Spread(extent.input()), 2)
+    totals(x, Measure::Spread(extent.input()?), 2)
 }
 
 /// The sum of squared errors in that frame, the elements that became zero, and those that one f32 scale
@@ -52,11 +52,11 @@ pub fn error(x: &Tensor, extent: &Tensor, quantized: &Quantized) -> Result<Tenso
     let (y, scale) = (dequantize(quantized, DType::F32)?, quantized.scale());
     let limit = match (quantized.codes().dtype(), quantized.block(), scale.dtype()) {
         (DType::Fp8(format), Block::Tensor, DType::F32) => {
-            Some((scale.input(), format.max_value()))
+            Some((scale.input()?, format.max_value()))
         }
         _ => None,
     };
-    totals(x, Measure::Error { extent: extent.input(), y: y.input(), limit }, 3)
+    totals(x, Measure::Error { extent: extent.input()?, y: y.input()?, limit }, 3)
 }
 
 /// The root of the widest range of any block.

@@ -1,6 +1,6 @@
-//! Builds calls of the elementwise skeleton.
+//! Builds calls of the named formulas.
 
-use samebits_core::layer_math::Constants;
+use samebits_core::formula::PARAMETERS;
 use samebits_core::op::{self, Laid, Per};
 use samebits_core::{DType, Function, MAX_INPUTS, Result};
 
@@ -13,7 +13,11 @@ use crate::{Device, Tensor};
 #[derive(Clone, Copy)]
 pub(crate) struct Terms<'a> {
     device: &'a Device,
-    terms: op::Terms<'a>,
+    function: Function,
+    shape: [usize; 4],
+    inputs: [Option<(&'a Tensor, Strided)>; MAX_INPUTS],
+    parameters: [u32; PARAMETERS],
+    key: Option<&'a Tensor>,
     added: usize,
 }
 
@@ -25,13 +29,8 @@ pub(crate) fn dense([_, second, third, cols]: [usize; 4]) -> Strided {
 
 impl<'a> Terms<'a> {
     pub fn over(device: &'a Device, function: Function, shape: [usize; 4]) -> Self {
-        let terms = op::Terms {
-            function,
-            shape,
-            inputs: [None; MAX_INPUTS],
-            constants: Constants::default(),
-        };
-        Self { device, terms, added: 0 }
+        let (inputs, parameters) = ([None; MAX_INPUTS], [0; PARAMETERS]);
+        Self { device, function, shape, inputs, parameters, key: None, added: 0 }
     }
 
     /// Over `x` as a matrix, with `x` as the first input.
@@ -41,21 +40,17 @@ impl<'a> Terms<'a> {
     }
 
     pub fn laid(mut self, tensor: impl Into<Option<&'a Tensor>>, at: Strided) -> Self {
-        let lay = |tensor: &'a Tensor| Laid {
-            values: tensor.input().skip(at.offset),
-            strides: at.strides,
-        };
-        self.terms.inputs[self.added] = tensor.into().map(lay);
+        self.inputs[self.added] = tensor.into().map(|tensor| (tensor, at));
         Self { added: self.added + 1, ..self }
     }
 
     /// An element for each position.
     pub fn each(self, tensor: impl Into<Option<&'a Tensor>>) -> Self {
-        self.laid(tensor, dense(self.terms.shape))
+        self.laid(tensor, dense(self.shape))
     }
 
     pub fn per_row(self, tensor: impl Into<Option<&'a Tensor>>) -> Self {
-        let [_, second, third, _] = self.terms.shape;
+        let [_, second, third, _] = self.shape;
         self.laid(
             tensor,
             Strided { offset: 0, strides: [second.saturating_mul(third), third, 1, 0] },
@@ -71,19 +66,30 @@ impl<'a> Terms<'a> {
     }
 
     pub fn constants<const N: usize>(mut self, k: [f32; N]) -> Self {
-        self.terms.constants.k[..N].copy_from_slice(&k);
+        self.parameters[..N].copy_from_slice(&k.map(f32::to_bits));
         self
     }
 
-    pub fn noise(mut self, key: [u32; 2], threshold: u32) -> Self {
-        self.terms.constants = Constants { key, threshold, ..self.terms.constants };
-        self
+    /// The two `I32` that a random formula draws by.
+    pub fn key(self, key: &'a Tensor) -> Self {
+        Self { key: Some(key), ..self }
+    }
+
+    fn descriptor(self) -> Result<op::Terms<'a>> {
+        let (Self { shape, parameters, .. }, mut inputs) = (self, [None; MAX_INPUTS]);
+        for (slot, input) in inputs.iter_mut().zip(self.inputs) {
+            if let Some((tensor, Strided { offset, strides })) = input {
+                *slot = Some(Laid { values: tensor.input()?.skip(offset), strides });
+            }
+        }
+        let key = self.key.map(Tensor::input).transpose()?;
+        Ok(op::Terms { formula: self.function.into(), shape, inputs, parameters, key })
     }
 
     /// The terms as a new tensor, whose shape has as many elements as the box.
     pub fn store(self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
         let mut out = self.device.empty(dtype, shape)?;
-        self.store_in(&mut out, dense(self.terms.shape))?;
+        self.store_in(&mut out, dense(self.shape))?;
         Ok(out)
     }
 
@@ -93,7 +99,7 @@ impl<'a> Terms<'a> {
 
     pub fn store_in(self, out: &mut Tensor, at: Strided) -> Result<()> {
         let op = op::Map {
-            terms: self.terms,
+            terms: self.descriptor()?,
             out: out.output()?.skip(at.offset),
             out_strides: at.strides,
         };
@@ -107,13 +113,14 @@ impl<'a> Terms<'a> {
 
     /// The f32 mean of each row.
     pub fn mean(self) -> Result<Tensor> {
-        self.fold(Per::Row, self.terms.shape[3] as f32)
+        self.fold(Per::Row, self.shape[3] as f32)
     }
 
     fn fold(self, per: Per, divisor: f32) -> Result<Tensor> {
-        let lines = self.terms.matrix()[usize::from(per == Per::Column)];
+        let terms = self.descriptor()?;
+        let lines = terms.matrix()[usize::from(per == Per::Column)];
         let mut out = self.device.empty(DType::F32, &[lines])?;
-        let op = op::Fold { terms: self.terms, per, divisor, out: out.output()? };
+        let op = op::Fold { terms, per, divisor, out: out.output()? };
         self.device.backend().fold(self.device.check(op)?)?;
         Ok(out)
     }

@@ -166,6 +166,6 @@ pub fn combine_amax(parts: &[Tensor]) -> Result<Tensor> {
     parts
         .iter()
         .try_for_each(|part| ensure_floats("combine_amax", "a part", part, &[first.len()]))?;
-    let stacked = Tensor::join_columns(parts)?.reshape(&[parts.len(), first.len()])?;
+    let stacked = Tensor::concatenate(parts, 0)?.reshape(&[parts.len(), first.len()])?;
     Terms::of(Function::Max, &stacked).total(Per::Column)
 }

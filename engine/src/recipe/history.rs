@@ -100,8 +100,8 @@ impl History {
     pub fn record(&mut self, amaxes: &Tensor) -> Result<()> {
         let (count, row) = (amaxes.len().min(self.scale.len()), Strided::rows(0, 0));
         ensure_floats("delayed scaling", "the amaxes", amaxes, &[count])?;
-        let both = [self.amax.slice(0, &[count])?, amaxes.clone()];
-        let raised = amax(&Tensor::join_flat(&both, &[2, count])?, Block::Column)?;
+        let both = Tensor::join_flat([&self.amax.slice(0, &[count])?, amaxes], &[2, count])?;
+        let raised = amax(&both, Block::Column)?;
         self.amax.copy_box([1, 1, 1, count], row, &raised, row)
     }
 

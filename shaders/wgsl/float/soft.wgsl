@@ -92,27 +92,30 @@ fn soft_fma(a: u32, b: u32, c: u32) -> u32 {
 
 // Division and square root differ between the forms only in how they find the significand.
 
+// The 24 bits of a significand. That of zero counts as 1, so that nothing is divided by it.
+fn leading_bits(x: Magnitude) -> u32 {
+    return (x.significand | SIGN) >> 8u;
+}
+
 fn f_div(a: u32, b: u32) -> u32 {
     let sign = (a ^ b) & SIGN;
     let is_huge = !is_finite(a) | is_zero(b);
     let is_tiny = is_zero(a) | !is_finite(b);
-    if is_huge | is_tiny {
-        let is_undefined = is_nan(a) | is_nan(b) | (is_huge & is_tiny);
-        return select(sign | select(0u, INFINITY, is_huge), NAN, is_undefined);
-    }
+    let is_undefined = is_nan(a) | is_nan(b) | (is_huge & is_tiny);
+    let special = select(sign | select(0u, INFINITY, is_huge), NAN, is_undefined);
     let x = magnitude_of(F32, a);
     let y = magnitude_of(F32, b);
-    let quotient = divide_significands(x.significand >> 8u, y.significand >> 8u);
+    let quotient = divide_significands(leading_bits(x), leading_bits(y));
     let sticky = (quotient.x << 1u) | u32(quotient.y != 0u);
-    return round_to_f32(sign, normalized(sticky, x.exponent - y.exponent - 26));
+    let rounded = round_to_f32(sign, normalized(sticky, x.exponent - y.exponent - 26));
+    return select(rounded, special, is_huge | is_tiny);
 }
 
 fn f_sqrt(a: u32) -> u32 {
-    if is_zero(a) | (a >= INFINITY) {
-        return select(NAN, a, is_zero(a) | (a == INFINITY));
-    }
+    let special = select(NAN, a, is_zero(a) | (a == INFINITY));
     let x = magnitude_of(F32, a);
-    let root = root_of_significand((x.significand >> 8u) << u32(x.exponent & 1));
+    let root = root_of_significand(leading_bits(x) << u32(x.exponent & 1));
     let sticky = (root.x << 1u) | u32(root.y != 0u);
-    return round_to_f32(0u, normalized(sticky, (x.exponent >> 1u) - 25));
+    let rounded = round_to_f32(0u, normalized(sticky, (x.exponent >> 1u) - 25));
+    return select(rounded, special, is_zero(a) | (a >= INFINITY));
 }

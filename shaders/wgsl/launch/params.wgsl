@@ -9,7 +9,7 @@ struct Encoding {
     nan: u32,
     has_infinity: u32,
     log2_bytes: u32,
-    unused: u32,
+    is_integer: u32,
 }
 
 // Where a binding keeps the element for each position of the launch.

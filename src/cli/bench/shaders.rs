@@ -25,7 +25,7 @@ pub(super) fn copies(x: &Tensor) -> Result<Vec<Job>> {
 
 /// A · Bᵀ without the shield, and then with it. Transposing the operands is not timed.
 pub(super) fn f32_gemms(a: &Tensor, b: &Tensor) -> Result<Vec<Job>> {
-    let (a, b, mut jobs) = (a.transpose()?, b.transpose()?, Vec::new());
+    let (a, b, mut jobs) = (a.transpose()?.contiguous()?, b.transpose()?.contiguous()?, Vec::new());
     for (name, shielded) in [("f32 shader", false), ("gemm f32 shader, shielded", true)] {
         for tiling in PlainTiling::ALL {
             let (a, b) = (a.clone(), b.clone());

@@ -156,7 +156,7 @@ impl Backend for CountsReads {
 
     delegate!(upload: Upload, copy: StridedCopy, cast: Cast, amax: Amax, scales: Scales, quantize: Quantize);
     delegate!(dequantize: Dequantize, gemm: Gemm, cross_entropy: CrossEntropy);
-    delegate!(map: Map, fold: Fold, sum_rows: SumRows, statistics: Statistics);
+    delegate!(map: Map, fold: Fold, gather: Gather, scatter: Scatter, statistics: Statistics);
 }
 
 #[test]

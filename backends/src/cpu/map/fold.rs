@@ -22,7 +22,7 @@ struct Job<'a> {
 }
 
 pub(in crate::cpu) fn fold(level: Level, op: Fold<'_>) -> Result<()> {
-    let combine = op.terms.function.combine().unwrap_or(Combine::Sum);
+    let combine = op.terms.formula.combine().unwrap_or(Combine::Sum);
     let (job, [rows, cols]) =
         (Job { terms: Evaluator::new(level, &op.terms)?, combine }, op.terms.matrix());
     let lines_per_task =

@@ -1,6 +1,8 @@
-//! The elementwise skeleton.
+//! A formula's values, stored or combined.
 
 mod fold;
+mod fused;
+mod loose;
 mod noise;
 mod terms;
 
@@ -69,12 +71,12 @@ impl Job<'_> {
                 if self.strides[2] == width { terms.len() } else { width },
             );
             for (row, terms) in terms.chunks_exact(run).enumerate() {
-                store(
-                    self.terms.level,
-                    terms,
-                    self.dtype,
-                    &mut out[start + row * self.strides[2] * size..][..run * size],
-                );
+                let out = &mut out[start + row * self.strides[2] * size..][..run * size];
+                if self.dtype.is_integer() {
+                    loose::store(terms, self.dtype, out);
+                } else {
+                    store(self.terms.level, terms, self.dtype, out);
+                }
             }
         }
     }

@@ -1,13 +1,15 @@
-//! Evaluates a function on a patch of positions. Each input is first laid out flat, in the L1 cache, so
+//! Evaluates a formula on a patch of positions. Each input is first laid out flat, in the L1 cache, so
 //! that one vector loop serves every stride and type.
 
 use std::ops::Range;
 
 use fearless_simd::{Level, dispatch};
-use samebits_core::layer_math::{self, Constants, Site};
+use samebits_core::formula::{PARAMETERS, Site, Word, layers};
 use samebits_core::op::Terms;
-use samebits_core::{Function, MAX_INPUTS, Result, with_functions};
+use samebits_core::{Formula, Function, MAX_INPUTS, Result, host, with_functions};
 
+use super::fused::Interpreter;
+use super::loose;
 use super::noise::Noise;
 use crate::cpu::RUN;
 use crate::cpu::convert::Values;
@@ -20,11 +22,17 @@ pub(super) struct Patch {
     pub cols: Range<usize>,
 }
 
+enum Code<'a> {
+    Compiled(Function),
+    Interpreted(Interpreter<'a>),
+}
+
 pub(super) struct Evaluator<'a> {
     pub level: Level,
-    function: Function,
+    code: Code<'a>,
     shape: [usize; 4],
-    constants: Constants,
+    parameters: [u32; PARAMETERS],
+    key: Option<&'a [u32]>,
     inputs: [Option<(Values<'a>, [usize; 4])>; MAX_INPUTS],
 }
 
@@ -32,12 +40,18 @@ pub(super) struct Evaluator<'a> {
 pub(super) struct Scratch {
     inputs: [[f32; RUN]; MAX_INPUTS],
     noise: Noise,
+    registers: Vec<Vec<u32>>,
     pub terms: [f32; RUN],
 }
 
 impl Scratch {
     pub fn new() -> Self {
-        Self { inputs: [[0.0; RUN]; MAX_INPUTS], noise: Noise::default(), terms: [0.0; RUN] }
+        Self {
+            inputs: [[0.0; RUN]; MAX_INPUTS],
+            noise: Noise::default(),
+            registers: Vec::new(),
+            terms: [0.0; RUN],
+        }
     }
 }
 
@@ -51,9 +65,13 @@ impl<'a> Evaluator<'a> {
         }
         Ok(Self {
             level,
-            function: terms.function,
+            code: match terms.formula {
+                Formula::Named(function) => Code::Compiled(function),
+                Formula::Fused(program) => Code::Interpreted(Interpreter::new(program)),
+            },
             shape: terms.shape,
-            constants: terms.constants,
+            parameters: terms.parameters,
+            key: terms.key.map(host::slice).transpose()?,
             inputs,
         })
     }
@@ -87,9 +105,18 @@ impl<'a> Evaluator<'a> {
         let (height, width) = (patch.rows.len(), patch.cols.len());
         let Some((values, strides)) = &self.inputs[index] else { return &ZEROS };
         let first = self.offset(*strides, patch.rows.start) + patch.cols.start * strides[3];
+        let stored @ (_, dtype) = values.stored_from(first);
+        if strides[3] > 1 || dtype.is_integer() {
+            let flat = &mut scratch[..height * width];
+            loose::load(self.level, stored, [strides[2], strides[3]], width, flat);
+            return scratch;
+        }
         if strides[3] == 1 && (height == 1 || strides[2] == width) {
             return values.run(first..first + height * width, scratch);
         }
+        // One value for the whole patch is one long row.
+        let (height, width) =
+            if strides[2..] == [0; 2] { (1, height * width) } else { (height, width) };
         let mut short = [0.0];
         dispatch!(self.level, _simd => for (row, line) in scratch[..height * width].chunks_exact_mut(width).enumerate() {
             let start = first + row * strides[2];
@@ -109,17 +136,20 @@ impl<'a> Evaluator<'a> {
         for (index, (input, scratch)) in inputs.iter_mut().zip(&mut scratch.inputs).enumerate() {
             *input = self.lay_out(index, patch, scratch);
         }
-        let (level, constants) = (self.level, self.constants);
-        let random = match self.function.is_random() {
-            true => scratch.noise.draw(level, constants.key, patch),
-            false => bytemuck::cast_slice(&ZEROS),
+        let (level, parameters) = (self.level, self.parameters);
+        let random = match self.key {
+            Some(key) => scratch.noise.draw(level, [key[0], key[1]], patch),
+            None => bytemuck::cast_slice(&ZEROS),
         };
         macro_rules! evaluate {
             ($($variant:ident: $formula:ident / $inputs:literal, $combine:expr;)+) => {
-                match self.function {
-                    $(Function::$variant => dispatch!(level, _simd => {
-                        line(constants, random, &inputs, out, #[inline(always)] |site, x| layer_math::$formula(site, x))
+                match &self.code {
+                    $(Code::Compiled(Function::$variant) => dispatch!(level, _simd => {
+                        line(parameters, random, &inputs, out, #[inline(always)] |site, x| layers::$formula(site, x))
                     }),)+
+                    Code::Interpreted(program) => {
+                        program.run(level, (parameters, random), &inputs, &mut scratch.registers, out);
+                    }
                 }
             };
         }
@@ -130,23 +160,24 @@ impl<'a> Evaluator<'a> {
 
 #[inline(always)]
 fn line<const N: usize>(
-    constants: Constants,
+    parameters: [u32; PARAMETERS],
     random: &[u16],
     inputs: &[&[f32]; MAX_INPUTS],
     out: &mut [f32],
-    formula: impl Fn(&Site, [f32; N]) -> f32,
+    formula: impl Fn(&Site<u32>, [Word<u32>; N]) -> Word<u32>,
 ) {
     let (mut lines, random) = ([&ZEROS[..0]; N], &random[..out.len()]);
     for (line, input) in lines.iter_mut().zip(inputs) {
         *line = &input[..out.len()];
     }
+    let parameters = parameters.map(Word);
     for (col, (out, &random)) in out.iter_mut().zip(random).enumerate() {
-        let mut x = [0.0; N];
+        let mut x = [Word(0); N];
         for (x, line) in x.iter_mut().zip(&lines) {
             // SAFETY: each line was cut to the length of `out`. A checked index would keep the last
             // vector of every line on a scalar path.
-            *x = unsafe { *line.get_unchecked(col) };
+            *x = Word(unsafe { line.get_unchecked(col) }.to_bits());
         }
-        *out = formula(&Site { constants, random }, x);
+        *out = f32::from_bits(formula(&Site { parameters, random: Word(random.into()) }, x).0);
     }
 }

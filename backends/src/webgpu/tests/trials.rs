@@ -1,6 +1,6 @@
 //! Drivers that compile our shaders wrongly, played by rewriting the sources.
 
-use samebits_core::Function;
+use samebits_core::{Formula, Function};
 use samebits_shaders::{GemmVariant, Merge, Products};
 
 use super::*;
@@ -67,12 +67,12 @@ fn a_driver_that_rounds_products_wrongly_gets_the_integer_form() {
         Kernel::Dequantize,
         Kernel::LossSums(Merge::Alone),
         Kernel::LossGradient,
-        Kernel::Layer(Function::Swish),
-        Kernel::Layer(Function::Dot),
+        Kernel::Layer(Formula::Named(Function::Swish)),
+        Kernel::Layer(Formula::Named(Function::Dot)),
     ];
     assert_refuses(kernels, &gpu);
     // A sum multiplies nothing.
-    assert!(gpu.admits(Variant::native(Kernel::Layer(Function::Sum))).unwrap());
+    assert!(gpu.admits(Variant::native(Kernel::Layer(Formula::Named(Function::Sum)))).unwrap());
 }
 
 #[test]
@@ -183,7 +183,7 @@ fn passes_are_kept_on_disk_for_one_driver_and_source_and_a_suspect_is_tried_agai
     let bad_sums =
         |source: String| if source.contains("lists_get") { damaged(source) } else { source };
     block_on(start("", bad_sums).vet()).unwrap();
-    start("", bad_sums).choose(Kernel::SumRows).unwrap_err();
-    assert!(block_on(start("", bad_sums).vet()).unwrap_err().to_string().contains("SumRows"));
+    start("", bad_sums).choose(Kernel::Scatter).unwrap_err();
+    assert!(block_on(start("", bad_sums).vet()).unwrap_err().to_string().contains("Scatter"));
     block_on(start("", std::convert::identity).vet()).unwrap();
 }

@@ -25,10 +25,11 @@ pub fn dropout(x: &Tensor, mask: Option<Dropout>, residual: Option<&Tensor>) -> 
     let Some(Dropout { probability, key }) = mask else {
         return residual.map_or(Ok(x.clone()), |residual| add(x, residual));
     };
-    let (factor, threshold) = (1.0 / (1.0 - probability), (probability * 65536.0) as u32);
+    let (factor, dropped) = (1.0 / (1.0 - probability), (probability * 65536.0).floor() / 65536.0);
+    let key = x.device().tensor(&key.map(u32::cast_signed), &[2])?;
     Terms::of(Function::Dropout, x)
         .each(residual)
-        .constants([factor as f32, residual.is_some().into()])
-        .noise(key, threshold)
+        .constants([factor as f32, (1.0 + dropped) as f32, residual.is_some().into()])
+        .key(&key)
         .store_like(x)
 }

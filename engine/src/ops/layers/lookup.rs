@@ -1,35 +1,21 @@
 //! An embedding's lookup, and its gradient.
 
-use samebits_core::op::SumRows;
-use samebits_core::{DType, MAX_DIMENSION, Result, ensure, host};
+use samebits_core::op::product;
+use samebits_core::{DType, Function, MAX_DIMENSION, Result, ensure};
 
 use super::ensure_floats;
-use crate::Tensor;
-use crate::device::Internals;
+use crate::ops::terms::Terms;
+use crate::{Device, Tensor, convert};
 
-fn sum_rows(
-    x: &Tensor,
-    starts: &[u32],
-    sources: &[u32],
-    from_negative_zero: bool,
-    mut out: Tensor,
+/// Row-major `tokens` of `shape` on the device. One that is outside the vocabulary is an error at once.
+pub fn upload_tokens(
+    device: &Device,
+    tokens: &[u32],
+    shape: &[usize],
+    vocabulary: usize,
 ) -> Result<Tensor> {
-    let (device, [_, cols]) = (x.device(), x.as_matrix());
-    let op =
-        SumRows { x: x.input(), cols, starts, sources, from_negative_zero, out: out.output()? };
-    device.backend().sum_rows(device.check(op)?)?;
-    Ok(out)
-}
-
-/// The rows of `table` that `tokens` name, as `shape` and then the table's width.
-pub fn lookup(table: &Tensor, tokens: &[u32], shape: &[usize]) -> Result<Tensor> {
-    let ([vocabulary, width], count) = (table.as_matrix(), tokens.len());
-    ensure_floats("embedding", "the table", table, &[vocabulary, width])?;
-    ensure!(
-        count == samebits_core::op::product(shape),
-        Shape,
-        "embedding: {count} tokens do not fill {shape:?}"
-    );
+    let count = tokens.len();
+    ensure!(count == product(shape), Shape, "embedding: {count} tokens do not fill {shape:?}");
     ensure!(
         count <= MAX_DIMENSION,
         TooLarge,
@@ -42,24 +28,24 @@ pub fn lookup(table: &Tensor, tokens: &[u32], shape: &[usize]) -> Result<Tensor>
             "embedding: token {position} is {token}, outside the vocabulary of {vocabulary}"
         );
     }
-    let starts: Vec<_> = (0..=count as u32).collect();
-    sum_rows(
-        table,
-        &starts,
-        tokens,
-        true,
-        table.device().empty(table.dtype(), &[shape, &[width]].concat())?,
-    )
+    device.tensor(&Vec::from_iter(tokens.iter().copied().map(i64::from)), shape)
+}
+
+/// The rows of `table` that `tokens` name, in their shape and then the table's width.
+pub fn lookup(table: &Tensor, tokens: &Tensor) -> Result<Tensor> {
+    let [vocabulary, width] = table.as_matrix();
+    ensure_floats("embedding", "the table", table, &[vocabulary, width])?;
+    let rows = table.gather(0, tokens.reshape(&[tokens.len()])?).eval()?;
+    // A gather moves bits unread, and a layer gives only the one NaN.
+    Terms::of(Function::Identity, &rows).store(table.dtype(), &[tokens.shape(), &[width]].concat())
 }
 
 /// For each token of the vocabulary, the f32 sum of the rows of `dy` at which it stood, from +0 and in
 /// their order.
-pub fn lookup_gradient(tokens: &[u32], vocabulary: usize, dy: &Tensor) -> Result<Tensor> {
-    let out = dy.device().empty(DType::F32, &[vocabulary, dy.as_matrix()[1]])?;
-    let mut positions: Vec<_> = (0..tokens.len() as u32).collect();
-    positions.sort_by_key(|&position| tokens[position as usize]);
-    let mut starts = host::zeroed::<u32>(vocabulary + 1)?;
-    tokens.iter().for_each(|&token| starts[token as usize + 1] += 1);
-    (0..vocabulary).for_each(|token| starts[token + 1] += starts[token]);
-    sum_rows(dy, &starts, &positions, false, out)
+pub fn lookup_gradient(tokens: &Tensor, vocabulary: usize, dy: &Tensor) -> Result<Tensor> {
+    let [rows, width] = dy.as_matrix();
+    // Repeated zeros, so that the copy which a scatter makes is the only one.
+    let zeros = dy.device().tensor(&[0f32], &[])?.broadcast_to(&[vocabulary, width])?;
+    let dy = convert(&dy.reshape(&[rows, width])?, DType::F32)?;
+    zeros.scatter_add(0, tokens.reshape(&[rows])?, dy).eval()
 }

@@ -19,7 +19,7 @@ pub fn mask(
     padding: Option<&Tensor>,
 ) -> Result<Option<Tensor>> {
     if let Some(padding) = padding {
-        ensure_dtype("attention", "the padding mask", padding.dtype(), &[DType::U8])?;
+        ensure_dtype("attention", "the padding mask", padding.dtype(), &[DType::U8, DType::Bool])?;
         let shape = padding.shape();
         ensure!(
             shape == [batch, positions],

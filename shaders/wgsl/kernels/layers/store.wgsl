@@ -2,6 +2,9 @@
 
 fn element(at: vec4u) -> u32 {
     let value = term(at);
+    if out_view().encoding.is_integer != 0u {
+        return value & element_mask(out_view().encoding);
+    }
     if out_view().encoding.log2_bytes == 2u {
         return select(value, NAN, is_nan(value));
     }

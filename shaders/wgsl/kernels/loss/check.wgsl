@@ -1,5 +1,5 @@
-// Finds the lowest row with a bad target (mode 0), then records it (mode 1) unless an earlier fault
-// is waiting.
+// Finds the lowest row with a bad target (mode 0), then records it, with the mode as the kind of
+// fault, unless an earlier fault is waiting.
 
 fn visit(at: vec4u, count: vec4u) {
     let label = label_at(at);
@@ -13,7 +13,7 @@ fn visit(at: vec4u, count: vec4u) {
         atomicMax(&status_words[status + STATUS_CANDIDATE], key);
     } else if atomicLoad(&status_words[status + STATUS_CANDIDATE]) == key
         && atomicLoad(&status_words[status + STATUS_KIND]) == 0u {
-        atomicStore(&status_words[status + STATUS_KIND], FAULT_TARGET);
+        atomicStore(&status_words[status + STATUS_KIND], params.args.mode);
         atomicStore(&status_words[status + STATUS_ROW], ~key);
         atomicStore(&status_words[status + STATUS_VALUE], label.x);
         atomicStore(&status_words[status + STATUS_VALUE + 1u], label.y);

@@ -3,7 +3,7 @@
 /// a · b + c, rounded once. Where the processor has no such instruction, `f32::mul_add` calls a library
 /// that may round a subnormal result twice.
 #[inline]
-pub(super) fn fma(a: f32, b: f32, c: f32) -> f32 {
+pub(crate) fn fma(a: f32, b: f32, c: f32) -> f32 {
     let (product, addend) = (f64::from(a) * f64::from(b), f64::from(c));
     // FP8 and f16 products fit f32, and this keeps their long sums quick.
     if f64::from(product as f32) == product {

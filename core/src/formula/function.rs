@@ -1,42 +1,12 @@
-//! The functions of the elementwise skeleton. Layers, recipes and the optimizer are built from them.
-//! [`crate::layer_math`] has the arithmetic of each.
+//! The formulas that have names. Layers, recipes and the optimizer are built from them.
 
 use std::fmt;
+use std::sync::OnceLock;
 
-/// The most tensors that a function reads. With the result, that fills WebGPU's eight bindings.
-pub const MAX_INPUTS: usize = 7;
-
-/// How the terms along an axis are combined: neighbours in pairs, level by level.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Combine {
-    /// Their sum.
-    Sum,
-    /// The largest, or NaN if there is one.
-    Max,
-}
-
-impl Combine {
-    /// The term that changes no total.
-    pub const fn identity(self) -> f32 {
-        match self {
-            Self::Sum => 0.0,
-            Self::Max => f32::NEG_INFINITY,
-        }
-    }
-
-    /// Two neighbours as one.
-    #[inline(always)]
-    pub fn apply(self, left: f32, right: f32) -> f32 {
-        match self {
-            Self::Sum => left + right,
-            Self::Max if left > right || left.is_nan() => left,
-            Self::Max => right,
-        }
-    }
-}
+use super::{Combine, Program, Signature, layers};
 
 /// Calls `$with!` on the list of functions, as `Variant: formula / inputs, how terms are combined;`.
-/// Every backend has the formula under that name.
+/// The formulas are in [`layers`].
 #[macro_export]
 macro_rules! with_functions {
     ($with:ident) => {
@@ -58,7 +28,7 @@ macro_rules! with_functions {
             Rectify: rectify / 2, None;
             RectifyGradient: rectify_gradient / 3, None;
             SecondMoment: second_moment / 2, None;
-            AdamStep: adam_step / 3, None;
+            AdamStep: adam_step / 6, None;
             Root: root / 1, None;
             ClipFactor: clip_factor / 1, None;
             Multiplier: multiplier / 1, None;
@@ -87,11 +57,19 @@ macro_rules! declare {
             /// Every function.
             pub const ALL: &[Self] = &[$(Self::$variant),+];
 
-            /// The name of its formula.
-            pub const fn formula(self) -> &'static str {
-                match self {
-                    $(Self::$variant => stringify!($formula),)+
-                }
+            /// Its steps. Host backends do not ask for them, so a forked child never waits here.
+            pub fn program(self) -> &'static Program {
+                match self {$(Self::$variant => {
+                    static PROGRAM: OnceLock<Program> = OnceLock::new();
+                    let signature = || Signature {
+                        takes_integers: vec![false; $inputs],
+                        gives_integers: false,
+                        combine: $combine,
+                    };
+                    PROGRAM.get_or_init(|| Program::record(signature(), |site, inputs| {
+                        layers::$formula(site, std::array::from_fn(|index| inputs[index]))
+                    }))
+                })+}
             }
 
             /// How many tensors it reads.
@@ -116,11 +94,6 @@ impl Function {
     /// Whether its formula reads random bits.
     pub const fn is_random(self) -> bool {
         matches!(self, Self::Dropout)
-    }
-
-    /// The function that combines this one's partial totals.
-    pub const fn of_partial_totals(self) -> Self {
-        if matches!(self.combine(), Some(Combine::Max)) { Self::Max } else { Self::Sum }
     }
 }
 

@@ -1,39 +1,27 @@
-//! Tensors: a type, a shape and row-major elements on a device.
+//! Tensors: a type, a layout and elements on a device.
+
+mod element;
+mod layout;
+mod views;
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytemuck::Pod;
 use samebits_core::op::{Read, Upload, product};
 use samebits_core::{Buffer, DType, Error, Input, MAX_DIMENSION, Output, Result, ensure, host};
 
+pub use self::element::Element;
+pub(crate) use self::layout::{Axis, Layout, as_box, boxes, merged};
+pub(crate) use self::views::ensure_axis;
 use crate::Device;
 use crate::device::Internals;
 use crate::digest::Digest;
-use crate::ops::copy::Strided;
 
 /// Fills the guards, and whatever a kernel forgets to write.
 const POISON: u8 = 0xA5;
-
-mod sealed {
-    pub trait Sealed: bytemuck::Pod {}
-}
-
-/// A Rust type that tensors can be made from and read into. `u8` also reads FP8 codes.
-pub trait Element: sealed::Sealed {
-    /// The type of a tensor of these.
-    const DTYPE: DType;
-}
-
-macro_rules! elements {
-    ($($type:ty => $dtype:ident),+) => {$(
-        impl sealed::Sealed for $type {}
-        impl Element for $type {
-            const DTYPE: DType = DType::$dtype;
-        }
-    )+};
-}
-elements!(f64 => F64, f32 => F32, half::bf16 => Bf16, half::f16 => F16, u8 => U8, i32 => I32, i64 => I64);
+/// Kernels that take whole tensors are tested on those that start at any multiple of so many bytes.
+const ALIGNMENT: usize = 8;
 
 pub(crate) fn byte_size(dtype: DType, shape: &[usize]) -> Result<usize> {
     ensure!(
@@ -72,10 +60,13 @@ impl Device {
 
     /// A tensor of zero bits.
     pub fn zeros(&self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
-        let mut zeros = self.empty(dtype, shape)?;
-        let zero = self.tensor_from_bytes(&[0; 8][..dtype.size()], dtype, &[])?;
-        zeros.fill_words_from(&zero, 0)?;
-        Ok(zeros)
+        let (words, mut zeros) = (dtype.size().div_ceil(4), self.empty(dtype, shape)?);
+        let (unit, len) = (if words == 2 { DType::I32 } else { dtype }, zeros.len() * words);
+        let zero = self.tensor_from_bytes(&[0; 4][..unit.size()], unit, &[])?;
+        zeros = zeros.relabelled(unit, &[len]);
+        let repeated = Layout { strides: vec![0], ..Layout::dense(&[len]) };
+        zeros.copy_from(Layout::dense(&[len]), &zero.viewed(repeated))?;
+        Ok(zeros.relabelled(dtype, shape))
     }
 
     /// A tensor for an op to fill.
@@ -102,18 +93,24 @@ impl Device {
         dtype: DType,
         shape: &[usize],
     ) -> Tensor {
-        Tensor { device: self.clone(), buffer: Arc::new(buffer), guard, dtype, shape: shape.into() }
+        let (buffer, layout) = (Arc::new(buffer), Layout::dense(shape));
+        Tensor { device: self.clone(), buffer, guard, dtype, layout, packed: None }
     }
 }
 
-/// A row-major array on a device. Clones share their memory until one of them is written to.
+/// An array on a device. Clones and views share their memory until one of them is written to.
+///
+/// Operators, and methods such as [`sum`](Self::sum), build an [`Expr`](crate::Expr), which reads a view
+/// where it lies. Casts, products and layers take a view too: they make a row-major copy, which it keeps.
 #[derive(Clone)]
 pub struct Tensor {
     device: Device,
     buffer: Arc<Buffer>,
     guard: usize,
     dtype: DType,
-    shape: Vec<usize>,
+    layout: Layout,
+    /// The row-major copy of a view that needs one, once it has been made.
+    packed: Option<Arc<OnceLock<Tensor>>>,
 }
 
 impl Tensor {
@@ -129,26 +126,26 @@ impl Tensor {
 
     /// Its dimensions.
     pub fn shape(&self) -> &[usize] {
-        &self.shape
+        &self.layout.shape
     }
 
-    /// The same elements in another shape, without a copy.
-    pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
-        let fits = byte_size(self.dtype, shape)? == self.len() * self.dtype.size();
-        ensure!(fits, Shape, "{:?} cannot be reshaped to {shape:?}", self.shape);
-        Ok(Self { shape: shape.into(), ..self.clone() })
+    /// For each axis, how many elements apart its neighbours lie in memory.
+    pub fn strides(&self) -> &[usize] {
+        &self.layout.strides
     }
 
-    /// The same bits as another type of the same size, such as `U8` as FP8 codes, without a copy.
-    pub fn reinterpret(&self, dtype: impl Into<DType>) -> Result<Self> {
-        let (from, dtype) = (self.dtype, dtype.into());
-        ensure!(from.size() == dtype.size(), Type, "{from} and {dtype} differ in size");
-        Ok(Self { dtype, ..self.clone() })
+    /// The same elements in row-major memory. They are copied only if they are not there already.
+    pub fn contiguous(&self) -> Result<Self> {
+        match self.packed.as_ref().and_then(|packed| packed.get()) {
+            Some(packed) => Ok(packed.clone()),
+            None if self.layout.is_dense() => Ok(self.clone()),
+            None => self.copied(),
+        }
     }
 
     /// A copy on another device, by way of the host.
     pub fn to_device(&self, device: &Device) -> Result<Self> {
-        device.tensor_from_bytes(&self.to_bytes()?, self.dtype, &self.shape)
+        device.tensor_from_bytes(&self.to_bytes()?, self.dtype, self.shape())
     }
 
     /// Waits for the elements, and copies them to the host. `T` must be their type.
@@ -161,7 +158,7 @@ impl Tensor {
             self.dtype,
             T::DTYPE
         );
-        pollster::block_on(self.read_as())
+        pollster::block_on(self.read_as()).map(T::from_stored)
     }
 
     /// Waits for the elements, and copies them to the host as little-endian bytes.
@@ -172,22 +169,21 @@ impl Tensor {
     /// The SHA-256 of its type, shape and bytes, in hexadecimal.
     pub fn digest(&self) -> Result<String> {
         let mut digest = Digest::default();
-        digest.add(self.dtype, &self.shape, &self.to_bytes()?);
+        digest.add(self.dtype, self.shape(), &self.to_bytes()?);
         Ok(digest.hex())
     }
 
     pub(crate) async fn read_as<T: Pod>(&self) -> Result<Vec<T>> {
         let mut values = host::zeroed(self.len() * self.dtype.size() / size_of::<T>())?;
-        let bytes = bytemuck::cast_slice_mut(&mut values);
-        if self.guard == 0 {
-            self.read_into(self.input(), bytes).await?;
+        let (bytes, dense) = (bytemuck::cast_slice_mut(&mut values), self.contiguous()?);
+        if dense.guard == 0 {
+            self.read_into(dense.in_place(), bytes).await?;
             return Ok(values);
         }
-        // One read for all three parts, since each is a round trip to a GPU.
-        let mut whole = host::zeroed(self.buffer.bytes())?;
-        self.read_into(self.buffer.input(DType::U8), &mut whole).await?;
-        let (before, rest) = whole.split_at(self.guard);
-        let (own, after) = rest.split_at(bytes.len());
+        // One read for the guards too, since each is a round trip to a GPU.
+        let mut whole = host::zeroed(dense.buffer.bytes())?;
+        self.read_into(dense.buffer.input(DType::U8), &mut whole).await?;
+        let (before, after) = (&whole[..dense.guard], &whole[whole.len() - dense.guard..]);
         for (side, guard) in [("before", before), ("after", after)] {
             ensure!(
                 guard.iter().all(|&byte| byte == POISON),
@@ -195,7 +191,7 @@ impl Tensor {
                 "a kernel wrote {side} its output: the guard bytes are {guard:02X?}"
             );
         }
-        bytes.copy_from_slice(own);
+        bytes.copy_from_slice(&whole[dense.in_place().byte_range()]);
         Ok(values)
     }
 
@@ -209,7 +205,7 @@ impl Tensor {
 
     /// How many elements it has.
     pub fn len(&self) -> usize {
-        product(&self.shape)
+        product(self.shape())
     }
 
     /// Whether it has none.
@@ -218,56 +214,69 @@ impl Tensor {
     }
 
     /// Rows and columns: leading dimensions flatten into rows, and a vector is one row.
-    pub fn as_matrix(&self) -> [usize; 2] {
-        self.shape.split_last().map_or([1, 1], |(&cols, leading)| [product(leading), cols])
+    pub(crate) fn as_matrix(&self) -> [usize; 2] {
+        self.shape().split_last().map_or([1, 1], |(&cols, leading)| [product(leading), cols])
     }
 
-    pub(crate) fn input(&self) -> Input<'_> {
-        Input {
-            offset: self.guard / self.dtype.size(),
-            len: self.len(),
-            ..self.buffer.input(self.dtype)
-        }
+    pub(crate) fn layout(&self) -> &Layout {
+        &self.layout
     }
 
-    /// Its elements, to write. If a clone or a lender shares them, this tensor first gets a copy of its own.
+    /// Equal for two tensors only if they are the same view of the same memory.
+    pub(crate) fn identity(&self) -> (*const Buffer, DType, &Layout) {
+        (Arc::as_ptr(&self.buffer), self.dtype, &self.layout)
+    }
+
+    /// Other elements of the same memory.
+    pub(crate) fn viewed(&self, layout: Layout) -> Self {
+        let starts_well = (layout.offset * self.dtype.size()).is_multiple_of(ALIGNMENT);
+        let packed = (!layout.is_dense() || !starts_well).then(Arc::default);
+        let (device, buffer) = (self.device.clone(), Arc::clone(&self.buffer));
+        Self { device, buffer, guard: self.guard, dtype: self.dtype, layout, packed }
+    }
+
+    /// A new tensor as another type and shape that have as many bytes.
+    pub(crate) fn relabelled(self, dtype: DType, shape: &[usize]) -> Self {
+        Self { dtype, layout: Layout::dense(shape), ..self }
+    }
+
+    /// All of the memory that its layout counts in.
+    pub(crate) fn storage(&self) -> Input<'_> {
+        let (all, guard) = (self.buffer.input(self.dtype), self.guard / self.dtype.size());
+        Input { offset: guard, len: all.len - 2 * guard, ..all }
+    }
+
+    /// Its elements, if they are row-major.
+    fn in_place(&self) -> Input<'_> {
+        Input { len: self.len(), ..self.storage().skip(self.layout.offset) }
+    }
+
+    /// Its elements in row-major order.
+    pub(crate) fn input(&self) -> Result<Input<'_>> {
+        let Some(packed) = &self.packed else { return Ok(self.in_place()) };
+        let copy = packed.get().cloned().map_or_else(|| self.copied(), Ok)?;
+        Ok(packed.get_or_init(|| copy).in_place())
+    }
+
+    /// The same, to write. A view, or a tensor that a clone or a lender shares, first gets a copy of its own.
     pub(crate) fn output(&mut self) -> Result<Output<'_>> {
-        if Arc::strong_count(&self.buffer) > 1 || self.buffer.is_lent() {
-            let mut own = self.device.empty(self.dtype, &self.shape)?;
-            own.fill_words_from(self, 1)?;
-            *self = own;
+        let is_view = self.packed.is_some() || self.layout.offset > 0;
+        if is_view || Arc::strong_count(&self.buffer) > 1 || self.buffer.is_lent() {
+            *self = self.copied()?;
         }
         let (offset, len) = (self.guard / self.dtype.size(), self.len());
         let buffer = Arc::get_mut(&mut self.buffer).expect("nothing else can reach this buffer");
         Ok(Output { offset, len, buffer, dtype: self.dtype })
     }
 
-    /// Overwrites all of this tensor, taking `step` elements of `source` for each.
-    fn fill_words_from(&mut self, source: &Self, step: usize) -> Result<()> {
-        let (dtype, shape, mut source) = (self.dtype, self.shape.clone(), source.clone());
-        self.split_into_words();
-        source.split_into_words();
-        let from = Strided { offset: 0, strides: [0, 0, 0, step] };
-        self.copy_box([1, 1, 1, self.len()], Strided::rows(0, 0), &source, from)?;
-        self.relabel(dtype, &shape);
-        Ok(())
-    }
-
-    /// Copies move at most 4 bytes at a time.
-    pub(crate) fn split_into_words(&mut self) {
-        if self.dtype.size() == 8 {
-            self.relabel(DType::I32, &[2 * self.len()]);
-        }
-    }
-
-    /// The caller keeps the number of bytes.
-    pub(crate) fn relabel(&mut self, dtype: DType, shape: &[usize]) {
-        (self.dtype, self.shape) = (dtype, shape.into());
+    fn copied(&self) -> Result<Self> {
+        let mut copy = self.device.empty(self.dtype, self.shape())?;
+        copy.copy_from(Layout::dense(self.shape()), self).map(|()| copy)
     }
 }
 
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Tensor({} {:?} on {})", self.dtype, self.shape, self.device.info().name)
+        write!(f, "Tensor({} {:?} on {})", self.dtype, self.shape(), self.device.info().name)
     }
 }

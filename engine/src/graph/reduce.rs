@@ -1,0 +1,98 @@
+//! Reductions over any axes.
+
+use samebits_core::op::{self, Per, product};
+use samebits_core::{Combine, DType, MAX_DIMENSION, Result, ensure};
+
+use super::Reducer;
+use super::kernel::Kernel;
+use crate::Tensor;
+use crate::device::Internals;
+use crate::tensor::{Axis, Layout, as_box, merged};
+
+/// The axes that stay and then the reduced ones, and how many elements become one.
+fn arranged(shape: &[usize], axes: &[usize]) -> Result<(Vec<usize>, usize)> {
+    let kept = (0..shape.len()).filter(|axis| !axes.contains(axis));
+    let count = product(&Vec::from_iter(axes.iter().map(|&axis| shape[axis])));
+    ensure!(
+        count <= MAX_DIMENSION,
+        TooLarge,
+        "a reduction of {count} elements to one; the limit is {MAX_DIMENSION}"
+    );
+    Ok((kept.chain(axes.iter().copied()).collect(), count))
+}
+
+/// Combines the values of the node `terms` in pairs, in row-major order, without storing them.
+pub(super) fn floats(
+    mut kernel: Kernel<'_>,
+    terms: usize,
+    reducer: Reducer,
+    axes: &[usize],
+    result: &[usize],
+) -> Result<Tensor> {
+    let (device, shape) = (kernel.device, &kernel.nodes[terms].shape);
+    let ((order, count), mut out) = (arranged(shape, axes)?, device.empty(DType::F32, result)?);
+    if out.is_empty() {
+        return Ok(out);
+    }
+    kernel.broadcast(shape)?;
+    kernel.inputs.iter_mut().try_for_each(|input| input.permute(&order).map(|it| *input = it))?;
+    // The first layout only gives the shape, since there may be no inputs.
+    let nowhere = Layout { strides: vec![0; shape.len()], ..Layout::dense(shape).permuted(&order) };
+    let split = |layouts: &[Layout]| {
+        (merged(layouts, 0..result.len()), merged(layouts, result.len()..shape.len()))
+    };
+    let (kept, reduced) = split(&kernel.layouts(nowhere.clone()));
+    if kept.len() > 3 || reduced.len() > 1 {
+        kernel.inputs.iter_mut().try_for_each(|input| input.contiguous().map(|it| *input = it))?;
+    }
+    let layouts = kernel.layouts(nowhere);
+    let (mut sides, reduced) = split(&layouts);
+    let strides = reduced.last().map_or(vec![0; layouts.len()], |axis| axis.strides.clone());
+    sides.push(Axis { len: count, strides });
+    // Kernels are fastest where the last side runs along memory.
+    let runs_along = |side: &Axis| side.strides.iter().all(|&stride| stride <= 1);
+    let is_per_column =
+        matches!(&sides[..], [kept, reduced] if runs_along(kept) && !runs_along(reduced));
+    if is_per_column {
+        sides.reverse();
+    }
+    ensure!(
+        sides.len() <= 4,
+        TooLarge,
+        "a reduction to {result:?}; the limit is {MAX_DIMENSION} elements"
+    );
+
+    let combine = if reducer == Reducer::Max { Combine::Max } else { Combine::Sum };
+    let (program, (sides, places)) =
+        (kernel.program(terms, false, Some(combine)), as_box(&sides, &layouts));
+    let op = op::Fold {
+        terms: kernel.terms(&program, sides, &places[1..]),
+        per: if is_per_column { Per::Column } else { Per::Row },
+        divisor: if reducer == Reducer::Mean { count as f32 } else { 1.0 },
+        out: out.output()?,
+    };
+    device.backend().fold(device.check(op)?)?;
+    Ok(out)
+}
+
+/// No order can change the result, so the two halves are combined until one element is left.
+pub(super) fn integers(
+    x: &Tensor,
+    reducer: Reducer,
+    axes: &[usize],
+    result: &[usize],
+) -> Result<Tensor> {
+    let (order, count) = arranged(x.shape(), axes)?;
+    if x.is_empty() {
+        return x.device().zeros(x.dtype(), result);
+    }
+    let mut rows = x.permute(&order)?.reshape(&[product(result), count])?;
+    while let &[_, width @ (2..)] = rows.shape() {
+        let half = width / 2;
+        let (left, right) = (rows.narrow(1, 0, half)?, rows.narrow(1, half, half)?);
+        let joined = if reducer == Reducer::Max { left.maximum(right) } else { left + right };
+        let odd = (width % 2 == 1).then(|| rows.narrow(1, width - 1, 1)).transpose()?;
+        rows = Tensor::concatenate(&Vec::from_iter([joined.eval()?].into_iter().chain(odd)), 1)?;
+    }
+    rows.reshape(result)
+}
