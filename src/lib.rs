@@ -12,10 +12,12 @@ struct LayersPage;
 #[doc = include_str!("../docs/tensors.md")]
 struct TensorsPage;
 
+#[cfg(feature = "wgpu")]
+pub use samebits_engine::wgpu;
 pub use samebits_engine::{
     ARITHMETIC, Accumulate, Block, CastOptions, CrossEntropy, DType, Device, DeviceInfo, Element,
-    Error, Expr, Format, GemmOptions, LossOptions, Operand, Overflow, Quantized, Reduction, Result,
-    ScaleLayout, ScaleRule, Scheme, Tensor, VocabularyShard, amax, bf16, cast, convert,
-    cross_entropy, cross_entropy_sharded, decode, dequantize, f16, gemm, quantize, quantize_both,
-    quantize_with, scales, sharded,
+    Error, Expr, F8E4M3, F8E5M2, Format, GemmOptions, LossOptions, Operand, Overflow, Quantized,
+    Reduction, Result, ScaleLayout, ScaleRule, Scheme, Tensor, VocabularyShard, amax, bf16, cast,
+    convert, cross_entropy, cross_entropy_sharded, decode, dequantize, f16, gemm, load, quantize,
+    quantize_both, quantize_with, save, scales, sharded,
 };

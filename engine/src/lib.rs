@@ -20,13 +20,18 @@ pub mod train;
 /// The number of the rules that decide every bit. Results can be compared only under the same number.
 pub const ARITHMETIC: u32 = 2;
 
+pub use float8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
+/// The version of wgpu that [`Device::from_wgpu`] takes.
+#[cfg(feature = "wgpu")]
+pub use samebits_backends::webgpu::wgpu;
 pub use samebits_core::op::Reduction;
 pub use samebits_core::{
     Accumulate, Block, DType, DeviceInfo, Error, Format, Overflow, Result, ScaleRule,
 };
 
 pub use crate::device::Device;
+pub use crate::file::named::{load, save};
 pub use crate::graph::Expr;
 pub use crate::ops::cast::{CastOptions, cast, convert, decode};
 pub use crate::ops::gemm::{GemmOptions, Operand, gemm};

@@ -93,7 +93,7 @@ fn description(name: &str, adapter: &wgpu::AdapterInfo) -> String {
     format!("{name}, {}{software}", adapter.backend)
 }
 
-fn describe((index, inner): (usize, wgpu::Adapter)) -> Adapter {
+pub(super) fn describe((index, inner): (usize, wgpu::Adapter)) -> Adapter {
     let adapter = inner.get_info();
     let mut info = DeviceInfo::new(
         if index == 0 { "wgpu".into() } else { format!("wgpu:{index}") },

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use samebits_core::host::{self, lock};
 use samebits_core::{DeviceInfo, Error, Result, ensure};
 use samebits_shaders::MAX_BINDINGS;
-use wgpu::{BufferUsages, Features};
+use wgpu::{BufferUsages, ErrorFilter, Features};
 
 use super::pipelines::Pipelines;
 use super::plan::BINDING_ALIGNMENT;
@@ -27,6 +27,20 @@ struct Failures {
     first: Mutex<Option<Error>>,
 }
 
+impl Failures {
+    fn note(&self, device: &str, error: wgpu::Error) {
+        lock(&self.first).get_or_insert(match error {
+            wgpu::Error::OutOfMemory { .. } => Error::OutOfMemory(format!("{device} is full")),
+            other => Error::Device(format!("{device}: {other}")),
+        });
+    }
+}
+
+/// A browser's compiler refuses subgroup operations in control flow that is not uniform.
+fn wants_subgroups(options: Options) -> bool {
+    !(options.without_subgroups || options.integer_only || cfg!(target_family = "wasm"))
+}
+
 pub(super) struct Context {
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
@@ -37,13 +51,15 @@ pub(super) struct Context {
     pub pipelines: Pipelines,
     pub info: DeviceInfo,
     failures: Arc<Failures>,
+    /// A device of the caller's has their handlers, so our errors are caught in scopes.
+    has_our_handlers: bool,
     /// Held around calls into wgpu, so that a failure reaches the thread that caused it.
     calls: Mutex<()>,
 }
 
 impl Context {
     pub async fn open(adapter: &Adapter, options: Options) -> Result<Self> {
-        let (info, offered) = (adapter.info().clone(), adapter.inner.limits());
+        let (info, offered) = (adapter.info(), adapter.inner.limits());
         let mut limits = wgpu::Limits::default().or_worse_values_from(&offered);
         // Kernels never bind more than the default, but the larger the buffers, the fewer tensors are in pieces.
         limits.max_buffer_size = offered.max_buffer_size;
@@ -52,23 +68,11 @@ impl Context {
             limits.max_storage_buffer_binding_size =
                 limits.max_storage_buffer_binding_size.min(bytes);
         }
-        let binding_bytes = limits.max_storage_buffer_binding_size as usize;
-        ensure!(
-            limits.max_storage_buffers_per_shader_stage as usize >= MAX_BINDINGS
-                && binding_bytes >= SMALLEST_BINDING_BYTES,
-            Unavailable,
-            "{} offers fewer storage bindings than WebGPU's default",
-            info.description
-        );
-        // A browser's compiler refuses subgroup operations in control flow that is not uniform.
-        let wants_subgroups =
-            !(options.without_subgroups || options.integer_only || cfg!(target_family = "wasm"));
         let mut required_features =
             adapter.inner.features() & (Features::SUBGROUP | Features::PIPELINE_CACHE);
-        if !wants_subgroups {
+        if !wants_subgroups(options) {
             required_features.remove(Features::SUBGROUP);
         }
-        let has_subgroups = required_features.contains(Features::SUBGROUP);
         let descriptor = wgpu::DeviceDescriptor {
             required_features,
             required_limits: limits,
@@ -78,23 +82,39 @@ impl Context {
             Error::Unavailable(format!("{} cannot be opened: {error}", info.description))
         })?;
 
-        let failures = Arc::<Failures>::default();
-        let (on_error, on_lost) = (Arc::clone(&failures), Arc::clone(&failures));
-        let name = info.name.clone();
-        device.on_uncaptured_error(Arc::new(move |error| {
-            lock(&on_error.first).get_or_insert(match error {
-                wgpu::Error::OutOfMemory { .. } => Error::OutOfMemory(format!("{name} is full")),
-                other => Error::Device(format!("{name}: {other}")),
-            });
-        }));
+        let context = Self { has_our_handlers: true, ..Self::on(adapter, device, queue, options)? };
+        let (on_error, on_lost) = (Arc::clone(&context.failures), Arc::clone(&context.failures));
+        let (device, name) = (&context.device, info.name.clone());
+        device.on_uncaptured_error(Arc::new(move |error| on_error.note(&name, error)));
         device.set_device_lost_callback(move |reason, message| {
             on_lost
                 .lost
                 .get_or_init(|| if message.is_empty() { format!("{reason:?}") } else { message });
         });
+        Ok(context)
+    }
 
+    /// On a device that is open already.
+    pub fn on(
+        adapter: &Adapter,
+        device: wgpu::Device,
+        queue: wgpu::Queue,
+        options: Options,
+    ) -> Result<Self> {
+        let (info, limits) = (adapter.info().clone(), device.limits());
+        let usual = wgpu::Limits::default().max_storage_buffer_binding_size;
+        let binding_bytes = limits.max_storage_buffer_binding_size.min(usual) as usize;
+        ensure!(
+            limits.max_storage_buffers_per_shader_stage as usize >= MAX_BINDINGS
+                && binding_bytes >= SMALLEST_BINDING_BYTES,
+            Unavailable,
+            "{} offers fewer storage bindings than WebGPU's default",
+            info.description
+        );
+        let has_subgroups =
+            wants_subgroups(options) && device.features().contains(Features::SUBGROUP);
         let largest =
-            options.binding_bytes.map_or(offered.max_buffer_size, |_| binding_bytes as u64 * 3 / 2);
+            options.binding_bytes.map_or(limits.max_buffer_size, |_| binding_bytes as u64 * 3 / 2);
         let piece_bytes =
             usize::try_from(largest).unwrap_or(usize::MAX) / BINDING_ALIGNMENT * BINDING_ALIGNMENT;
         Ok(Self {
@@ -105,7 +125,8 @@ impl Context {
             has_subgroups,
             pipelines: Pipelines::of(&adapter.inner),
             info,
-            failures,
+            failures: Arc::default(),
+            has_our_handlers: false,
             calls: Mutex::default(),
         })
     }
@@ -113,7 +134,15 @@ impl Context {
     /// Calls into wgpu, and returns what it reported meanwhile.
     pub fn call<T>(&self, calls: impl FnOnce() -> T) -> Result<T> {
         let _exclusive = lock(&self.calls);
+        let filters = [ErrorFilter::Validation, ErrorFilter::OutOfMemory, ErrorFilter::Internal];
+        let scopes =
+            (!self.has_our_handlers).then(|| filters.map(|it| self.device.push_error_scope(it)));
         let value = calls();
+        for scope in scopes.into_iter().flatten().rev() {
+            pollster::block_on(scope.pop())
+                .into_iter()
+                .for_each(|it| self.failures.note(&self.info.name, it));
+        }
         let failure = lock(&self.failures.first).take();
         match self.failures.lost.get() {
             Some(reason) => Err(self.lost(reason)),

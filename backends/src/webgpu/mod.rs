@@ -19,6 +19,7 @@ mod plan;
 mod pool;
 mod probes;
 mod recorder;
+mod sharing;
 mod statistics;
 mod stream;
 #[cfg(test)]
@@ -32,6 +33,7 @@ use samebits_core::host::lock;
 use samebits_core::op::{self, Checked};
 use samebits_core::{Backend, Buffer, DeviceId, DeviceInfo, Error, Pending, Result};
 pub use samebits_shaders::{CopyShape, Form, PlainTiling, TileShape};
+pub use wgpu;
 
 pub use self::adapters::{Adapter, adapters};
 use self::admission::Admission;

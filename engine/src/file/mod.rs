@@ -2,6 +2,7 @@
 
 mod difference;
 mod kind;
+pub(crate) mod named;
 mod positioned;
 mod read;
 mod write;

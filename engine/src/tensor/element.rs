@@ -1,7 +1,7 @@
 //! The Rust types of elements.
 
 use bytemuck::{NoUninit, Pod};
-use samebits_core::DType;
+use samebits_core::{DType, Format};
 
 pub(crate) mod sealed {
     pub trait Sealed: super::NoUninit {
@@ -39,6 +39,8 @@ elements! {
     f32 => DType::F32,
     half::bf16 => DType::Bf16,
     half::f16 => DType::F16,
+    float8::F8E4M3 => DType::Fp8(Format::E4m3),
+    float8::F8E5M2 => DType::Fp8(Format::E5m2),
     u8 => DType::U8,
     i8 => DType::I8,
     i16 => DType::I16,

@@ -1,5 +1,6 @@
 //! Tensors: a type, a layout and elements on a device.
 
+mod display;
 mod element;
 mod layout;
 mod views;

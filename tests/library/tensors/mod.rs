@@ -1,5 +1,6 @@
 //! Views, and arithmetic on tensors.
 
+mod exchange;
 mod oracle;
 mod random;
 

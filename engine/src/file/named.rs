@@ -1,0 +1,27 @@
+//! Tensors on a device to and from a safetensors file.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use samebits_core::{Result, ensure};
+
+use super::{HostTensor, Metadata, TensorFile, Tensors};
+use crate::{Device, Tensor};
+
+/// Writes tensors, such as those of a layer's [`State`](crate::nn::State), as a plain safetensors file.
+/// An older file of weights is replaced in one step, and a file of any other kind is left alone.
+pub fn save(path: impl AsRef<Path>, tensors: &BTreeMap<String, Tensor>) -> Result<()> {
+    let reserved = "__metadata__";
+    ensure!(!tensors.contains_key(reserved), Option, "safetensors reserves the name {reserved}");
+    let mut on_host = Tensors::new();
+    for (name, tensor) in tensors {
+        on_host.insert(name.clone(), pollster::block_on(HostTensor::read(tensor))?);
+    }
+    super::save(path.as_ref(), &on_host, &Metadata::new())
+}
+
+/// Reads every tensor of a safetensors file onto `device`.
+pub fn load(path: impl AsRef<Path>, device: &Device) -> Result<BTreeMap<String, Tensor>> {
+    let file = TensorFile::open(path.as_ref())?;
+    file.entries.keys().map(|name| Ok((name.clone(), file.tensor(name)?.upload(device)?))).collect()
+}
