@@ -42,13 +42,22 @@ fn one_config_saved_in_many_ways() {
         &format!("---\n{CONFIG}...\n"),
         &CONFIG.replace("True", "true"),
         &CONFIG.replace("True", "yes"),
+        &format!("{CONFIG}---\n"),
+        &CONFIG.replace("freq: 1", "freq: 0_1\n      end_step: None"),
+        &CONFIG.replace("True", "!!bool 'true'").replace("[fc]", "!!python/tuple [fc]"),
         WITH_ANCHORS,
+        &(0..200).fold(WITH_ANCHORS.replace("off:", "off: &off"), |text, number| {
+            format!("{text}{number}: {{<<: *off}}\n")
+        }),
         "a: {enabled: True, layers: {layer_types: [fc]}, LogTensorStats: {stats: [max, std], tensors: [activation]}}",
         AS_JSON,
     ];
     let utf16 = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let big_endian = windows.encode_utf16().flat_map(u16::to_be_bytes).collect();
     let latin1 = CONFIG.chars().map(|letter| letter as u8).collect();
-    for bytes in texts.iter().map(|text| text.as_bytes().to_vec()).chain([utf16, latin1]) {
+    for bytes in
+        texts.iter().map(|text| text.as_bytes().to_vec()).chain([utf16, big_endian, latin1])
+    {
         let logs = Logging::start(&bytes)
             .unwrap_or_else(|error| panic!("{error}: {}", String::from_utf8_lossy(&bytes)));
         linear(&cpu(), "fc1", 4, 4)
@@ -57,6 +66,22 @@ fn one_config_saved_in_many_ways() {
         logs.session.step().unwrap();
         assert_eq!(logs.listed(&["tensor", "stat"]), ["activation max", "activation std"]);
     }
+}
+
+#[test]
+fn a_name_that_looks_like_a_number_or_a_flag_is_taken_as_written() {
+    let names = "[1.10, &a 007, *a, y, off, 1e999, 1_0, 123456789012345678901234567890, 'None']";
+    let config = CONFIG.replace("layer_types: [fc]", &format!("exact_layer_names: {names}"));
+    let logs = Logging::start(config.replace("        - std\n", "")).unwrap();
+    let meant =
+        ["1.10", "007", "y", "off", "1e999", "1_0", "123456789012345678901234567890", "None"];
+    for name in meant.into_iter().chain(["1.1", "7", "true", "10"]) {
+        linear(&cpu(), name, 4, 4)
+            .forward(&bell(&cpu(), 1, &[4, 4]), &mut Pass::default().debug(&logs.session))
+            .unwrap();
+    }
+    logs.session.step().unwrap();
+    assert_eq!(logs.listed(&["layer"]), meant);
 }
 
 #[track_caller]
@@ -108,8 +133,15 @@ fn a_mistake_is_named_with_its_line_and_the_nearest_name() {
             "layer_name_regex_pattern: '*fc'",
             "line 4: this is not a valid pattern",
         ),
-        ("freq: 1", "freq: 1\n      freq: 2", r#"line 13: "freq" is on line 12 too"#),
+        (
+            "freq: 1",
+            "freq: 1\n      freq: 2",
+            "line 13: this is not valid YAML: duplicate mapping key `freq`",
+        ),
         ("freq: 1", "freq: 5\n      start_end_list: [[1, 4]]", "`freq` divides none"),
+        ("freq: 1", "freq: 1.0", r#"line 12: expected a frequency of 1 or more, and found "1.0""#),
+        ("      freq", "\0     freq", "line 12: this is not valid YAML"),
+        ("freq: 1", "freq: 1\n---\nmore: 1", "line 14: a second YAML document"),
         ("  layers:", "\tlayers:", "this is not valid YAML"),
     ] {
         assert_refused(&CONFIG.replace(right, wrong), expected);
@@ -155,8 +187,8 @@ fn oversized_and_expanding_configs_are_refused() {
     ] {
         assert_refused(&config, "expands to more than 100000 values or 1048576 bytes");
     }
-    assert_refused("a: &a [*a]", "inside its own anchor");
+    assert_refused("a: &a [*a]", "line 1: this is not valid YAML: Recursive reference");
     assert_refused(&"[".repeat(100), "line ");
-    assert_refused(&"- ".repeat(100_000), "nested more than 32 deep");
+    assert_refused(&"- ".repeat(100_000), "nested more than 20 deep");
     assert_refused(&"#".repeat(2 << 20), "at most 1048576 bytes");
 }

@@ -52,7 +52,7 @@ pub(super) enum Change {
 #[derive(Debug)]
 pub(super) struct Section {
     pub name: String,
-    pub line: usize,
+    pub line: u64,
     layers: Layers,
     pub logs: Vec<(Subject, Schedule, Vec<Stat>)>,
     /// The products that run in high precision.
@@ -112,7 +112,7 @@ fn section(name: &Node, section: &Node, pattern_bytes: usize) -> Result<Option<S
     let (layers, (logs, disabled, changes)) =
         (Layers::of_section(name, section, pattern_bytes)?, Default::default());
     let mut result =
-        Section { name: name.text()?.into(), line: name.line, layers, logs, disabled, changes };
+        Section { name: name.text()?.into(), line: name.line(), layers, logs, disabled, changes };
     let mut features: Vec<_> =
         section.entries()?.iter().filter(|(key, _)| key.text() == Ok("LogTensorStats")).collect();
     features.extend(section.get("transformer_engine").map_or(Ok(&[][..]), Node::entries)?);

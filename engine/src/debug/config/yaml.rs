@@ -1,189 +1,152 @@
 //! YAML as a tree whose nodes know their lines.
 
-use std::collections::HashMap;
-use std::fmt::Display;
-use std::rc::Rc;
+use std::fmt::{self, Display};
 use std::str::FromStr;
 
 use samebits_core::{Error, Result};
-use saphyr_parser::{Event, Parser, ScalarStyle};
+use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde_saphyr::budget::BudgetBreach;
+use serde_saphyr::{MessageFormatter, NonFiniteFloatPolicy, Spanned, UserMessageFormatter};
 
 use super::MAX_BYTES;
 
 const MAX_NODES: usize = 100_000;
-const MAX_DEPTH: usize = 32;
-
-/// How much has been read, with every alias counted as all that it stands for.
-#[derive(Clone, Copy, Default)]
-struct Size {
-    nodes: usize,
-    text_bytes: usize,
-}
-
-impl Size {
-    fn add(&mut self, more: Self, line: usize) -> Result<()> {
-        (self.nodes, self.text_bytes) =
-            (self.nodes + more.nodes, self.text_bytes + more.text_bytes);
-        if self.nodes <= MAX_NODES && self.text_bytes as u64 <= MAX_BYTES {
-            return Ok(());
-        }
-        let limits = format!("{MAX_NODES} values or {MAX_BYTES} bytes");
-        Err(at_line(line, format!("the config expands to more than {limits}")))
-    }
-
-    fn since(self, before: Self) -> Self {
-        Self { nodes: self.nodes - before.nodes, text_bytes: self.text_bytes - before.text_bytes }
-    }
-}
+/// A config needs 11 levels. In a debug build, each takes some 40 KB of the stack.
+const MAX_DEPTH: usize = 20;
 
 enum Value {
     Null,
+    /// A flag or a number, until [`Node::respell`] gives it its text.
+    Literal,
     Text(String),
     List(Vec<Node>),
     Map(Vec<(Node, Node)>),
 }
 
-#[derive(Clone)]
-pub(super) struct Node {
-    pub line: usize,
-    value: Rc<Value>,
+#[derive(serde::Deserialize)]
+#[serde(transparent)]
+pub(super) struct Node(Spanned<Value>);
+
+struct AnyValue;
+
+macro_rules! literals {
+    ($($visit:ident($type:ty)),+) => {
+        $(fn $visit<E>(self, _: $type) -> Result<Value, E> {
+            Ok(Value::Literal)
+        })+
+    };
 }
 
-pub(super) fn at_line(line: usize, message: impl Display) -> Error {
+impl<'de> Visitor<'de> for AnyValue {
+    type Value = Value;
+
+    literals!(visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64));
+    literals!(visit_i128(i128), visit_u128(u128));
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a value")
+    }
+
+    fn visit_unit<E>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<Value, E> {
+        Ok(Value::Text(text.into()))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Value, A::Error> {
+        let items = std::iter::from_fn(|| list.next_element().transpose());
+        items.collect::<Result<_, _>>().map(Value::List)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Value, A::Error> {
+        let entries = std::iter::from_fn(|| map.next_entry().transpose());
+        entries.collect::<Result<_, _>>().map(Value::Map)
+    }
+}
+
+impl<'de> Deserialize<'de> for Value {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(AnyValue)
+    }
+}
+
+pub(super) fn at_line(line: u64, message: impl Display) -> Error {
     Error::Malformed(format!("line {line}: {message}"))
 }
 
-/// Text in UTF-8 or, as Windows PowerShell writes it, in UTF-16.
-fn decode(bytes: &[u8]) -> String {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
+fn refusal(error: serde_saphyr::Error) -> Error {
+    let message = match error.budget_breach() {
+        Some(BudgetBreach::Nodes { .. } | BudgetBreach::ScalarBytes { .. }) => {
+            format!("the config expands to more than {MAX_NODES} values or {MAX_BYTES} bytes")
+        }
+        Some(BudgetBreach::Depth { .. }) => {
+            format!("the config is nested more than {MAX_DEPTH} deep")
+        }
+        _ => format!("this is not valid YAML: {}", UserMessageFormatter.format_message(&error)),
     };
-    match bytes {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => String::from_utf8_lossy(rest).into(),
-    }
-}
-
-/// A list or a mapping that has not ended yet.
-struct Open {
-    line: usize,
-    anchor: usize,
-    before: Size,
-    children: Vec<Node>,
-}
-
-/// Pairs keys with values. A key of the mapping itself wins over one that `<<` merges in.
-fn entries(children: &[Node]) -> Result<Vec<(Node, Node)>> {
-    let (mut entries, mut merged, mut places) =
-        (Vec::<(Node, Node)>::new(), Vec::new(), HashMap::new());
-    for [key, value] in children.as_chunks().0 {
-        if key.text()? == "<<" {
-            value
-                .items()
-                .iter()
-                .try_for_each(|source| source.entries().map(|entries| merged.extend(entries)))?;
-        } else if let Some(&place) = places.get(key.text()?) {
-            let (earlier, _): &(Node, Node) = &entries[place];
-            let (name, line) = (key.text()?, earlier.line);
-            return Err(key.error(format!("{name:?} is on line {line} too; only one could apply")));
-        } else {
-            places.insert(key.text()?, entries.len());
-            entries.push((key.clone(), value.clone()));
-        }
-    }
-    for (key, value) in merged {
-        if places.insert(key.text()?, 0).is_none() {
-            entries.push((key.clone(), value.clone()));
-        }
-    }
-    Ok(entries)
+    let line = error.location().map_or(1, |place| place.line());
+    at_line(line, message.replace(char::is_control, " "))
 }
 
 /// The one document of a file, unless it has none.
 pub(super) fn parse(bytes: &[u8]) -> Result<Option<Node>> {
-    let text = decode(bytes);
-    // The parser would take it for the end of the file.
-    if let Some(position) = text.find('\0') {
-        return Err(at_line(
-            text[..position].matches('\n').count() + 1,
-            "this is not text: it has a zero byte",
-        ));
+    // This obeys a byte-order mark. Windows PowerShell writes UTF-16.
+    let (source, ..) = encoding_rs::UTF_8.decode(bytes);
+    let options = serde_saphyr::options! {
+        budget: serde_saphyr::budget! {
+            max_nodes: MAX_NODES,
+            max_depth: MAX_DEPTH,
+            max_total_scalar_bytes: MAX_BYTES as usize,
+            // Each of many sections may merge one anchor.
+            enforce_alias_anchor_ratio: false,
+        },
+        non_finite_float_policy: NonFiniteFloatPolicy::PassThrough,
+    };
+    let mut documents: Vec<Node> =
+        serde_saphyr::from_str_multiple_with_options(&source, options).map_err(refusal)?;
+    documents.iter_mut().for_each(|root| root.respell(&source));
+    documents.retain(|root| !root.is_null());
+    match documents.get(1) {
+        Some(second) => Err(second.error("a second YAML document starts here; a config has one")),
+        None => Ok(documents.pop()),
     }
-    let (mut open, mut anchors, mut size, mut root) =
-        (Vec::<Open>::new(), HashMap::new(), Size::default(), None);
-    for event in Parser::new_from_str(&text) {
-        let (event, span) = event.map_err(|error| {
-            at_line(error.marker().line(), format!("this is not valid YAML: {}", error.info()))
-        })?;
-        let (line, before) = (span.start.line(), size);
-        let new = |line, value| Node { line, value: Rc::new(value) };
-        let (node, anchor, before) = match event {
-            Event::Alias(anchor) => {
-                let (node, expanded) = anchors
-                    .get(&anchor)
-                    .cloned()
-                    .ok_or_else(|| at_line(line, "this alias stands inside its own anchor"))?;
-                size.add(expanded, line)?;
-                (node, 0, before)
-            }
-            Event::Scalar(text, style, anchor, _) => {
-                size.add(Size { nodes: 0, text_bytes: text.len() }, line)?;
-                let is_null = style == ScalarStyle::Plain
-                    && ["", "~", "null", "Null", "NULL", "None"].contains(&&*text);
-                (
-                    new(line, if is_null { Value::Null } else { Value::Text(text.into()) }),
-                    anchor,
-                    before,
-                )
-            }
-            Event::SequenceStart(anchor, _) | Event::MappingStart(anchor, _) => {
-                open.push(Open { line, anchor, before, children: Vec::new() });
-                if open.len() > MAX_DEPTH {
-                    return Err(at_line(
-                        line,
-                        format!("the config is nested more than {MAX_DEPTH} deep"),
-                    ));
-                }
-                continue;
-            }
-            Event::SequenceEnd | Event::MappingEnd => {
-                let Some(Open { line, anchor, before, children }) = open.pop() else {
-                    continue;
-                };
-                let value = if event == Event::MappingEnd {
-                    Value::Map(entries(&children)?)
-                } else {
-                    Value::List(children)
-                };
-                (new(line, value), anchor, before)
-            }
-            _ => continue,
-        };
-        size.add(Size { nodes: 1, text_bytes: 0 }, line)?;
-        if anchor != 0 {
-            anchors.insert(anchor, (node.clone(), size.since(before)));
-        }
-        match open.last_mut() {
-            Some(parent) => parent.children.push(node),
-            None if node.is_null() => {}
-            None if root.is_some() => {
-                return Err(node.error("a second YAML document starts here; a config has one"));
-            }
-            None => root = Some(node),
-        }
-    }
-    Ok(root)
 }
 
 impl Node {
+    /// Takes literals as they are written, since `1.10` and `y` may be names of layers. Python's `None`
+    /// is null.
+    fn respell(&mut self, source: &str) {
+        let span = self.0.defined.span();
+        let bytes = span.byte_offset().zip(span.byte_len());
+        let written = bytes.and_then(|(at, len)| source.get(at as usize..(at + len) as usize));
+        match &mut self.0.value {
+            Value::List(items) => items.iter_mut().for_each(|item| item.respell(source)),
+            Value::Map(entries) => entries.iter_mut().for_each(|(key, value)| {
+                key.respell(source);
+                value.respell(source);
+            }),
+            // Under a tag such as `!!int`, one may be in quotes.
+            value @ Value::Literal => {
+                *value = Value::Text(written.unwrap_or_default().replace(['"', '\''], ""))
+            }
+            value if written == Some("None") => *value = Value::Null,
+            _ => {}
+        }
+    }
+
+    pub fn line(&self) -> u64 {
+        self.0.defined.line()
+    }
+
     pub fn error(&self, message: impl Display) -> Error {
-        at_line(self.line, message)
+        at_line(self.line(), message)
     }
 
     fn unexpected(&self, expected: &str) -> Error {
-        let found = match &*self.value {
-            Value::Null => "nothing".into(),
+        let found = match &self.0.value {
+            Value::Null | Value::Literal => "nothing".into(),
             Value::Text(text) => format!("{:?}", text.chars().take(60).collect::<String>()),
             Value::List(_) => "a list".into(),
             Value::Map(_) => "a mapping".into(),
@@ -192,15 +155,15 @@ impl Node {
     }
 
     pub fn is_null(&self) -> bool {
-        matches!(*self.value, Value::Null)
+        matches!(self.0.value, Value::Null)
     }
 
     pub fn is_mapping(&self) -> bool {
-        matches!(*self.value, Value::Map(_))
+        matches!(self.0.value, Value::Map(_))
     }
 
     pub fn text(&self) -> Result<&str> {
-        match &*self.value {
+        match &self.0.value {
             Value::Text(text) => Ok(text),
             _ => Err(self.unexpected("a name")),
         }
@@ -222,7 +185,7 @@ impl Node {
 
     /// A list's items. Anything else is a list of one, or of none.
     pub fn items(&self) -> &[Node] {
-        match &*self.value {
+        match &self.0.value {
             Value::List(items) => items,
             Value::Null => &[],
             _ => std::slice::from_ref(self),
@@ -230,7 +193,7 @@ impl Node {
     }
 
     pub fn entries(&self) -> Result<&[(Node, Node)]> {
-        match &*self.value {
+        match &self.0.value {
             Value::Map(entries) => Ok(entries),
             Value::Null => Ok(&[]),
             _ => Err(self.unexpected("keys with values")),
