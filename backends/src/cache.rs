@@ -82,3 +82,15 @@ fn write_whole(folder: &Path, path: &Path, contents: &[u8]) -> io::Result<()> {
     file.write_all(&[HEADER, &Sha256::digest(contents), contents].concat())?;
     file.persist(path).map(drop).map_err(|error| error.error)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_entry_of_the_release_is_found_and_read() {
+        let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/release/kernels");
+        let cache = Cache { folder: Some(folder.into()), variable: "" };
+        assert_eq!(cache.entry("cast", ["13.0", "source"]).read().unwrap(), b"machine code");
+    }
+}

@@ -2,6 +2,8 @@ from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import Any, Generic, TypeAlias, TypeVar, final
 
+from typing_extensions import disjoint_base
+
 version: str
 arithmetic: int
 
@@ -40,6 +42,7 @@ _T = TypeVar("_T")
 _Draw: TypeAlias = tuple[int, int] | None
 _Factor: TypeAlias = tuple[Tensor, Tensor | None] | None
 
+@disjoint_base
 class Setting:
     def __new__(cls, *arguments: object, **keywords: object) -> Any: ...
     def __enter__(self) -> None: ...

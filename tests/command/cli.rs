@@ -136,6 +136,7 @@ fn exported_cases_evaluate_to_the_exported_files() {
         report["identical"] == true && report["backends"][0]["passed"] == report["cases"],
         "{report}"
     );
+    crate::release::assert_has_keys_of(&report, "conform.json");
     let names = folder.list("suite/cases");
     assert!(names.len() > 600 && names == folder.list("suite/results"));
     let cases: Vec<_> = names.iter().map(|name| format!("suite/cases/{name}")).collect();

@@ -7,4 +7,5 @@ mod checkpoints;
 #[cfg(feature = "wgpu")]
 mod cli;
 mod debug;
+mod release;
 mod training;
