@@ -29,6 +29,14 @@ fn launched(device: &Device) -> Vec<String> {
     cuda(device).launches().iter().map(|(variant, _)| variant.to_string()).collect()
 }
 
+/// An unlisted variant would escape `disassembly`, and the trials of `samebits check`.
+fn assert_launches_are_listed(device: &Device, card: &Card) {
+    let all = samebits_cuda::kernels::all(card.target());
+    for (variant, _) in cuda(device).launches() {
+        assert!(all.contains(&variant), "{variant} is not listed for {}", card.target());
+    }
+}
+
 fn assert_gemms_conform(device: &Device) {
     let gemms = CASES.iter().filter(|(_, case, _)| case.op == "gemm");
     assert_eq!(gemms.filter_map(|case| failure(device, case)).collect::<Vec<_>>(), [""; 0]);
@@ -39,6 +47,7 @@ fn the_suite_passes_and_reaches_every_kernel() {
     on_every_card(|card| {
         let device = open(card, |options| options.wide_tiles = Some(false));
         assert_conforms(&device);
+        assert_launches_are_listed(&device, card);
         let reached: BTreeSet<_> =
             cuda(&device).launches().iter().map(|(variant, _)| variant.entry).collect();
         let all = samebits_cuda::kernels::all(card.target());
@@ -60,6 +69,7 @@ fn wide_tiles_and_a_split_in_several_groups_conform() {
                 options.split_bytes = Some(2000);
             });
             assert_gemms_conform(&device);
+            assert_launches_are_listed(&device, card);
             for spans in ["SPAN=0", "SPAN=128 SCALED=0", "SHARE_A_SCALE=1"] {
                 let is_it =
                     |variant: &String| variant.contains("TILE_COLS=256") && variant.contains(spans);
