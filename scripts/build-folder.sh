@@ -8,11 +8,11 @@ export CARGO_TARGET_DIR="${CARGO_TARGET_DIR:-$cache/target}"
 # Cargo judges by file times, so it would take another checkout's build for this one's.
 forget_other_checkouts() {
   [ "$(cat "$CARGO_TARGET_DIR/checkout" 2>/dev/null)" != "$PWD" ] || return 0
-  local profile
+  local profile crates
+  crates=$(cargo tree --locked --quiet --workspace --depth 0 --prefix none | awk 'NF { print "--package=" $1 }')
   for profile in dev release; do
-    cargo clean --quiet --profile "$profile" "$@" -p samebits -p samebits-core -p samebits-shaders \
-      -p samebits-cuda -p samebits-backends -p samebits-engine -p samebits-checkpoint \
-      -p samebits-conformance -p samebits-python -p samebits-web
+    # shellcheck disable=SC2086
+    cargo clean --quiet --profile "$profile" "$@" $crates
   done
   cargo clean --quiet --manifest-path tests/cuda-driver/Cargo.toml -p samebits-cuda-driver
   mkdir -p "$CARGO_TARGET_DIR"

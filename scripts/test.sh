@@ -17,7 +17,7 @@ fail() {
 }
 
 step() {
-  printf '\n== %s\n' "$*"
+  printf '\n== %s (at %d s)\n' "$*" "$SECONDS"
 }
 
 parts=()
@@ -58,13 +58,16 @@ on_vulkan_driver() {
   WGPU_BACKEND=vulkan VK_ICD_FILENAMES="$driver" NODEVICE_SELECT=1 "$@"
 }
 
+is_debian() {
+  grep -qsx ID=debian /etc/os-release
+}
+
 # Runs a command on lavapipe on Debian, and elsewhere on the machine's own adapter.
 with_an_adapter() {
-  if ! grep -qsx ID=debian /etc/os-release; then
+  if ! is_debian; then
     "$@"
     return
   fi
-  install_debian_packages libvulkan1 mesa-vulkan-drivers
   # Debian 12 puts the architecture in the name, and later releases do not.
   local lavapipe
   lavapipe="/usr/share/vulkan/icd.d/lvp_icd.$(uname -m).json"
@@ -72,10 +75,19 @@ with_an_adapter() {
   on_vulkan_driver "$lavapipe" "$@"
 }
 
+# The command, built as the tests build it. `cargo build` would choose other features for wgpu's
+# dependencies, and so compile wgpu and all our crates a second time.
+build_command() {
+  cargo test --locked --quiet --no-run --test command
+  export SAMEBITS_COMMAND="$CARGO_TARGET_DIR/debug/samebits"
+}
+
 lint() {
   step "format, lints and docs"
   cargo fmt --all --check
-  cargo clippy --locked --workspace --all-targets --test={cuda,vulkan,mesa,direct3d} -- -D warnings
+  cargo clippy --locked --workspace --all-targets -- -D warnings
+  # Those that run only when named. Beside --all-targets, cargo would ignore their names.
+  cargo clippy --locked --workspace --test '*' -- -D warnings
   for features in "" cli cuda; do
     cargo clippy --locked -p samebits --no-default-features --features "$features" -- -D warnings
   done
@@ -84,24 +96,22 @@ lint() {
 }
 
 test_rust() {
-  lint
   step "tests"
   with_an_adapter cargo test --locked -- ${sweeps[@]+"${sweeps[@]}"}
-  if grep -qsx ID=debian /etc/os-release; then
+  if is_debian; then
     step "a Vulkan driver that drops and damages work"
     with_an_adapter cargo test --locked --test vulkan
-    # SwiftShader ships with chromium.
-    install_debian_packages chromium
     step "WGSL on SwiftShader"
     # Every test runs again, so that none that uses a GPU is missed, but for the long ones that use none,
     # and for training in the integer form, whose kernels the conformance tests compare.
-    SAMEBITS_FULL=0 on_vulkan_driver "$swiftshader" cargo test --locked --lib --tests -- \
+    SAMEBITS_FULL=0 on_vulkan_driver "$swiftshader" cargo test --locked --tests -- \
       --skip={cpu_conforms,the_heap_,kernels_need_,within_f32_rounding,every_result_is_the,threads_change_no,with_the_defaults,exported_cases,the_integer_form_of}
   fi
 
   step "demos"
+  # The tests' build has made them.
   for demo in demos/*.rs; do
-    SAMEBITS_BACKEND=cpu cargo run --locked --quiet --profile test --example "$(basename "$demo" .rs)"
+    SAMEBITS_BACKEND=cpu "$CARGO_TARGET_DIR/debug/examples/$(basename "$demo" .rs)"
   done
 }
 
@@ -109,7 +119,6 @@ test_rust() {
 test_arm() (
   step "aarch64, emulated"
   local target=aarch64-unknown-linux-gnu
-  install_debian_packages qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross
   build_for "$target"
   export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
   export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -L /usr/aarch64-linux-gnu"
@@ -138,7 +147,9 @@ test_cuda() {
     --test library -- bad_input:: edge_cases:: tensor_cores:: --skip layers:: --skip all_hardware_results
   SAMEBITS_TEST_GPU=cuda emulated 90 --test command --test library -- backend \
     --skip={integer_form,cli::,conformance::,wrong_backends::,tensor_cores::,edge_cases::,oracle_}
+}
 
+rehearse_gpu_check() {
   if [ "${SAMEBITS_FULL:-}" = 1 ]; then
     step "the GPU check, rehearsed"
     local venv folder
@@ -167,21 +178,26 @@ python_environment() {
   venv=$folder/bin
 }
 
-test_python() {
-  local venv wheels="$CARGO_TARGET_DIR/wheels"
+prepare_python() {
+  local venv
   python_environment venv python/tests/requirements.txt
   step "Python format, lints and types"
   "$venv/ruff" format --check --no-cache .
   "$venv/ruff" check --no-cache .
   "$venv/mypy" --cache-dir "$CARGO_TARGET_DIR/mypy"
 
-  step "the wheel, installed and tested"
+  step "the wheel, built and installed"
   rm -rf "$wheels"
   "$venv/maturin" build --locked --release --quiet --interpreter "$venv/python" --out "$wheels"
   "$venv/pip" install --quiet --disable-pip-version-check --force-reinstall --no-deps "$wheels"/*.whl
+}
+
+test_python() {
+  local venv
+  python_environment venv python/tests/requirements.txt
+  step "the wheel, tested"
   local pytest=(env -u PYTHONPATH "$venv/pytest" -q -p no:cacheprovider)
-  cargo build --locked --quiet --profile test
-  SAMEBITS_COMMAND="$CARGO_TARGET_DIR/debug/samebits" with_an_adapter "${pytest[@]}" -n 2 --dist loadfile --durations 5
+  with_an_adapter "${pytest[@]}" -n 2 --dist loadfile --durations 10
   if [ "$(uname -s)" = Linux ]; then
     step "CUDA arrays, emulated"
     # PyTorch brings a newer NVRTC than the emulator reads.
@@ -204,33 +220,31 @@ test_python() {
   fi
 }
 
-test_web() {
+prepare_web() {
   local venv target=wasm32-unknown-unknown
   python_environment web-venv tests/web/requirements.txt
-  if grep -qsx ID=debian /etc/os-release; then
-    install_debian_packages chromium
-  fi
   step "the page, built and linted"
-  export SAMEBITS_PAGE="$CARGO_TARGET_DIR/tested-page"
   rm -rf "$SAMEBITS_PAGE"
   scripts/web.sh --out "$SAMEBITS_PAGE"
   (
     build_for "$target"
     cargo clippy --locked --target "$target" -p samebits-web --lib -- -D warnings
   )
-  cargo build --locked --quiet --profile test
+}
+
+test_web() {
+  local venv
+  python_environment web-venv tests/web/requirements.txt
   step "the page, in Chromium"
-  SAMEBITS_COMMAND="$CARGO_TARGET_DIR/debug/samebits" "$venv/pytest" -q -p no:cacheprovider tests/web
+  "$venv/pytest" -q -p no:cacheprovider --durations 5 tests/web
 }
 
 test_release() {
-  command -v npm >/dev/null || install_debian_packages npm
+  step "the release's promises"
   scripts/guard.sh
 }
 
 test_compilers() {
-  install_debian_packages wine64 gcc-mingw-w64-x86-64-win32
-  command -v npm >/dev/null || install_debian_packages npm
   step "every WGSL kernel, through real GPU compilers"
   scripts/compilers.sh
 }
@@ -242,6 +256,8 @@ source scripts/build-folder.sh
 # Every run holds its own trials, and leaves the user's verdicts alone.
 export SAMEBITS_WGSL_CACHE="$CARGO_TARGET_DIR/wgsl-cache"
 rm -rf "$SAMEBITS_WGSL_CACHE"
+export SAMEBITS_PAGE="$CARGO_TARGET_DIR/tested-page"
+wheels="$CARGO_TARGET_DIR/wheels"
 # Tests start many interpreters, and each would compile PyTorch again.
 export PYTHONPYCACHEPREFIX="$cache/bytecode"
 unset PYTHONDONTWRITEBYTECODE
@@ -251,17 +267,73 @@ obstacle() {
   case "$1" in
     cuda) [ "$(uname -s)" = Linux ] || echo "its emulated driver needs Linux" ;;
     arm) [ "$(uname -m)" = x86_64 ] && [ -f /etc/debian_version ] || echo "its emulator needs Debian or Ubuntu on x86-64" ;;
-    compilers) [ "$(uname -m)" = x86_64 ] && grep -qsx ID=debian /etc/os-release || echo "they need Debian on x86-64" ;;
+    compilers) [ "$(uname -m)" = x86_64 ] && is_debian || echo "they need Debian on x86-64" ;;
   esac
 }
 
+# What a part needs from Debian. SwiftShader ships with chromium.
+packages_for() {
+  local lavapipe="libvulkan1 mesa-vulkan-drivers"
+  case "$1" in
+    rust) ! is_debian || echo "$lavapipe chromium" ;;
+    arm) echo qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross ;;
+    cuda | python) ! is_debian || echo "$lavapipe" ;;
+    web) ! is_debian || echo chromium ;;
+    compilers) echo wine64 gcc-mingw-w64-x86-64-win32 ;;
+  esac
+  [[ $1 != release && $1 != compilers ]] || command -v npm >/dev/null || echo npm
+}
+
+chosen=" " packages=()
 for part in "${parts[@]}"; do
   reason=$(obstacle "$part")
   if [ -z "$reason" ]; then
-    "test_$part"
+    chosen+="$part "
+    # shellcheck disable=SC2207
+    packages+=($(packages_for "$part"))
   elif [ ${#parts[@]} -gt 1 ]; then
     step "$part is NOT tested: $reason"
   else
     fail "$part cannot be tested: $reason"
   fi
 done
+
+# run PART:FUNCTION...: calls each function whose part is chosen.
+run() {
+  local job
+  for job in "$@"; do
+    [[ $chosen != *" ${job%:*} "* ]] || "${job#*:}"
+  done
+}
+
+# Like run, but in the background. `join` waits for it, and prints what it has printed.
+meanwhile() {
+  # In a process group of its own, so that all of it can be ended.
+  set -m
+  run "$@" >"$log" 2>&1 </dev/null &
+  background=$!
+  set +m
+}
+
+join() {
+  local status=0
+  wait "$background" || status=$?
+  background=
+  cat "$log"
+  return "$status"
+}
+
+log=$(mktemp) background=
+trap 'rm -f "$log"; [ -z "$background" ] || kill -- "-$background" 2>/dev/null || true' EXIT
+
+# Most steps leave a core idle at times, so two run at once. Those in the background need little memory.
+meanwhile python:prepare_python web:prepare_web
+install_debian_packages ${packages[@]+"${packages[@]}"}
+run rust:test_rust cuda:test_cuda python:build_command web:build_command
+join
+run cuda:rehearse_gpu_check
+meanwhile arm:test_arm rust:lint release:test_release
+run python:test_python web:test_web
+join
+run compilers:test_compilers
+step "passed"
