@@ -76,7 +76,8 @@ guard_rust() (
 )
 
 guard_python() {
-  local griffe=2.4.1
+  local griffe
+  griffe=$(sed -n 's/^griffelib==//p' python/tests/requirements.txt)
   local folder="$cache/griffe-$griffe"
   printf '\n== the Python names of the release\n'
   [ -d "$folder/griffe" ] ||

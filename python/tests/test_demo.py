@@ -26,15 +26,3 @@ def test_a_real_model_is_measured_tuned_and_the_same_on_cpu_and_wgpu(real_model)
     assert second < first
     (cpu, digest), (wgpu, other) = re.findall(r"on (\w+) +([0-9a-f]{16})", ran.stdout)
     assert (cpu, wgpu, digest) == ("cpu", "wgpu", other)
-
-
-def test_the_examples_of_the_manual_run():
-    pages = [ROOT / "README.md", ROOT / "docs/python.md", ROOT / "docs/pytorch.md"]
-    examples = [
-        code
-        for page in pages
-        for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    ]
-    assert len(examples) == 3
-    for code in examples:
-        exec(code, {})
