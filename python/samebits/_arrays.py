@@ -162,6 +162,7 @@ class Call:
 
     def __init__(self, first: Any, backend: str | None = None) -> None:
         self._first, self._card = first, _card(first)
+        self._is_torch = _is(first, "torch", "Tensor")
         self.device = _backend.choose(backend, self._card)
 
     def take(self, array: Any) -> _native.Tensor:
@@ -174,8 +175,12 @@ class Call:
     def give(self, tensor: _native.Tensor) -> Any:
         """FP8 codes become bytes. `tensor` must not be used again."""
         first, card = self._first, self._card
-        if _is(first, "torch", "Tensor"):
-            result = sys.modules["torch"].from_dlpack(tensor.export(card, False))
+        if self._is_torch:
+            # On the host, a capsule is quicker, and has no stream to agree on.
+            exported = tensor.export(card, False)
+            result = sys.modules["torch"].from_dlpack(
+                exported.__dlpack__() if card is None else exported
+            )
             return result if first.is_cpu else result.to(first.device)
         if card is None and _is(first, "jax", "Array"):
             return sys.modules["jax"].numpy.asarray(to_numpy(tensor))

@@ -89,13 +89,15 @@ def differentiable(
 
     def anchored(function: Kernel) -> Kernel:
         # An empty last result, which leads from saved codes back to the inputs: see _Final.
-        def run(*given: Any) -> tuple[Tensor, ...]:
+        def extended(*given: Any) -> tuple[Tensor, ...]:
             return *function(*given), given[0].new_empty(0)
 
-        return run
+        return extended
 
     schema = f"{name}({arguments}) -> ({', '.join(['Tensor'] * (results + 1))})"
     op, count = define(schema, anchored(kernel), anchored(shapes)), arguments.count(",") + 1
+
+    leading = arguments.count("Tensor")
 
     class Node(torch.autograd.Function):
         """`torch.func` needs this form, which the class of `register_autograd` lacks."""
@@ -130,14 +132,30 @@ def differentiable(
                 raise Error(f"{name} was traced for inputs that needed no gradient, and they do")
             return *found, *[None] * (count - len(found))
 
+    def run(*given: Any) -> Any:
+        with _private.below_autograd():
+            return op(*given)
+
+    class EagerNode(torch.autograd.Function):
+        """The same in the older form, whose every call does not inspect its signature."""
+
+        @staticmethod
+        def forward(ctx: Any, *given: Any) -> Any:
+            Node.setup_context(ctx, given, output := run(*given))
+            return output
+
+        backward = staticmethod(Node.backward)
+
     torch.library.register_autograd(
         f"samebits::{name}", Node.backward, setup_context=Node.setup_context, lib=_library
     )
 
     def call(*given: Any) -> Any:
-        if any(is_dtensor(each) for each in given):
+        if any(is_dtensor(each) for each in given[:leading]):
             return _on_whole_tensors(call, given)
         is_followed = torch.is_grad_enabled() or _private.may_have_tangents()
+        if not (torch.compiler.is_compiling() or _private.is_transforming()):
+            return (EagerNode.apply(*given) if is_followed else run(*given))[0]
         result = (Node.apply(*given) if is_followed else op(*given))[0]
         # `vmap` gives a view, which could not be changed in place.
         return result.clone() if _private.is_transforming() else result

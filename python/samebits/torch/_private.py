@@ -88,6 +88,11 @@ def outside_transforms() -> Any:
     return torch._C._DisableFuncTorch()
 
 
+def below_autograd() -> Any:
+    """Ops then skip their autograd kernels. Ours are Python, and so slow."""
+    return torch._C._AutoDispatchBelowAutograd()
+
+
 def is_compiling_one_graph() -> bool:
     """Whether `torch.compile` is tracing with `fullgraph=True`. It does not trace this."""
     from torch._dynamo.symbolic_convert import InstructionTranslator

@@ -30,8 +30,8 @@ class Moment:
 
     def __init__(self) -> None:
         self.number = next(Moment._numbers)
-        self.replaced: dict[int, list[torch.Tensor]] = {}
-        """By the number of each `Scaling` that has been updated since."""
+        self.replaced: dict[int, dict[int, torch.Tensor]] = {}
+        """By the number of each `Scaling` that has been updated since, and then by product."""
         Moment.held[self.number] = self
 
 
@@ -102,6 +102,9 @@ class Scaling:
         self._sound_at: int | None = None
         """The version of the state at which its header was last seen."""
         self._updated_in = Moment.now.number
+        self._used: dict[int, torch.Tensor] = {}
+        """The multipliers that each product's forward passes have had since then."""
+        self._views: dict[tuple[int, Direction], tuple[int, _state_file.History]] = {}
         self.forget_weights()
         Scaling.alive[self.number] = self
 
@@ -248,7 +251,7 @@ class Scaling:
         with torch.inference_mode(False):
             self._state = self._buffers[BUFFER] = state.to(devices[0] if devices else "cpu")
         self._unsaved_buffers.add(BUFFER)
-        self._sound_at = None
+        self._sound_at, self._views = None, {}
 
     def remove(self) -> None:
         self._state = None
@@ -256,26 +259,32 @@ class Scaling:
         self._unsaved_buffers.discard(BUFFER)
 
     def _history(self, product: int, direction: Direction) -> _state_file.History:
-        state = self.state
-        return self._layout.history(state, product, direction)
+        state, found = self.state, self._views.get((product, direction))
+        if found is None or found[0] != state.data_ptr():
+            found = state.data_ptr(), self._layout.history(state, product, direction)
+            self._views[product, direction] = found
+        return found[1]
 
     def given(
         self, direction: Direction, product: int, recipe: _native.Recipe, past: Moment | None = None
     ) -> torch.Tensor:
         """The multipliers that the history gives, now or in the `past`."""
-        if past is not None and self.number in past.replaced:
+        if past is not None and product in past.replaced.get(self.number, ()):
             return past.replaced[self.number][product]
-        if not self.has_state or not self._has_history():
-            return torch.zeros(slots(direction), dtype=torch.float32, device="cpu")
-        call, history = _call_for(self.state), self._history(product, direction)
-        state = [call.take(history.scale), call.take(history.amaxes)]
-        given: torch.Tensor = call.give(_native.given_scales(recipe, direction, state))
+        if self.has_state and self._has_history():
+            call, history = _call_for(self.state), self._history(product, direction)
+            state = [call.take(history.scale), call.take(history.amaxes)]
+            given: torch.Tensor = call.give(_native.given_scales(recipe, direction, state))
+        else:
+            given = torch.zeros(slots(direction), dtype=torch.float32, device="cpu")
+        if direction == "forward":
+            self._used[product] = given
         return given
 
-    def remember_scales(self, recipe: _native.Recipe) -> None:
+    def remember_scales(self) -> None:
         """Leaves the forward scales with each moment that has had them, before they change."""
         first, self._updated_in = self._updated_in, Moment.now.number
-        scales = [self.given("forward", product, recipe) for product in range(len(self.prefixes))]
+        scales, self._used = self._used, {}
         for number in range(first, Moment.now.number + 1):
             if (moment := Moment.held.get(number)) is not None:
                 moment.replaced.setdefault(self.number, scales)
@@ -284,12 +293,15 @@ class Scaling:
         self, direction: Direction, recipe: _native.Recipe, amaxes: list[torch.Tensor]
     ) -> list[list[torch.Tensor]]:
         """Each product's scales and history after an update."""
-        source = self.state if self._has_history() else self._layout.new()
+        new = None if self._has_history() else self._layout.new()
         call, states = _call_for(self.state), []
         for product, latest in enumerate(amaxes):
-            state = [
-                call.take(each) for each in self._layout.history(source, product, direction)[:2]
-            ]
+            history = (
+                self._history(product, direction)
+                if new is None
+                else self._layout.history(new, product, direction)
+            )
+            state = [call.take(history.scale), call.take(history.amaxes)]
             updated = _native.update_scales(recipe, direction, state, [call.take(latest)])
             states.append([call.give(each) for each in updated])
         return states

@@ -38,9 +38,12 @@ class History(NamedTuple):
 
     def write(self, scale: torch.Tensor, amaxes: torch.Tensor) -> None:
         self.scale.copy_(scale)
-        self.amaxes.zero_()
-        self.amaxes[:1].copy_(amaxes[:1])
-        self.amaxes[len(self.amaxes) - len(amaxes) + 1 :].copy_(amaxes[1:])
+        if amaxes.shape == self.amaxes.shape:
+            self.amaxes.copy_(amaxes)
+        else:
+            self.amaxes.zero_()
+            self.amaxes[:1].copy_(amaxes[:1])
+            self.amaxes[len(self.amaxes) - len(amaxes) + 1 :].copy_(amaxes[1:])
         self.length.fill_(len(amaxes))
 
 

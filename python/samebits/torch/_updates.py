@@ -83,9 +83,9 @@ class Updates:
             key: recipe._build(torch.empty(0, device="cpu")) for key, recipe in engines.items()
         }
         states = [each.next(direction, built[id(recipe)], amaxes) for each, recipe, amaxes in due]
-        for (scaling, recipe, _), state in zip(due, states, strict=True):
+        for (scaling, _, _), state in zip(due, states, strict=True):
             if direction == "forward":
-                scaling.remember_scales(built[id(recipe)])
+                scaling.remember_scales()
             scaling.store(direction, state)
         if direction == "forward":
             Moment.now = Moment()
