@@ -26,6 +26,7 @@ RECIPES = {
 }
 X, KERNEL, DY = (jax.random.normal(jax.random.key(seed), (16, 16)) for seed in range(3))
 SHARDS = X.reshape(4, 4, 16) * jnp.array([1, 100, 0.01, 3])[:, None, None]
+MESH = jax.make_mesh((4,), ("i",), (AxisType.Auto,))
 
 
 def error(found, expected):
@@ -104,6 +105,13 @@ def test_second_derivatives_are_refused(enabled, wrap):
             second(KERNEL)
 
 
+@pytest.mark.parametrize("factor", [10, 1e-6])
+def test_inference_with_a_kernel_from_elsewhere_does_not_meet_old_scales(factor):
+    with sj.autocast(True, DELAYED):
+        state, kernel = next_state(sj.init_state(), X * 3), KERNEL * factor
+        assert_same(sj.dense(X, kernel, state=state), sj.dense(X, kernel))
+
+
 def test_a_mean_of_states_is_not_trusted():
     with sj.autocast(True, DELAYED):
         state = sj.init_state()
@@ -180,6 +188,34 @@ def test_a_reduction_that_some_devices_may_skip_is_refused(step):
         jax.pmap(step, in_axes=(None, 0, 0))(sj.init_state(), SHARDS, IS_TAKEN)
 
 
+def test_branches_that_differ_under_shard_map():
+    def loss(state, is_prepared):
+        def shard(state, x):
+            if is_prepared:
+                state = lax.pcast(sj.share_state(state), "i", to="varying")
+            return some_of(state, x, lax.axis_index("i") != 1)[None]
+
+        return jax.shard_map(shard, mesh=MESH, in_specs=(P(), P("i")), out_specs=P("i"))(
+            state, SHARDS
+        ).sum()
+
+    step = jax.jit(jax.grad(loss), static_argnums=1)
+    with sj.autocast(True, DELAYED):
+        with pytest.raises(samebits.Error, match="pcast"):
+            step(sj.init_state(), False)
+        assert_same(step(sj.init_state(), True), next_state(sj.init_state(), SHARDS[IS_TAKEN]))
+
+
+def test_mapped_functions_may_give_anything_and_promote_strictly():
+    with sj.autocast(True, DELAYED):
+        keys = jax.pmap(lambda x: jax.random.key(sj.dense(x, KERNEL).argmax()))(SHARDS)
+        empty = jax.pmap(lambda x: sj.dense(x, KERNEL))(SHARDS[:, :0])
+        assert (keys.shape, empty.shape) == ((4,), (4, 0, 16))
+        expected = on_every_device(next_state(sj.init_state(), SHARDS))
+        with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+            assert_same(jax.pmap(next_state, in_axes=(None, 0))(sj.init_state(), SHARDS), expected)
+
+
 def test_branches_need_no_care_without_state():
     gradient = jax.grad(lambda x, is_taken: some_of(None, x, is_taken))
     with sj.autocast(True):
@@ -236,10 +272,9 @@ def test_a_failure_on_one_device_is_raised_by_its_step(monkeypatch, style, name)
     def loss(kernel, x):
         return lax.pmean(jnp.sin(sj.dense(x, kernel)).sum(), "i")
 
-    calls, mesh = itertools.count(), jax.make_mesh((4,), ("i",), (AxisType.Auto,))
-    function = getattr(_host, name)
+    calls, function = itertools.count(), getattr(_host, name)
     monkeypatch.setattr(_host, name, failing)
-    mapped = jax.shard_map(loss, mesh=mesh, in_specs=(P(), P("i")), out_specs=P())
+    mapped = jax.shard_map(loss, mesh=MESH, in_specs=(P(), P("i")), out_specs=P())
     step = {
         "pmap": jax.pmap(
             lambda *each: lax.pmean(jax.grad(loss)(*each), "i"), "i", in_axes=(None, 0)
@@ -247,7 +282,7 @@ def test_a_failure_on_one_device_is_raised_by_its_step(monkeypatch, style, name)
         "shard_map": jax.jit(jax.grad(mapped)),
         "jit": jax.jit(jax.grad(lambda kernel, x: jnp.sin(sj.dense(x, kernel)).sum())),
     }[style]
-    x = jax.device_put(SHARDS, NamedSharding(mesh, P("i"))) if style == "jit" else SHARDS
+    x = jax.device_put(SHARDS, NamedSharding(MESH, P("i"))) if style == "jit" else SHARDS
     # A recipe of its own, so that nothing compiled is reused.
     with sj.autocast(True, recipes.Float8CurrentScaling(margin=len(style + name))):
         with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="out of memory"):

@@ -40,7 +40,7 @@ def on_host(function: Callable[..., Any], results: Any, *arguments: Any) -> Any:
     if mesh.size <= 1:
         return _call(function, shapes, arguments)
     call = jax.named_call(
-        partial(_call, _devices.failing_later(function, shapes), shapes), name=_devices.CALLBACK
+        partial(_call, _devices.failing_later(function, shapes), shapes), name=_devices.OURS
     )
     if mesh.manual_axes:
         return call(arguments)

@@ -16,17 +16,20 @@ from ._callback import on_host
 from ._host import State
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _product(scope: Scope, x: Any, kernel: Any, bias: Any, state: State | None, tally: Any) -> Any:
+def _output(function: Any, scope: Scope, x: Any, kernel: Any, *rest: Any) -> Any:
     result = jax.ShapeDtypeStruct((*x.shape[:-1], kernel.shape[1]), x.dtype)
-    y = on_host(partial(_host.forward, scope), result, x, kernel, bias, state)
+    y = on_host(partial(function, scope), result, x, kernel, *rest)
     like = kernel if jax.typeof(x).sharding.mesh.empty else x
     return _mesh.place(y, like, _mesh.product_spec(x, kernel))
 
 
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _product(scope: Scope, x: Any, kernel: Any, bias: Any, state: State | None, tally: Any) -> Any:
+    return _output(_host.infer, scope, x, kernel, bias, state)
+
+
 def _forward(scope: Scope, *inputs: Any) -> tuple[Any, tuple[Any, ...]]:
-    # Without the custom rule, so that a second derivative meets our error.
-    return _product.fun(scope, *inputs), inputs[:-1]
+    return _output(_host.forward, scope, *inputs[:-1]), inputs[:-1]
 
 
 def _backward(scope: Scope, inputs: tuple[Any, ...], dy: Any) -> tuple[Any, ...]:

@@ -20,8 +20,8 @@ from jax.extend.core import jaxprs_in_params
 
 from .._errors import Error, Unsupported
 
-CALLBACK, REDUCTION = "samebits_callback", "samebits_reduction"
-"""The `jax.named_scope` of our callbacks, and of our collectives."""
+OURS = "samebits_op"
+"""The `jax.named_scope` of our callbacks and collectives."""
 _MESSAGE = jax.ShapeDtypeStruct((512,), np.uint8)
 _failures: deque[str] = deque()
 
@@ -56,10 +56,14 @@ def _raise_first(messages: Any) -> None:
 
 
 def _raise_any_failure(*results: Any) -> None:
+    axes = jax.sharding.get_abstract_mesh().manual_axes
+    numbers = [
+        jax.random.key_data(each) if jnp.issubdtype(each.dtype, jax.dtypes.prng_key) else each
+        for each in results
+    ]
     # It reads every result, and so runs after all products and collectives.
-    numbers = [each for each in results if not jnp.issubdtype(each.dtype, jax.dtypes.extended)]
     own = io_callback(_take_failure, _MESSAGE, sum(map(jnp.count_nonzero, numbers)))
-    messages = lax.all_gather(own, jax.sharding.get_abstract_mesh().manual_axes)
+    messages = lax.all_gather(own, axes)
     lax.cond(messages.any(), lambda: io_callback(_raise_first, None, messages), lambda: None)
 
 
@@ -74,24 +78,26 @@ def _may_branch(equation: Any, check_vma: bool) -> bool:
     return not check_vma or bool(condition.aval.manual_axis_type.varying)
 
 
-def _names(jaxpr: Any, check_vma: bool, in_branch: bool = False) -> Iterator[tuple[str, bool]]:
-    """The named scopes of its operations, and whether some devices may skip them."""
+def _ours(jaxpr: Any, check_vma: bool, in_branch: bool = False) -> Iterator[bool]:
+    """For each of our operations, whether it is a collective that some devices may skip."""
     for equation in jaxpr.eqns:
-        yield str(equation.source_info.name_stack), in_branch
+        if OURS in str(equation.source_info.name_stack):
+            yield in_branch and equation.primitive.name.startswith("psum")
         for inner in jaxprs_in_params(equation.params):
-            yield from _names(inner, check_vma, in_branch or _may_branch(equation, check_vma))
+            yield from _ours(inner, check_vma, in_branch or _may_branch(equation, check_vma))
 
 
 def _lower(rule: Callable[..., Any], context: Any, *operands: Any, **mapped: Any) -> Any:
-    names = set(_names(mapped["jaxpr"], mapped["check_vma"]))
-    if any(in_branch and REDUCTION in name for name, in_branch in names):
+    ours = list(_ours(mapped["jaxpr"], mapped["check_vma"])) if mapped["mesh"].size > 1 else []
+    if any(ours):
         raise Unsupported(
-            "delayed scaling cannot reduce amaxes inside a cond or a while_loop, where devices may "
-            "go different ways. Pass the state through samebits.jax.share_state before the cond, "
-            "loop with scan, or use a recipe without state"
+            "a layer cannot reduce its amaxes or gradients inside a cond or a while_loop, where "
+            "devices may go different ways. Loop with scan, and before the cond, pass the state "
+            "through samebits.jax.share_state"
+            + (", then it and the parameters through lax.pcast" if mapped["check_vma"] else "")
         )
     results = list(rule(context, *operands, **mapped))
-    if any(CALLBACK in name for name, _ in names):
+    if ours and any(each.size for each in context.avals_out):
         layout = dict(mesh=mapped["mesh"], in_specs=mapped["out_specs"], out_specs=None)
         check = jax.shard_map(_raise_any_failure, **layout, check_vma=False)
         after = context.replace(avals_in=context.avals_out, avals_out=[], tokens_out=None)

@@ -87,6 +87,15 @@ class _Pass:
         return _native.given_scales(self.recipe, direction, self.history(direction))
 
 
+def infer(scope: Scope, x: Any, kernel: Any, bias: Any, state: State | None) -> Any:
+    """`forward` without gradients, which would never catch up with a kernel from elsewhere."""
+    if state and scope.is_delayed and (latest := float(state["amax_history_fwd"][-1, 1])):
+        refuse_sums(uses(state))
+        amax = float(np.abs(kernel, dtype=np.float32).max(initial=0))
+        state = state if latest / 2 <= amax <= latest * 2 else None
+    return forward(scope, x, kernel, bias, state)
+
+
 def forward(scope: Scope, x: Any, kernel: Any, bias: Any, state: State | None) -> Any:
     run = _Pass(scope, state)
     operands = run.call.take(x), run.call.take(kernel.T), run.call.take_optional(bias)

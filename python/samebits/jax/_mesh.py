@@ -9,6 +9,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from .._errors import BadType, Unsupported
+from . import _devices
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,9 @@ def amax_axes(resource: MeshResource, scale: Any) -> tuple[str, ...]:
 
 
 def vary(array: Any, axes: frozenset[str]) -> Any:
-    return lax.pcast(array, tuple(sorted(axes - varying(array))), to="varying")
+    # Its gradient is a collective.
+    with jax.named_scope(_devices.OURS):
+        return lax.pcast(array, tuple(sorted(axes - varying(array))), to="varying")
 
 
 def place(result: Any, like: Any, spec: PartitionSpec | None = None) -> Any:

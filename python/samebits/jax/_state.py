@@ -74,7 +74,7 @@ def _update(scope: Scope, axes: tuple[str, ...], state: State, cotangent: State)
         return (state,)
     tally = cotangent[TALLY]
     if axes:
-        with jax.named_scope(_devices.REDUCTION):
+        with jax.named_scope(_devices.OURS):
             tally = lax.psum(tally, axes)
     updated = on_host(partial(_host.update, scope), state, state, tally)
     return (jax.tree.map(_mesh.place, updated, state),)

@@ -6,6 +6,7 @@ table. Those are small integers, so sums of tallies are exact in any order.
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -22,6 +23,8 @@ def _cells(bits: Any) -> Any:
     return (bits[..., None] >> np.array([2, 12, 22], np.uint32)) % _CELLS
 
 
+@jax.numpy_rank_promotion("allow")
+@jax.numpy_dtype_promotion("standard")
 def of(amaxes: Any) -> Any:
     """One tally for each of a vector of amaxes."""
     bits = lax.bitcast_convert_type(amaxes, jnp.uint32)
