@@ -23,14 +23,13 @@ def _cells(bits: Any) -> Any:
     return (bits[..., None] >> np.array([2, 12, 22], np.uint32)) % _CELLS
 
 
-@jax.numpy_rank_promotion("allow")
-@jax.numpy_dtype_promotion("standard")
 def of(amaxes: Any) -> Any:
     """One tally for each of a vector of amaxes."""
     bits = lax.bitcast_convert_type(amaxes, jnp.uint32)
-    entries = jnp.pad(bits[:, None] >> _SHIFTS & 255, [(0, 0), (1, 0)], constant_values=1)
-    is_own = _cells(bits)[..., None] == jnp.arange(_CELLS, dtype=jnp.uint32)
-    return (is_own[..., None] * entries[:, None, None]).astype(jnp.float32)
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        entries = jnp.pad(bits[:, None] >> _SHIFTS & 255, [(0, 0), (1, 0)], constant_values=1)
+        is_own = _cells(bits)[..., None] == jnp.arange(_CELLS, dtype=jnp.uint32)
+        return (is_own[..., None] * entries[:, None, None]).astype(jnp.float32)
 
 
 def largest(tally: Any) -> Any:
