@@ -10,7 +10,9 @@ from ._errors import BadValue
 from ._functions import Array, Type, cast, codes_of, decode, exponent, without_gradient
 
 float8_143: Final = "e4m3fnuz"
+"""Graphcore's name for the format `"e4m3fnuz"`."""
 float8_152: Final = "e5m2fnuz"
+"""Graphcore's name for the format `"e5m2fnuz"`."""
 
 
 def pow2scale_cast_to_fp8(

@@ -56,7 +56,11 @@ class QParams:
 
 @dataclass
 class Recipe:
-    """What all recipes have."""
+    """The base class of the four recipes, with the options that they share.
+
+    `accumulate` is how products are added: `"f32"`, or as on a `"hopper"`, `"ada"` or
+    `"blackwell"` chip. `fp8_dpa` and `fp8_mha` must be False, since attention is never in FP8.
+    """
 
     _kind: ClassVar[str] = ""
     _: KW_ONLY

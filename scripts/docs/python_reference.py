@@ -35,7 +35,9 @@ def signature(name: str, parameters: Iterable[Any]) -> str:
 
 
 def docstring(member: Any) -> str:
-    return str(member.docstring.value) if member.docstring else ""
+    if member.docstring is None:
+        raise ValueError(f"{member.path} is public, and has no docstring")
+    return str(member.docstring.value)
 
 
 def usage(name: str, member: Any) -> Iterator[str]:

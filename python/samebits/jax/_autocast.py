@@ -115,5 +115,5 @@ def fp8_autocast(
 
 
 def global_mesh_resource() -> MeshResource:
-    """That of the innermost scope, enabled or not."""
+    """The `MeshResource` of the innermost scope, enabled or not."""
     return current().mesh_resource

@@ -8,6 +8,7 @@ from ..recipe import DelayedScaling, Format
 from . import _autocast
 
 NVTE_FP8_COLLECTION_NAME = "fp8_metas"
+"""The Flax collection that holds the state of delayed scaling by default: `"fp8_metas"`."""
 
 
 class ScalingMode(Enum):

@@ -25,6 +25,7 @@ def checked(recipe: object) -> Recipe:
 
 
 def get_default_recipe() -> Recipe:
+    """A new `Float8CurrentScaling`, which is what layers use when nothing names a recipe."""
     return Float8CurrentScaling()
 
 
@@ -134,4 +135,5 @@ is_bf16_available = is_fp8_available
 
 
 def is_nvfp4_available(return_reason: bool = False) -> bool | tuple[bool, str]:
+    """Always false: samebits has no NVFP4."""
     return (False, "samebits has no NVFP4") if return_reason else False

@@ -142,7 +142,7 @@ class Linear(_Dense):
 
 
 class LayerNormLinear(_Normalized):
-    """LayerNorm or RMSNorm, and then a product."""
+    """LayerNorm or RMSNorm, and then a linear layer."""
 
     def __init__(
         self,
@@ -194,7 +194,7 @@ class LayerNormLinear(_Normalized):
 
 
 class LayerNormMLP(_Normalized):
-    """A norm, a product, an activation and another product. GELU is its tanh form."""
+    """A norm, a linear layer, an activation and another linear layer. GELU is its tanh form."""
 
     def __init__(
         self,

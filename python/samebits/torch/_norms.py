@@ -77,12 +77,12 @@ class _Norm(Normalizing):
 
 
 class LayerNorm(_Norm):
-    """Over the last dimension, with `weight` and `bias`."""
+    """Layer normalization over the last dimension, with the parameters `weight` and `bias`."""
 
     _normalization = "LayerNorm"
 
 
 class RMSNorm(_Norm):
-    """Over the last dimension, with `weight`."""
+    """RMS normalization over the last dimension, with the parameter `weight`."""
 
     _normalization = "RMSNorm"
