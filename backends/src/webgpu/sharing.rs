@@ -18,7 +18,10 @@ impl WebGpu {
         options: Options,
     ) -> Result<Self> {
         let adapter = adapters::describe((0, adapter.clone()));
-        Self::with(Context::on(&adapter, device.clone(), queue.clone(), options)?, options)
+        let mut context = Context::on(&adapter, device.clone(), queue.clone(), options)?;
+        // The caller has chosen the shader compiler, and wgpu does not say which. So no verdict is kept.
+        context.pipelines.cache.folder = None;
+        Self::with(context, options)
     }
 
     /// Fills `to` from a buffer of the caller's, from byte `offset` on.

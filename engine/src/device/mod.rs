@@ -6,7 +6,7 @@ mod cuda;
 mod wgpu;
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use samebits_backends::cpu::{Cpu, SimdLevel};
 use samebits_core::op::{Checked, Op};
@@ -21,6 +21,8 @@ pub struct Device {
     backend: Arc<dyn Backend>,
     /// The bytes on each side of a tensor, which each read checks. Only conformance has any.
     pub(crate) guard_bytes: usize,
+    /// An error that printing has met. No read waits for it, since a fork may have left it locked.
+    postponed: Arc<Mutex<Option<Error>>>,
 }
 
 impl Device {
@@ -65,6 +67,15 @@ impl Device {
     /// Waits for all queued ops, and returns the first error that a kernel has met.
     pub fn synchronize(&self) -> Result<()> {
         pollster::block_on(self.read_nothing())
+    }
+
+    /// Leaves an error that cannot be returned for the next read.
+    pub(crate) fn postpone(&self, error: Error) {
+        samebits_core::host::lock(&self.postponed).get_or_insert(error);
+    }
+
+    pub(crate) fn postponed(&self) -> Result<()> {
+        self.postponed.try_lock().ok().and_then(|mut error| error.take()).map_or(Ok(()), Err)
     }
 
     pub(crate) fn check<T: Op>(&self, op: T) -> Result<Checked<T>> {
@@ -136,7 +147,7 @@ pub trait Internals {
 
 impl Internals for Device {
     fn from_backend(backend: impl Backend + 'static) -> Self {
-        Self { backend: Arc::new(backend), guard_bytes: 0 }
+        Self { backend: Arc::new(backend), guard_bytes: 0, postponed: Arc::default() }
     }
 
     fn guarded(&self, bytes: usize) -> Self {

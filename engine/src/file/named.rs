@@ -6,9 +6,10 @@ use std::path::Path;
 use samebits_core::{Result, ensure};
 
 use super::{HostTensor, Metadata, TensorFile, Tensors};
-use crate::{Device, Tensor};
+use crate::{ARITHMETIC, Device, Tensor};
 
-/// Writes tensors, such as those of a layer's [`State`](crate::nn::State), as a plain safetensors file.
+/// Writes tensors, such as those of a layer's [`State`](crate::nn::State), as a safetensors file, with
+/// [`ARITHMETIC`] in its metadata.
 /// An older file of weights is replaced in one step, and a file of any other kind is left alone.
 pub fn save(path: impl AsRef<Path>, tensors: &BTreeMap<String, Tensor>) -> Result<()> {
     let reserved = "__metadata__";
@@ -17,7 +18,11 @@ pub fn save(path: impl AsRef<Path>, tensors: &BTreeMap<String, Tensor>) -> Resul
     for (name, tensor) in tensors {
         on_host.insert(name.clone(), pollster::block_on(HostTensor::read(tensor))?);
     }
-    super::save(path.as_ref(), &on_host, &Metadata::new())
+    super::save(
+        path.as_ref(),
+        &on_host,
+        &Metadata::from([("arithmetic".into(), ARITHMETIC.to_string())]),
+    )
 }
 
 /// Reads every tensor of a safetensors file onto `device`.

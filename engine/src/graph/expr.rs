@@ -309,7 +309,20 @@ impl Pointwise {
             let (dtype, shape) = (operands[0].dtype, common_shape(op, &operands)?);
             let unfit =
                 || Error::Type(format!("there is no {op} of {dtype}; convert it with `to`"));
-            term(Op::Pointwise(self), operands, self.gives(dtype).ok_or_else(unfit)?, shape)
+            let gives = self.gives(dtype).ok_or_else(unfit)?;
+            // A comparison rounds a number as the tensor would hold it, so that what was stored is found.
+            let as_held = |operand: Arc<Term>| match operand.op {
+                Op::Scalar(_) if gives != dtype && dtype.size() == 2 => {
+                    term(Op::Convert, vec![operand], dtype, Vec::new())
+                }
+                _ => Ok(operand),
+            };
+            term(
+                Op::Pointwise(self),
+                operands.into_iter().map(as_held).collect::<Result<_>>()?,
+                gives,
+                shape,
+            )
         })
     }
 }

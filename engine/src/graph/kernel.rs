@@ -112,7 +112,8 @@ impl<'a> Kernel<'a> {
         Ok(Tensor::concatenate(&halves, shape.len())?.relabelled(DType::I64, shape))
     }
 
-    fn stored(&self, program: &Program, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+    /// The values of a formula, over the shape that the inputs have.
+    pub fn stored(&self, program: &Program, dtype: DType, shape: &[usize]) -> Result<Tensor> {
         let mut out = self.device.empty(dtype, shape)?;
         for (shape, places) in boxes(&self.layouts(Layout::dense(shape))) {
             let terms = self.terms(program, shape, &places[1..]);

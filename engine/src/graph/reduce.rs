@@ -1,12 +1,13 @@
 //! Reductions over any axes.
 
 use samebits_core::op::{self, Per, product};
-use samebits_core::{Combine, DType, MAX_DIMENSION, Result, ensure};
+use samebits_core::{Combine, DType, Function, MAX_DIMENSION, Result, ensure};
 
-use super::Reducer;
 use super::kernel::Kernel;
+use super::{Node, Reducer};
 use crate::Tensor;
 use crate::device::Internals;
+use crate::ops::terms::Terms;
 use crate::tensor::{Axis, Layout, as_box, merged};
 
 /// The axes that stay and then the reduced ones, and how many elements become one.
@@ -21,7 +22,7 @@ fn arranged(shape: &[usize], axes: &[usize]) -> Result<(Vec<usize>, usize)> {
     Ok((kept.chain(axes.iter().copied()).collect(), count))
 }
 
-/// Combines the values of the node `terms` in pairs, in row-major order, without storing them.
+/// Combines the values of the node `terms` in pairs, in row-major order.
 pub(super) fn floats(
     mut kernel: Kernel<'_>,
     terms: usize,
@@ -29,24 +30,30 @@ pub(super) fn floats(
     axes: &[usize],
     result: &[usize],
 ) -> Result<Tensor> {
-    let (device, shape) = (kernel.device, &kernel.nodes[terms].shape);
-    let ((order, count), mut out) = (arranged(shape, axes)?, device.empty(DType::F32, result)?);
-    if out.is_empty() {
-        return Ok(out);
+    let (device, Node { shape, dtype, .. }) = (kernel.device, &kernel.nodes[terms]);
+    let (order, count) = arranged(shape, axes)?;
+    let of_rows = |rows: Tensor| {
+        let terms =
+            Terms::of(if reducer == Reducer::Max { Function::Max } else { Function::Sum }, &rows);
+        if reducer == Reducer::Mean { terms.mean() } else { terms.total(Per::Row) }?.reshape(result)
+    };
+    let matrix = [product(result), count];
+    if shape.contains(&0) {
+        return of_rows(device.empty(*dtype, &matrix)?);
     }
     kernel.broadcast(shape)?;
     kernel.inputs.iter_mut().try_for_each(|input| input.permute(&order).map(|it| *input = it))?;
     // The first layout only gives the shape, since there may be no inputs.
     let nowhere = Layout { strides: vec![0; shape.len()], ..Layout::dense(shape).permuted(&order) };
-    let split = |layouts: &[Layout]| {
-        (merged(layouts, 0..result.len()), merged(layouts, result.len()..shape.len()))
-    };
-    let (kept, reduced) = split(&kernel.layouts(nowhere.clone()));
-    if kept.len() > 3 || reduced.len() > 1 {
-        kernel.inputs.iter_mut().try_for_each(|input| input.contiguous().map(|it| *input = it))?;
-    }
     let layouts = kernel.layouts(nowhere);
-    let (mut sides, reduced) = split(&layouts);
+    let (mut sides, reduced) =
+        (merged(&layouts, 0..result.len()), merged(&layouts, result.len()..shape.len()));
+    if sides.len() > 3 || reduced.len() > 1 {
+        // No box has the terms of a result in one line, so they are stored that way first.
+        let stored =
+            kernel.stored(&kernel.program(terms, false, None), *dtype, &layouts[0].shape)?;
+        return of_rows(stored.reshape(&matrix)?);
+    }
     let strides = reduced.last().map_or(vec![0; layouts.len()], |axis| axis.strides.clone());
     sides.push(Axis { len: count, strides });
     // Kernels are fastest where the last side runs along memory.
@@ -56,12 +63,8 @@ pub(super) fn floats(
     if is_per_column {
         sides.reverse();
     }
-    ensure!(
-        sides.len() <= 4,
-        TooLarge,
-        "a reduction to {result:?}; the limit is {MAX_DIMENSION} elements"
-    );
 
+    let mut out = device.empty(DType::F32, result)?;
     let combine = if reducer == Reducer::Max { Combine::Max } else { Combine::Sum };
     let (program, (sides, places)) =
         (kernel.program(terms, false, Some(combine)), as_box(&sides, &layouts));

@@ -54,7 +54,8 @@ pub fn adam_step(
     {
         ensure_floats("AdamW", name, tensor, weight.shape())?;
     }
-    let (weight, moments) =
-        optimizer.stepped(weight, gradient, Some(&Moments { first, second, steps }))?;
+    let (moments, schedule) =
+        (Moments { first, second, steps }, optimizer.schedule(weight.device(), steps)?);
+    let (weight, moments) = optimizer.stepped(weight, gradient, Some(&moments), &schedule)?;
     Ok([weight, moments.first, moments.second])
 }

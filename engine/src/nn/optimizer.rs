@@ -9,7 +9,7 @@ use super::State;
 use crate::ops::copy::Strided;
 use crate::ops::terms::Terms;
 use crate::setters::setters;
-use crate::{Tensor, convert, math};
+use crate::{Device, Tensor, convert, math};
 
 /// What PyTorch adds to the norm before it divides.
 const CLIP_EPSILON: f32 = 1e-6;
@@ -111,12 +111,24 @@ impl AdamW {
         Ok(())
     }
 
+    /// The three numbers of a step that change from one to the next, after so many earlier steps.
+    pub(crate) fn schedule(&self, device: &Device, earlier: u64) -> Result<Tensor> {
+        let ([beta1, beta2], steps) = (self.betas, earlier.saturating_add(1));
+        let schedule = [
+            1.0 - self.learning_rate * self.weight_decay,
+            1.0 / (1.0 - math::power(beta2, steps)).sqrt(),
+            self.learning_rate / (1.0 - math::power(beta1, steps)),
+        ];
+        device.tensor(&schedule.map(|value| value as f32), &[3])
+    }
+
     /// The next f32 weight, and the next moments.
     pub(crate) fn stepped(
         &self,
         weight: &Tensor,
         gradient: &Tensor,
         moments: Option<&Moments>,
+        schedule: &Tensor,
     ) -> Result<(Tensor, Moments)> {
         let ([beta1, beta2], steps) =
             (self.betas, moments.map_or(1, |moments| moments.steps.saturating_add(1)));
@@ -129,15 +141,9 @@ impl AdamW {
         };
         let first = blend(Function::Blend, moments.map(|moments| &moments.first), beta1)?;
         let second = blend(Function::SecondMoment, moments.map(|moments| &moments.second), beta2)?;
-        let schedule = [
-            1.0 - self.learning_rate * self.weight_decay,
-            1.0 / (1.0 - math::power(beta2, steps)).sqrt(),
-            self.learning_rate / (1.0 - math::power(beta1, steps)),
-        ];
-        let schedule = weight.device().tensor(&schedule.map(|value| value as f32), &[3])?;
         let terms = Terms::of(Function::AdamStep, weight).each(&first).each(&second);
         let weight = (0..3)
-            .fold(terms, |terms, offset| terms.laid(&schedule, Strided { offset, strides: [0; 4] }))
+            .fold(terms, |terms, offset| terms.laid(schedule, Strided { offset, strides: [0; 4] }))
             .constants([self.eps as f32])
             .store(DType::F32, weight.shape())?;
         Ok((weight, Moments { first, second, steps }))
@@ -153,11 +159,19 @@ impl AdamW {
                 parameter.ensure_fits(&format!("the moment of {name}"), &moments.first)
             })?;
         }
+        // Parameters almost always agree on their step, and then share one upload.
+        let mut latest: Option<(u64, Tensor)> = None;
         for (name, parameter) in state.parameters {
             let Some(gradient) = &parameter.gradient else { continue };
             let (exact, dtype) =
                 (parameter.master.as_ref().unwrap_or(&parameter.value), parameter.value.dtype());
-            let (weight, moments) = self.stepped(exact, gradient, self.moments.get(&name))?;
+            let (device, moments) = (exact.device(), self.moments.get(&name));
+            let earlier = moments.map_or(0, |moments| moments.steps);
+            let (_, schedule) = match latest.take() {
+                Some(same) if same.0 == earlier && same.1.is_on(device) => latest.insert(same),
+                _ => latest.insert((earlier, self.schedule(device, earlier)?)),
+            };
+            let (weight, moments) = self.stepped(exact, gradient, moments, schedule)?;
             (parameter.value, parameter.master) = if dtype == DType::F32 {
                 (weight, None)
             } else {

@@ -18,14 +18,14 @@ pub struct Parameter {
 }
 
 pub(super) fn as_type(tensor: Tensor, dtype: DType) -> Result<Tensor> {
-    if tensor.dtype() == dtype { Ok(tensor) } else { convert(&tensor, dtype) }
+    if tensor.dtype() == dtype { tensor.contiguous() } else { convert(&tensor, dtype) }
 }
 
 impl Parameter {
     /// From f32, bf16 or f16 values.
     pub fn new(value: Tensor) -> Result<Self> {
         ensure_floats("a parameter", "its value", &value, value.shape())?;
-        Ok(Self { value, gradient: None, master: None, changes: 0 })
+        Ok(Self { value: value.contiguous()?, gradient: None, master: None, changes: 0 })
     }
 
     /// What layers compute with.

@@ -15,7 +15,8 @@ const EDGE: usize = 3;
 const MOST_SHOWN: usize = 50_000;
 
 /// Nested lists, as PyTorch prints them. A float has the fewest digits that give its f32, or as many as
-/// `{:.3}` asks for. This waits for the device, and prints the error if that fails.
+/// `{:.3}` asks for. This waits for the device, and prints the error if that fails. The
+/// next read returns that error too, so printing never hides one.
 impl fmt::Display for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let longest = if self.len() > MOST_IN_FULL { 2 * EDGE } else { usize::MAX };
@@ -23,25 +24,23 @@ impl fmt::Display for Tensor {
         if self.is_empty() || samebits_core::op::product(&shown) > MOST_SHOWN {
             return write!(f, "{self:?}");
         }
-        match self.ends(longest).and_then(|ends| ends.texts(f.precision())) {
+        match self.ends(longest).texts(f.precision()) {
             Ok(texts) => {
                 let width = texts.iter().map(String::len).max().unwrap_or(0);
                 Lists { whole: self.shape(), shown: &shown, width }.write(f, 0, &texts)
             }
-            Err(error) => write!(f, "<{error}>"),
+            Err(error) => {
+                self.device.postpone(error.clone());
+                write!(f, "<{error}>")
+            }
         }
     }
 }
 
 impl Tensor {
-    fn ends(&self, longest: usize) -> Result<Self> {
-        let long = self.shape().iter().enumerate().filter(|(_, len)| **len > longest);
-        long.into_iter().try_fold(self.clone(), |kept, (axis, len)| {
-            Self::concatenate(
-                &[kept.narrow(axis, 0, EDGE)?, kept.narrow(axis, len - EDGE, EDGE)?],
-                axis,
-            )
-        })
+    fn ends(&self, longest: usize) -> Self {
+        let long = (0..self.shape().len()).rev().filter(|&axis| self.shape()[axis] > longest);
+        long.fold(self.clone(), |kept, axis| kept.both_ends(axis, EDGE))
     }
 
     fn texts(&self, precision: Option<usize>) -> Result<Vec<String>> {

@@ -133,15 +133,21 @@ pub(crate) fn as_box(axes: &[Axis], layouts: &[Layout]) -> ([usize; 4], Vec<Stri
 /// Boxes that cover layouts of one shape, which is not empty. The first layout is to be written, so it
 /// must be row-major, perhaps with gaps.
 pub(crate) fn boxes(layouts: &[Layout]) -> impl Iterator<Item = ([usize; 4], Vec<Strided>)> {
-    let mut outer = merged(layouts, 0..layouts[0].shape.len());
-    if outer.last().is_none_or(|last| last.strides[0] != 1) {
-        outer.push(Axis { len: 1, strides: vec![1; layouts.len()] });
+    let mut axes = merged(layouts, 0..layouts[0].shape.len());
+    if axes.last().is_none_or(|last| last.strides[0] != 1) {
+        axes.push(Axis { len: 1, strides: vec![1; layouts.len()] });
     }
-    let (shape, first) = as_box(&outer.split_off(outer.len().saturating_sub(4)), layouts);
-    let count = product(&Vec::from_iter(outer.iter().map(|axis| axis.len)));
+    // Each place on the other axes is a launch, so those are the shortest.
+    let mut others = Vec::new();
+    while axes.len() > 4 {
+        let shortest = (0..axes.len() - 1).min_by_key(|&axis| axes[axis].len);
+        others.push(axes.remove(shortest.unwrap_or(0)));
+    }
+    let (shape, first) = as_box(&axes, layouts);
+    let count = product(&Vec::from_iter(others.iter().map(|axis| axis.len)));
     (0..count).map(move |mut rest| {
         let mut places = first.clone();
-        for Axis { len, strides } in &outer {
+        for Axis { len, strides } in &others {
             places
                 .iter_mut()
                 .zip(strides)

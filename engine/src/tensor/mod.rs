@@ -197,6 +197,7 @@ impl Tensor {
     }
 
     async fn read_into(&self, source: Input<'_>, bytes: &mut [u8]) -> Result<()> {
+        self.device.postponed()?;
         self.device.backend().read(self.device.check(Read { source, bytes })?).await
     }
 

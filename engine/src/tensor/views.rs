@@ -18,6 +18,8 @@ impl Tensor {
         let fits = byte_size(self.dtype, shape)? == self.len() * self.dtype.size();
         ensure!(fits, Shape, "{:?} cannot be reshaped to {shape:?}", self.shape());
         match self.layout.reshaped(shape) {
+            // A clone shares the row-major copy of a view.
+            _ if shape == self.shape() => Ok(self.clone()),
             Some(layout) => Ok(self.viewed(layout)),
             None => self.contiguous()?.reshape(shape),
         }
@@ -77,6 +79,14 @@ impl Tensor {
             "{len} elements hold no {shape:?} at {first}"
         );
         Ok(dense.viewed(Layout { offset: dense.layout.offset + first, ..Layout::dense(shape) }))
+    }
+
+    /// The first and the last `len` places of an axis, as two axes of [2, `len`].
+    pub(super) fn both_ends(&self, axis: usize, len: usize) -> Self {
+        let mut layout = self.layout.narrowed(axis, 0, len);
+        layout.shape.insert(axis, 2);
+        layout.strides.insert(axis, (self.shape()[axis] - len) * self.strides()[axis]);
+        self.viewed(layout)
     }
 
     /// The low (0) or high (1) word of each 64-bit element.

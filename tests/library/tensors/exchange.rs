@@ -27,6 +27,18 @@ fn printing_shows_values_and_only_the_ends_of_large_tensors() -> Result<()> {
 }
 
 #[test]
+fn printing_leaves_a_fault_for_the_next_read() -> Result<()> {
+    let x = counting(&cpu(), &[2]);
+    let y = x.gather(0, x.device().tensor(&[2i64], &[1])?).eval()?;
+    assert_eq!(x.to_string(), "<the index 2 is outside an axis of length 2>");
+    assert_eq!(y.to_vec::<f32>(), Err(samebits::Error::IndexOutOfRange { index: 2, len: 2 }));
+    assert_eq!(x.to_string(), "[0.0, 1.0]");
+    let huge = x.narrow(0, 1, 1)?.broadcast_to(&[1 << 30, 1 << 30])?;
+    assert_eq!(huge.to_string().matches("1.0").count(), 36);
+    Ok(())
+}
+
+#[test]
 fn the_float8_crates_slices_go_in_and_come_out() -> Result<()> {
     let (device, options) = (cpu(), CastOptions::default());
     let codes = device.tensor(&[448.0, -0.5].map(F8E4M3::from_f32), &[2])?;

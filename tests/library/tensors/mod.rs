@@ -144,3 +144,19 @@ fn a_chain_and_its_sum_are_one_kernel() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_comparison_finds_the_number_that_was_stored() -> Result<()> {
+    let x = cpu().tensor(&[0.1f32, 0.2], &[2])?.to(DType::Bf16);
+    assert_eq!(x.equal(0.1).eval()?.to_vec::<bool>()?, [true, false]);
+    assert_eq!(x.greater(0.1).eval()?.to_vec::<bool>()?, [false, true]);
+    Ok(())
+}
+
+#[test]
+fn an_empty_axis_sums_to_zero_under_any_strides() -> Result<()> {
+    let x = counting(&cpu(), &[2, 3, 4, 5, 6]).permute(&[3, 2, 1, 0, 4])?.narrow(4, 0, 0)?;
+    assert_eq!(floats(x.sum(&[4]).eval()), [0.0; 120]);
+    assert_eq!(x.sum(&[0]).eval()?.shape(), [4, 3, 2, 0]);
+    Ok(())
+}
