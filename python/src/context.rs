@@ -33,8 +33,18 @@ impl Setting {
         error: &Bound<'_, PyAny>,
         _traceback: &Bound<'_, PyAny>,
     ) -> PyResult<()> {
-        let Some([value, token]) = lock(&this.get().0).pop() else { return Ok(()) };
-        this.getattr("_variable")?.call_method1("reset", (token,))?;
+        let (py, entries, variable) = (this.py(), &this.get().0, this.getattr("_variable")?);
+        // Several threads or tasks may be inside at once, and a token resets only in its own context.
+        let tokens = Vec::from_iter(lock(entries).iter().map(|[_, token]| token.clone_ref(py)));
+        let mut refusal = None;
+        let own = tokens.iter().rfind(|token| {
+            variable.call_method1("reset", (token,)).map_err(|error| refusal = Some(error)).is_ok()
+        });
+        let Some(own) = own else { return refusal.map_or(Ok(()), Err) };
+        let mut entries = lock(entries);
+        let index = entries.iter().rposition(|[_, token]| token.is(own));
+        let Some([value, _]) = index.map(|index| entries.remove(index)) else { return Ok(()) };
+        drop(entries);
         this.call_method1("_left", (value, error)).map(drop)
     }
 }

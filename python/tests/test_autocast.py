@@ -320,3 +320,24 @@ def test_threads_that_checkpoint_at_once_repeat_their_own_scopes():
     with ThreadPoolExecutor(2) as pool:
         found = list(pool.map(gradient, recipes))
     assert_same(found, [gradient(each, lambda f, x: f(x), lambda: None) for each in recipes])
+
+
+def test_one_scope_serves_two_threads_at_once():
+    scope, layer, x, seen = te.autocast(), five_modules()[0], randn(0, 4, 32), []
+
+    def enter(entered, left):
+        with scope:
+            entered.set()
+            left.wait(30)
+        seen.append(layer(x))
+
+    # The first to enter is the first to leave.
+    events = [threading.Event() for _ in range(4)]
+    threads = [threading.Thread(target=enter, args=events[at : at + 2]) for at in (0, 2)]
+    for thread, entered in zip(threads, events[::2], strict=True):
+        thread.start()
+        entered.wait(30)
+    for thread, left in zip(threads, events[1::2], strict=True):
+        left.set()
+        thread.join()
+    assert_same(seen, [layer(x)] * 2)
