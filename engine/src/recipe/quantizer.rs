@@ -136,14 +136,38 @@ impl Recipe {
         wanted: bool,
         gauge: &mut Gauge,
     ) -> Result<Copies> {
-        let (quantizer, original) = (self.quantizer(role), x);
-        let marked = (role == Role::Gradient).then(|| infinities_as_nan(x)).transpose()?;
+        let (quantizer, is_gradient) = (self.quantizer(role), role == Role::Gradient);
+        let (format, is_finite) =
+            (quantizer.scheme.format, |amax: &Tensor| amax.peek().is_some_and(f32::is_finite));
+        // With a history, the amax is only for later steps, and one pass gives both.
+        let has_history =
+            |given: &&Tensor| given.peek().is_some_and(|multiplier| multiplier != 0.0);
+        if let Some(given) =
+            gauge.given.as_ref().filter(has_history).filter(|_| quantizer.is_delayed)
+        {
+            let (given, amax) = (
+                given.reshape(&[1, 1])?,
+                gauge.amax.insert(x.device().zeros(DType::F32, &[1, 1])?),
+            );
+            let rowwise = quantize_with(x, format, Block::Tensor, &given, Some(amax))?;
+            if !is_gradient || is_finite(amax) {
+                return Ok(Copies { columnwise: Some(rowwise.clone()), rowwise });
+            }
+        }
+        // Where its amax can be seen to be finite, a gradient needs no marked copy.
+        let wants_amax = quantizer.is_delayed || is_gradient && x.is_in_host_memory();
+        let largest = wants_amax.then(|| amax(x, Block::Tensor)).transpose()?;
+        let may_be_infinite = is_gradient && !largest.as_ref().is_some_and(is_finite);
+        let marked = may_be_infinite.then(|| infinities_as_nan(x)).transpose()?;
         let x = marked.as_ref().unwrap_or(x);
-        let rowwise = match self {
-            Self::Delayed(recipe) => {
-                let amax = gauge.amax.insert(amax(original, Block::Tensor)?);
-                let multiplier = recipe.multiplier(role, gauge.given.as_ref(), amax)?;
-                quantize_with(x, quantizer.scheme.format, Block::Tensor, &multiplier, None)?
+        let rowwise = match (self, largest) {
+            (Self::Delayed(recipe), Some(largest)) => {
+                let multiplier =
+                    recipe.multiplier(role, gauge.given.as_ref(), gauge.amax.insert(largest))?;
+                quantize_with(x, format, Block::Tensor, &multiplier, None)?
+            }
+            (Self::Current(_), Some(largest)) if !may_be_infinite => {
+                quantize_with(x, format, Block::Tensor, &quantizer.factors(&largest)?, None)?
             }
             _ => quantizer.in_blocks(x, quantizer.scheme.block)?,
         };

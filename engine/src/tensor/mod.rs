@@ -220,6 +220,16 @@ impl Tensor {
         self.shape().split_last().map_or([1, 1], |(&cols, leading)| [product(leading), cols])
     }
 
+    pub(crate) fn is_in_host_memory(&self) -> bool {
+        host::slice::<u8>(self.storage()).is_ok()
+    }
+
+    /// The value of one f32, if looking takes no wait. It may choose a quicker way, never other bits.
+    pub(crate) fn peek(&self) -> Option<f32> {
+        let is_one = self.dtype == DType::F32 && self.len() == 1;
+        is_one.then(|| host::slice(self.in_place()).ok().map(|values| values[0])).flatten()
+    }
+
     pub(crate) fn layout(&self) -> &Layout {
         &self.layout
     }
