@@ -212,7 +212,7 @@ fn each_bad_case_is_reported_by_name_and_the_rest_still_run() {
         ("value", "op=cast format=e3m4", &[X], "format is \"e3m4\"; expected one of e4m3"),
         ("range", "op=cast log2_scale=32", &[X], "log2_scale is 32, outside -32..=31"),
         ("no-input", "op=cast", &[], "needs the tensor x"),
-        ("booleans", "op=cast", &[("x", Dtype::BOOL, &[1], &[1])], "x is BOOL"),
+        ("booleans", "op=cast", &[("x", Dtype::BOOL, &[1], &[1])], "x is bool"),
         ("no-format", "op=decode", &[("q", Dtype::U8, &[1], &[1])], "needs the option format"),
         (
             "two-formats",
