@@ -19,8 +19,7 @@ from ._host import State
 def _output(function: Any, scope: Scope, x: Any, kernel: Any, *rest: Any) -> Any:
     result = jax.ShapeDtypeStruct((*x.shape[:-1], kernel.shape[1]), x.dtype)
     y = on_host(partial(function, scope), result, x, kernel, *rest)
-    like = kernel if jax.typeof(x).sharding.mesh.empty else x
-    return _mesh.place(y, like, _mesh.product_spec(x, kernel))
+    return _mesh.place_product(y, x, kernel)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -54,6 +53,12 @@ def _dense(scope: Scope, operands: tuple[Any, ...], state: State | None) -> Any:
     along = _mesh.varying(operands, state)
     operands, tally = jax.tree.map(lambda array: _mesh.vary(array, along), (operands, tally))
     return _product(scope, *operands, state, tally)
+
+
+def unquantized(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """`dense` with FP8 off, for operands that have been checked."""
+    y: jax.Array = _dense(Scope(), (x, kernel, None), None)
+    return y
 
 
 def floats(name: str, array: object) -> jax.Array:

@@ -12,6 +12,21 @@ from ._config import QuantizeConfig
 from ._dense import dense, floats
 
 
+def scaling_state(layer: nn.Module, collection: str) -> dict[str, Any]:
+    """The state that `layer` has in `collection`, or else a new one, if it may put one there."""
+    names = (*_state.NAMES, _state.TALLY)
+    if held := [name for name in names if layer.has_variable(collection, name)]:
+        return {name: layer.get_variable(collection, name) for name in held}
+    scope = _autocast.current()
+    state: dict[str, Any] = {}
+    if scope.enabled and layer.is_mutable_collection(collection):
+        # Under the default recipe it holds no arrays, but a step may still hand it on.
+        state = _state.init_state() if scope.names_recipe else dict.fromkeys(_state.NAMES)
+    for name, array in state.items():
+        layer.put_variable(collection, name, array)
+    return state
+
+
 class Dense(nn.Module):
     """`flax.linen.Dense` under `autocast`, with the same parameters.
 
@@ -39,17 +54,4 @@ class Dense(nn.Module):
             bias = self.param("bias", self.bias_init, (features,), self.param_dtype)
         if self.dtype is not None:
             x, kernel = x.astype(self.dtype), kernel.astype(self.dtype)
-        return dense(x, kernel, bias, state=self._scaling_state())
-
-    def _scaling_state(self) -> dict[str, Any]:
-        names = (*_state.NAMES, _state.TALLY)
-        if held := [name for name in names if self.has_variable(self.collection, name)]:
-            return {name: self.get_variable(self.collection, name) for name in held}
-        scope = _autocast.current()
-        state: dict[str, Any] = {}
-        if scope.enabled and self.is_mutable_collection(self.collection):
-            # Under the default recipe it holds no arrays, but a step may still hand it on.
-            state = _state.init_state() if scope.names_recipe else dict.fromkeys(_state.NAMES)
-        for name, array in state.items():
-            self.put_variable(self.collection, name, array)
-        return state
+        return dense(x, kernel, bias, state=scaling_state(self, self.collection))

@@ -74,11 +74,24 @@ def place(result: Any, like: Any, spec: PartitionSpec | None = None) -> Any:
     return vary(result, varying(like))
 
 
-def product_spec(x: Any, kernel: Any) -> PartitionSpec:
-    """Rows lie as the input's do, and columns as the kernel's, unless the rows have that axis."""
-    rows, columns = tuple(jax.typeof(x).sharding.spec)[:-1], jax.typeof(kernel).sharding.spec[1]
-    is_taken = set(jax.tree.leaves(rows)) & set(jax.tree.leaves(columns))
-    return PartitionSpec(*rows, None if is_taken else columns)
+def place_product(y: Any, x: Any, kernel: Any, summed: int = 1) -> Any:
+    """Rows lie as the input's do, and columns as the kernel's, unless the rows have that axis.
+
+    The product sums over the last `summed` dimensions of `x`, and the first of `kernel`.
+    """
+    rows = tuple(jax.typeof(x).sharding.spec)[:-summed]
+    taken = set(jax.tree.leaves(rows))
+    columns = [
+        None if taken & set(jax.tree.leaves(axes)) else axes
+        for axes in tuple(jax.typeof(kernel).sharding.spec)[summed:]
+    ]
+    like = kernel if jax.typeof(x).sharding.mesh.empty else x
+    return place(y, like, PartitionSpec(*rows, *columns))
+
+
+def reshaped(array: Any, *shape: int) -> Any:
+    """Gathers it first: few reshapes can keep an explicit layout, and a product needs none."""
+    return place(array, array, PartitionSpec()).reshape(shape)
 
 
 @jax.custom_batching.custom_vmap
