@@ -1,5 +1,6 @@
 """FP8 products for JAX and Flax, under TransformerEngine's configuration API."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 from . import quantize, sharding
@@ -38,11 +39,14 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from . import flax as flax
     from ._flax import Dense
 else:
 
     def __getattr__(name: str) -> object:
         # So that the rest works without Flax.
+        if name == "flax":
+            return importlib.import_module(".flax", __name__)
         if name != "Dense":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from ._flax import Dense
