@@ -14,9 +14,11 @@ from ._autocast import (
 )
 from ._checkpoint import checkpoint
 from ._convert import convert
+from ._grouped import GroupedLinear
 from ._layers import LayerNormLinear, LayerNormMLP, Linear
 from ._loss import parallel_cross_entropy
 from ._master_weights import cast_master_weights_to_fp8
+from ._model_init import fp8_model_init, quantized_model_init
 from ._norms import LayerNorm, RMSNorm
 from ._optimizer import AdamW
 from ._rotary import RotaryPositionEmbedding
@@ -31,6 +33,7 @@ from ._transformer import TransformerLayer
 
 __all__ = [
     "AdamW",
+    "GroupedLinear",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",
@@ -44,6 +47,7 @@ __all__ = [
     "checkpoint",
     "convert",
     "fp8_autocast",
+    "fp8_model_init",
     "get_default_recipe",
     "is_bf16_available",
     "is_fp8_available",
@@ -55,6 +59,7 @@ __all__ = [
     "mxfp8_scaling_compute_partial_amax",
     "mxfp8_scaling_partial_cast",
     "parallel_cross_entropy",
+    "quantized_model_init",
     "scaled_mm",
 ]
 

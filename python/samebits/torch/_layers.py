@@ -7,7 +7,7 @@ import torch
 
 from .. import _native
 from .._errors import BadValue, whole
-from . import _op, _upstream
+from . import _model_init, _op, _upstream
 from ._layer_ops import activation
 from ._module import Device, Initializer
 from ._norms import Normalizing
@@ -27,7 +27,7 @@ def _split(parts: Split, outputs: int) -> list[tuple[str, int]]:
     return [(name.rstrip("_") + "_", whole(name, rows)) for name, rows in parts.items()]
 
 
-class _Dense(Scaled):
+class Dense(Scaled):
     """It may return its last bias, unadded, beside its output."""
 
     return_bias = False
@@ -41,12 +41,15 @@ class _Dense(Scaled):
         has_bias: bool,
         dtype: torch.dtype | None,
         device: Device,
+        suffix: str = "",
     ) -> None:
-        self._add_parameter(f"{prefix}weight", shape, init_method, dtype, device)
+        weight, bias = f"{prefix}weight{suffix}", f"{prefix}bias{suffix}"
+        self._add_parameter(weight, shape, init_method, dtype, device)
+        setattr(self, weight, _model_init.as_stored(getattr(self, weight), len(self._parts) > 1))
         if has_bias:
-            self._add_parameter(f"{prefix}bias", shape[:1], 0, dtype, device)
+            self._add_parameter(bias, shape[:1], 0, dtype, device)
         else:
-            self.register_parameter(f"{prefix}bias", None)
+            self.register_parameter(bias, None)
 
     def _add_product(
         self, inputs: int, outputs: int, split: Split, return_bias: bool, *rest: Any
@@ -59,9 +62,10 @@ class _Dense(Scaled):
             self._add_rows(prefix, (rows, self.in_features), *rest)
         self._add_products("")
 
-    def _joined(self, kind: str) -> Any:
-        parts = [getattr(self, prefix + kind) for prefix in self._parts]
-        return parts[0] if len(parts) == 1 or parts[0] is None else torch.cat(parts)
+    def _weights_and_bias(self) -> tuple[list[torch.Tensor], Any]:
+        biases = [getattr(self, prefix + "bias") for prefix in self._parts]
+        bias = biases[0] if len(biases) == 1 or biases[0] is None else torch.cat(biases)
+        return [getattr(self, prefix + "weight") for prefix in self._parts], bias
 
     def _finish(
         self, x: torch.Tensor, weight: Any, bias: Any, is_first: bool | None, product: int = 0
@@ -76,7 +80,7 @@ class _Dense(Scaled):
         return ", ".join(f"{list(weight.shape)}" for weight in self._scaling.weights())
 
 
-class _Normalized(Normalizing, _Dense):
+class _Normalized(Normalizing, Dense):
     """It may return its norm's output too."""
 
     return_layernorm_output: bool
@@ -90,7 +94,7 @@ class _Normalized(Normalizing, _Dense):
         return results[0] if len(results) == 1 else tuple(results)
 
 
-class Linear(_Dense):
+class Linear(Dense):
     """y = x · Wᵀ + b. `parameters_split` names groups of rows: `NAME_weight` and `NAME_bias`."""
 
     weight: torch.nn.Parameter
@@ -117,16 +121,9 @@ class Linear(_Dense):
         name: str | None = None,
         **upstream: Any,
     ) -> None:
-        _upstream.check(
-            "Linear",
-            dict(
-                upstream,
-                fuse_wgrad_accumulation=fuse_wgrad_accumulation,
-                tp_group=tp_group,
-                tp_size=tp_size,
-            ),
-        )
+        _upstream.check("Linear", dict(upstream, tp_group=tp_group, tp_size=tp_size))
         super().__init__(name)
+        self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
         sizes = in_features, out_features, parameters_split
         self._add_product(*sizes, return_bias, init_method, bias, params_dtype, device)
 
@@ -136,8 +133,7 @@ class Linear(_Dense):
         """With `is_first_microbatch=False`, FP8 reuses the weight that `True` has quantized."""
         _upstream.check("forward", upstream)
         _op.check_input(inp)
-        weight, bias = self._joined("weight"), self._joined("bias")
-        results = self._finish(inp, weight, bias, is_first_microbatch)
+        results = self._finish(inp, *self._weights_and_bias(), is_first_microbatch)
         return tuple(results) if self.return_bias else results[0]
 
 
@@ -169,16 +165,9 @@ class LayerNormLinear(_Normalized):
         name: str | None = None,
         **upstream: Any,
     ) -> None:
-        _upstream.check(
-            "LayerNormLinear",
-            dict(
-                upstream,
-                fuse_wgrad_accumulation=fuse_wgrad_accumulation,
-                tp_group=tp_group,
-                tp_size=tp_size,
-            ),
-        )
+        _upstream.check("LayerNormLinear", dict(upstream, tp_group=tp_group, tp_size=tp_size))
         super().__init__(name)
+        self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
         norm = whole("in_features", in_features), normalization, eps, zero_centered_gamma
         self._add_norm("layer_norm_", *norm, params_dtype, device)
         sizes = in_features, out_features, parameters_split
@@ -189,7 +178,7 @@ class LayerNormLinear(_Normalized):
         self, inp: torch.Tensor, is_first_microbatch: bool | None = None, **upstream: Any
     ) -> Any:
         _upstream.check("forward", upstream)
-        x, weight, bias = self._norm_of(inp), self._joined("weight"), self._joined("bias")
+        x, (weight, bias) = self._norm_of(inp), self._weights_and_bias()
         return self._returned(inp, self._finish(x, weight, bias, is_first_microbatch))
 
 
@@ -212,6 +201,7 @@ class LayerNormMLP(_Normalized):
         activation: str = "gelu",
         *,
         output_layer_init_method: Initializer = None,
+        fuse_wgrad_accumulation: bool = False,
         params_dtype: torch.dtype | None = None,
         return_layernorm_output: bool = False,
         zero_centered_gamma: bool = False,
@@ -221,6 +211,7 @@ class LayerNormMLP(_Normalized):
     ) -> None:
         _upstream.check("LayerNormMLP", dict(upstream, tp_group=tp_group, tp_size=tp_size))
         super().__init__(name)
+        self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
         hidden, ffn = whole("hidden_size", hidden_size), whole("ffn_hidden_size", ffn_hidden_size)
         width = ffn * (1 + _native.Activation(activation).is_gated)
         placed = params_dtype, device

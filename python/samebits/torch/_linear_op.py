@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -18,6 +18,9 @@ from ._scaling import Direction, Scaling
 
 UNSCOPED = "unscoped"
 """In place of a recipe: high precision, for a converted layer that must not be trained in it."""
+
+Stored: TypeAlias = _native.KeptWeight | None
+"""The codes of an FP8 weight, which a pass takes in place of quantizing."""
 
 
 class Settings(NamedTuple):
@@ -54,18 +57,23 @@ def _built(text: str) -> tuple[_native.Recipe | None, bool]:
 class _Pass:
     """One pass of a product, with the state that it reads and leaves."""
 
-    def __init__(self, call: Call, settings: Settings, weight: Tensor | None) -> None:
-        self._call, self._settings, self.kept = call, settings, None
+    def __init__(
+        self, call: Call, settings: Settings, weight: Tensor | None, stored: Stored
+    ) -> None:
+        self._call, self._settings, self.kept = call, settings, stored
+        self._is_stored = stored is not None
         self._recipe, self._is_delayed = _built(settings.recipe)
         calibrating = self._recipe is not None and not settings.is_fp8
         self._scaling = scaling = Scaling.alive.get(settings.scaling) if settings.scaling else None
         if scaling is None:
-            self.product = _native.Product(self._recipe, calibrating)
+            self.product = _native.Product(self._recipe, calibrating, False if stored else None)
             return
         self._context, is_first = _context.current(), settings.is_first_microbatch
-        if settings.is_fp8 and weight is not None and scaling.is_pinned(settings.product, weight):
+        if stored or (
+            settings.is_fp8 and weight is not None and scaling.is_pinned(settings.product, weight)
+        ):
             is_first = False
-        self.kept, session, name = scaling.kept.get(settings.product), debug._session, ""
+        self.kept, session, name = stored or scaling.kept.get(settings.product), debug._session, ""
         if session is not None:
             place = scaling.prefixes[settings.product].rstrip("_")
             name = ".".join(filter(None, [scaling.name.resolve(), place]))
@@ -74,7 +82,7 @@ class _Pass:
 
     def scales_for(self, weight: Tensor) -> _native.Tensor | None:
         """Those of a forward pass. A weight that was overwritten does not meet the old ones."""
-        if self._scaling and self._is_delayed:
+        if self._scaling and self._is_delayed and not self._is_stored:
             if not self._settings.records:
                 if not self._scaling.fits(self._settings.product, weight):
                     return None
@@ -91,7 +99,7 @@ class _Pass:
         )
 
     def keep(self, kept: _native.KeptWeight | None) -> None:
-        if self._scaling and kept and self._context.past is None:
+        if self._scaling and kept and self._context.past is None and not self._is_stored:
             self._scaling.kept[self._settings.product] = kept
 
     def record(self, direction: Direction, amaxes: _native.Tensor | None) -> None:
@@ -116,9 +124,16 @@ class _Pass:
             )
 
 
-def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, out: torch.dtype, *rest: Any) -> Any:
+def forward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    out: torch.dtype,
+    *rest: Any,
+    stored: Stored = None,
+) -> Any:
     call, settings = Call(x), Settings(*rest)
-    this = _Pass(call, settings, weight)
+    this = _Pass(call, settings, weight, stored)
     y, factors, kept, amaxes = this.product.forward(
         call.take(x),
         call.take(weight),
@@ -149,7 +164,7 @@ def _forward_shapes(x: Tensor, weight: Tensor, bias: Any, out: torch.dtype, *res
     return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=out), *saved
 
 
-def _backward(
+def backward(
     dy: Tensor,
     x: Tensor,
     x_scale: Tensor,
@@ -159,6 +174,7 @@ def _backward(
     dw_type: torch.dtype,
     db_type: torch.dtype | None,
     *rest: Any,
+    stored: Stored = None,
 ) -> Any:
     call, settings = Call(dy), Settings(*rest)
     if settings.recipe == UNSCOPED:
@@ -169,7 +185,7 @@ def _backward(
         )
     _op.check_allocated(x, weight)
     wanted = settings.needs_dw, settings.needs_dx
-    this = _Pass(call, settings, None if settings.saves_codes else weight)
+    this = _Pass(call, settings, None if settings.saves_codes else weight, stored)
     factors: Sequence[_native._Factor]
     if settings.saves_codes:
         sides = zip(wanted, [x, weight], [x_scale, weight_scale], strict=True)
@@ -201,12 +217,12 @@ _backward_op = _op.define(
     "linear_backward(Tensor dy, Tensor x, Tensor x_scale, Tensor weight, Tensor weight_scale, "
     f"ScalarType dx_type, ScalarType dw_type, ScalarType? db_type, {_SETTINGS}) "
     "-> (Tensor, Tensor, Tensor)",
-    _backward,
+    backward,
     _backward_shapes,
 )
 
 
-def _save(arguments: Sequence[Any], codes: Sequence[Tensor]) -> tuple[Sequence[Tensor], Any]:
+def save(arguments: Sequence[Any], codes: Sequence[Tensor]) -> tuple[Sequence[Tensor], Any]:
     x, weight, bias, _, *rest = arguments
     types = x.dtype, weight.dtype, None if bias is None else bias.dtype
     settings = Settings(*rest)
@@ -228,8 +244,8 @@ linear = _op.differentiable(
     "linear",
     f"Tensor x, Tensor weight, Tensor? bias, ScalarType out, {_SETTINGS}",
     5,
-    _forward,
+    forward,
     _forward_shapes,
-    _save,
+    save,
     _gradients,
 )

@@ -8,8 +8,10 @@ from .. import _native
 from .._arrays import Call, type_name
 from .._errors import BadValue, Unsupported, whole
 from .._functions import Quantized, dequantize
-from ..recipe import DelayedScaling, MXFP8BlockScaling, Recipe
+from ..recipe import DelayedScaling, MXFP8BlockScaling, Recipe, _from_text
 from . import _autocast, _context, _ranks
+from ._codes import Codes
+from ._fp8_weight import Fp8Weight, is_stored
 from ._scaling import Scaling
 
 _STEP = "cast_master_weights_to_fp8"
@@ -28,7 +30,14 @@ class _Job:
     ) -> None:
         if weight.ndim != 2:
             raise BadValue(f"a model weight is {list(weight.shape)}; expected a matrix")
-        self.weight, self.call, self.owner, self.product = weight, Call(weight), owner, 0
+        self.weight, self.call = weight, Call(weight)
+        self._prepare(owner, recipe)
+        shard = weight.new_empty(0) if master is None else master.reshape(-1)
+        self.start = whole("a start offset", start) if len(shard) else 0
+        self.end, self.shard = self.start + len(shard), self.call.take(shard)
+
+    def _prepare(self, owner: Scaling | None, recipe: Recipe | None) -> None:
+        weight, self.owner, self.product = self.weight, owner, 0
         if owner is not None:
             if (product := owner.product_of(weight)) is None:
                 raise BadValue(
@@ -48,9 +57,6 @@ class _Job:
         if owner is not None and self.recipe.delayed():
             given = self.call.take(owner.given("forward", self.product, engine))
         self.steps = _native.ShardedWeight(engine, weight.shape, type_name(weight.dtype), given)
-        shard = weight.new_empty(0) if master is None else master.reshape(-1)
-        self.start = whole("a start offset", start) if len(shard) else 0
-        self.end, self.shard = self.start + len(shard), self.call.take(shard)
 
     def partial_amax(self) -> torch.Tensor:
         amax: torch.Tensor = self.call.give(self.steps.partial_amax(self.shard, self.start))
@@ -71,6 +77,10 @@ class _Job:
             Quantized(call.give(codes), call.give(scale), "e4m3", block)
             for codes, scale, block in kept.copies()
         )
+        self._write(amax, kept, rowwise)
+        return rowwise, columnwise
+
+    def _write(self, amax: torch.Tensor, kept: _native.KeptWeight, rowwise: Quantized) -> None:
         self.weight.detach().copy_(dequantize(rowwise, type_name(self.weight.dtype)))
         if self.owner is not None:
             self.owner.pin(self.product, kept, self.weight)
@@ -78,7 +88,26 @@ class _Job:
                 amaxes = torch.nn.functional.pad(amax.nan_to_num(posinf=0), (1, 0))
                 updates = _context.current().updates
                 updates.record("forward", self.owner, self.product, amaxes, self.recipe, None)
-        return rowwise, columnwise
+
+
+class _StoredJob(_Job):
+    """For an FP8 weight, which has its own recipe and takes the codes themselves."""
+
+    weight: Fp8Weight
+
+    def _prepare(self, owner: Scaling | None, recipe: Recipe | None) -> None:
+        self.scheme = self.weight.codes.scheme
+        if recipe is not None and not self.scheme.suits(_autocast.checked(recipe)._text()):
+            raise BadValue("recipe scales weights otherwise than that of quantized_model_init")
+        self.recipe = _from_text(self.scheme.recipe)
+        self.steps = self.scheme.steps(self.weight.shape, self.weight.dtype)
+
+    def partial_amax(self) -> torch.Tensor:
+        return self.scheme.fitted(super().partial_amax())
+
+    def _write(self, amax: torch.Tensor, kept: _native.KeptWeight, rowwise: Quantized) -> None:
+        codes = rowwise.codes.clone(), rowwise.scale.clone()
+        self.weight.set_codes(Codes.gathered(*codes, amax, self.scheme))
 
 
 def _check_coverage(ranks: list[list[tuple[object, int, int]]], jobs: list[_Job]) -> None:
@@ -108,7 +137,8 @@ def cast_master_weights_to_fp8(
     the values of its codes, and its module runs on those very codes until the weight changes. The
     result is each weight's rowwise and columnwise copy.
 
-    By default, `recipe` is that of the scope; else the module's own or latest; else MXFP8.
+    By default, `recipe` is that of the scope; else the module's own or latest; else MXFP8. A weight
+    of `quantized_model_init` keeps the recipe that it was made with.
     """
     jobs: list[_Job] = []
 
@@ -120,7 +150,9 @@ def cast_master_weights_to_fp8(
         owners = {id(each): owner for owner in Scaling.alive.values() for each in owner.weights()}
         shards = zip(model_weights, master_weights, start_offsets, strict=True)
         jobs.extend(
-            _Job(weight, owners.get(id(weight)), master, start, recipe)
+            (_StoredJob if is_stored(weight) else _Job)(
+                weight, owners.get(id(weight)), master, start, recipe
+            )
             for weight, master, start in shards
         )
         return [

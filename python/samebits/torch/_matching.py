@@ -8,6 +8,7 @@ from typing import TypeAlias
 import torch
 
 from . import _ranks
+from ._fp8_weight import is_stored
 from ._scaling import Scaling
 
 _Serial: TypeAlias = tuple[int, ...]
@@ -41,7 +42,7 @@ def _sample(weight: torch.Tensor) -> bytes:
 
 
 def _fingerprint(scaling: Scaling) -> _Fingerprint | None:
-    weights = scaling.weights()
+    weights = [each.codes.codes if is_stored(each) else each for each in scaling.weights()]
     if not weights or not all(map(_is_whole, weights)):
         return None
     return tuple((tuple(weight.shape), _sample(weight)) for weight in weights)

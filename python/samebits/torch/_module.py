@@ -10,6 +10,7 @@ from .. import _native
 from .._arrays import Call, is_dtensor, type_name
 from .._errors import BadType, BadValue
 from . import _context, _ranks, _state_file
+from ._fp8_weight import is_stored
 from ._layer_ops import draw_seed
 from ._name import Name
 
@@ -110,6 +111,9 @@ class Module(nn.Module):
             return
         if isinstance(initializer, int | float):
             parameter.fill_(initializer)
+        elif is_stored(parameter):
+            (initializer or _draw_normal)(values := torch.empty_like(parameter))
+            parameter.initialize(values)
         else:
             (initializer or _draw_normal)(parameter)
 
@@ -122,8 +126,11 @@ class Module(nn.Module):
             return
         for name in self._initializers:
             if (old := getattr(self, name)) is not None and old.is_meta:
-                values = torch.empty_like(
-                    old, device=_default_device() or torch.get_default_device()
+                device = torch.device(_default_device() or torch.get_default_device())
+                values = (
+                    old.moved(old.dtype, device)
+                    if is_stored(old)
+                    else torch.empty_like(old, device=device)
                 )
                 setattr(self, name, nn.Parameter(values, old.requires_grad))
             self._initialize(name)

@@ -8,6 +8,8 @@ import torch
 from .. import _native
 from .._arrays import Call, is_dtensor
 from .._errors import BadType, BadValue, Unsupported
+from . import _main_grad
+from ._fp8_weight import is_stored
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -74,10 +76,12 @@ def _count(steps: int) -> torch.Tensor:
 
 
 class AdamW(torch.optim.Optimizer):
-    """PyTorch's AdamW. Moments are f32, and a 16-bit parameter has an f32 `master_param`.
+    """PyTorch's AdamW. Moments are f32, and a 16-bit or FP8 parameter has an f32 `master_param`.
 
     `foreach`, `fused` and `capturable` have no effect. `amsgrad` and `differentiable` are refused.
     """
+
+    _keeps_master_weights = True
 
     def __init__(
         self,
@@ -112,6 +116,7 @@ class AdamW(torch.optim.Optimizer):
         for group in self.param_groups:
             settings = _settings(group)
             for parameter in group["params"]:
+                _main_grad.check_handed_over(parameter)
                 if parameter.grad is not None:
                     _check(parameter)
                     work.append((parameter, group.get("maximize", False), settings))
@@ -123,7 +128,9 @@ class AdamW(torch.optim.Optimizer):
         state = self.state[parameter]
         weight, gradient = _local(parameter, parameter), _local(parameter.grad, parameter)
         call, steps = Call(weight), int(state.get("step", 0))
-        if "master_param" in state:
+        if is_stored(parameter):
+            weight = parameter.unrounded(state.get("master_param"))
+        elif "master_param" in state:
             master = _local(state["master_param"], parameter)
             # An element that was set since the last step starts afresh from there.
             weight = torch.where(master.to(weight.dtype) == weight, master, weight)
@@ -143,7 +150,7 @@ class AdamW(torch.optim.Optimizer):
         weight, *moments = (_placed_as(parameter, call.give(each)) for each in results)
         parameter.copy_(weight)
         state.update(zip(_MOMENTS, moments, strict=True), step=_count(steps + 1))
-        if parameter.dtype != torch.float32:
+        if parameter.dtype != torch.float32 or is_stored(parameter):
             state["master_param"] = weight
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -5,13 +5,15 @@ from types import ModuleType
 
 from .. import recipe
 
-_SCOPES = "autocast fp8_autocast get_default_recipe is_fp8_available is_mxfp8_available"
+_SCOPES = """autocast fp8_autocast fp8_model_init get_default_recipe is_fp8_available
+is_mxfp8_available quantized_model_init"""
 _NAMES = {
     "attention.multi_head_attention": "MultiheadAttention",
     "attention.rope": "RotaryPositionEmbedding",
     "cross_entropy": "parallel_cross_entropy",
     "distributed": "checkpoint",
     "fp8": f"{_SCOPES} {' '.join(recipe.__all__)}",
+    "module.grouped_linear": "GroupedLinear",
     "module.layernorm": "LayerNorm",
     "module.layernorm_linear": "LayerNormLinear",
     "module.layernorm_mlp": "LayerNormMLP",

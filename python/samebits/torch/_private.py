@@ -11,6 +11,7 @@ import torch
 import torch.utils.checkpoint
 from torch.autograd.function import BackwardCFunction
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils import _pytree
 
 from .._scopes import wrap
 
@@ -106,6 +107,36 @@ vars(is_compiling_one_graph)["_dynamo_marked_constant"] = True
 def version(tensor: torch.Tensor) -> int:
     """It counts writes in place."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+
+def without_memory(kind: Any, like: torch.Tensor, device: torch.device) -> Any:
+    """A tensor of a subclass whose `__torch_dispatch__` supplies the values."""
+    layout = like.shape, like.stride(), like.storage_offset()
+    return torch.Tensor._make_wrapper_subclass(kind, *layout, dtype=like.dtype, device=device)
+
+
+def set_data(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Past a subclass's own `data`."""
+    vars(torch._C.TensorBase)["data"].__set__(tensor, other)
+
+
+def map_tensors(kind: Any, change: Callable[[Any], Any], nested: Any) -> Any:
+    return _pytree.tree_map_only(kind, change, nested)
+
+
+def written_by(op: Any, arguments: Any, keywords: dict[str, Any]) -> list[Any]:
+    """The arguments that an op may write to. Collective calls do not declare theirs."""
+    declared = op._schema.arguments
+    given = dict(zip([each.name for each in declared], arguments, strict=False)) | keywords
+    written = [
+        given.get(each.name)
+        for each in declared
+        if op.namespace == "c10d" or (each.alias_info and each.alias_info.is_write)
+    ]
+    return list(_pytree.tree_leaves(written))
 
 
 def group_named(name: str) -> Any:

@@ -1,19 +1,25 @@
 """The base of the modules that multiply in FP8, and hold the scaling state for that."""
 
+import functools
 from typing import Any
 
 import torch
 
 from .._errors import Unsupported
 from ..recipe import DelayedScaling, Recipe
-from . import _context, _op, _private, _state_file
+from . import _context, _eager_linear, _op, _private, _state_file
 from ._context import Plan
-from ._linear_op import linear
+from ._fp8_weight import Fp8Weight, is_stored, keeping_codes
+from ._linear_op import Settings, linear
 from ._module import EXTRA_STATE, Module, autocast_type
 from ._scaling import Scaling
 
 
 class Scaled(Module):
+    fuse_wgrad_accumulation = False
+    _has_fp8_weights = False
+    """For `torch.export`, which puts ordinary tensors in their place."""
+
     def _add_products(self, *prefixes: str) -> None:
         self._scaling = Scaling(self, prefixes, self._name)
         self._own_plan: Plan | None = None
@@ -49,11 +55,28 @@ class Scaled(Module):
         is_first_microbatch: bool | None,
         product: int = 0,
     ) -> torch.Tensor:
-        _op.check_parameters(x, weight, bias)
+        """`weight` may be a list of groups of rows."""
+        parts = weight if isinstance(weight, list) else [weight]
         ambient, scaling = _context.ambient(), self._scaling
         plan, out, has_gradients = self._plan(ambient), autocast_type(x), torch.is_grad_enabled()
+        is_trained = any(each.requires_grad for each in parts)
+        will_train = is_trained and (has_gradients or ambient.will_have_gradients)
+        is_fused = self.fuse_wgrad_accumulation and will_train
+        is_eager = is_fused or any(isinstance(each, Fp8Weight) for each in parts)
+        is_eager = is_eager or (ambient.is_exported and self._has_fp8_weights)
+        if is_eager and torch.compiler.is_compiling():
+            if ambient.is_exported or (
+                torch.compiler.is_dynamo_compiling() and _private.is_compiling_one_graph()
+            ):
+                raise Unsupported(
+                    f"{_eager_linear.FEATURES} do not work with fullgraph=True or torch.export"
+                )
+            outside = torch.compiler.disable(self._multiply)
+            y: torch.Tensor = outside(x, weight, bias, is_first_microbatch, product)
+            return y
+        _op.check_parameters(x, *parts, bias)
         if out is not None and not plan.is_fp8:
-            x, weight = x.to(out), weight.to(out)
+            x = x.to(out)
         if ambient.plan is not None and not torch.compiler.is_compiling():
             self._meet_scope(plan, has_gradients)
         # Without state, all layers of one shape can share their compiled code.
@@ -65,22 +88,24 @@ class Scaled(Module):
             )
         # A debug session logs both gradients, and a graph or a transform may come to need them.
         needs_both = ambient.is_debugged or _private.is_transforming()
-        return linear(
-            x,
-            weight,
-            bias,
-            x.dtype if out is None else out,
+        settings = (
             plan.recipe,
             plan.is_fp8,
             plan.saves_codes and not ambient.is_debugged,
             is_exported or (has_gradients and (needs_both or x.requires_grad)),
-            is_exported or (has_gradients and (needs_both or weight.requires_grad)),
+            is_exported or (has_gradients and (needs_both or is_trained)),
             scaling.number if has_state else 0,
             product,
             plan.is_delayed
             and (has_gradients or ambient.calibrating or ambient.will_have_gradients),
             None if is_first_microbatch is None else bool(is_first_microbatch),
         )
+        if is_eager:
+            return _eager_linear.linear(x, parts, bias, out, plan, Settings(*settings), is_fused)
+        weight = parts[0] if len(parts) == 1 else torch.cat(parts)
+        if out is not None and not plan.is_fp8:
+            weight = weight.to(out)
+        return linear(x, weight, bias, x.dtype if out is None else out, *settings)
 
     def _meet_scope(self, plan: Plan, has_gradients: bool) -> None:
         if plan.is_fp8 and (scope := _context.current().scope) is not None:
@@ -96,6 +121,7 @@ class Scaled(Module):
         is_new = "_scaling" in vars(self) and param is not self._parameters.get(name)
         before = self._scaling.weight_amaxes() if is_new else None
         super().register_parameter(name, param)
+        self._has_fp8_weights = any(map(is_stored, self._parameters.values()))
         if is_new and not self._scaling.fits_weights(before):
             self.set_extra_state(None)
 
@@ -104,7 +130,7 @@ class Scaled(Module):
         state = self._scaling.state if self._scaling.has_state else None
         self._scaling.remove()
         try:
-            return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+            return super()._apply(functools.partial(keeping_codes, fn), recurse)  # type: ignore[no-untyped-call]
         finally:
             self._scaling.forget_weights()
             if state is not None:
@@ -143,6 +169,16 @@ class Scaled(Module):
             # Its recipe needs none, so the plain model can load this.
             del destination[prefix + EXTRA_STATE]
             self._scaling.remove()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        # `assign=True` would put an ordinary weight in the place of an FP8 one.
+        is_assigned = rest[0].get("assign_to_params_buffers")
+        for name, own in self._parameters.items() if is_assigned else ():
+            given: Any = state_dict.get(prefix + name)
+            is_plain = type(given) in (torch.Tensor, torch.nn.Parameter)
+            if is_stored(own) and is_plain and given.shape == own.shape:
+                state_dict[prefix + name] = Fp8Weight.of(given, own.codes.scheme)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _hand_state_to_parts(self, state_dict: dict[str, Any], prefix: str) -> None:
         if prefix + EXTRA_STATE in state_dict:

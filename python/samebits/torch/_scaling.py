@@ -74,6 +74,8 @@ class Scaling:
     """Of all that this process has built, in order."""
     _numbers: ClassVar["itertools.count[int]"] = itertools.count(1)
     _serials: ClassVar[Counter[tuple[int, ...]]] = Counter()
+    is_grouped = False
+    """Whether the products are a `GroupedLinear`'s, whose weights are numbered."""
 
     def __init__(self, module: nn.Module, prefixes: tuple[str, ...], name: Name) -> None:
         """The module has its parameters. Each prefix starts the names of one product's."""
@@ -110,8 +112,8 @@ class Scaling:
 
     def __getstate__(self) -> dict[str, Any]:
         names = """_parameters _buffers _unsaved_buffers _state prefixes name recipe is_transposed
-        rows serial _frozen"""
-        return {name: vars(self)[name] for name in names.split()}
+        rows serial _frozen is_grouped"""
+        return {name: getattr(self, name) for name in names.split()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -134,8 +136,11 @@ class Scaling:
             del self._pins[product], self.kept[product]
         return product in self._pins
 
+    def _weight_name(self, product: int) -> str:
+        return f"weight{product}" if self.is_grouped else f"{self.prefixes[product]}weight"
+
     def product_of(self, weight: torch.Tensor) -> int | None:
-        names = (f"{prefix}weight" for prefix in self.prefixes)
+        names = map(self._weight_name, range(len(self.prefixes)))
         return next(
             (i for i, name in enumerate(names) if self._parameters.get(name) is weight), None
         )
@@ -168,7 +173,7 @@ class Scaling:
 
     def _parts(self, product: int) -> list[torch.Tensor]:
         """The product's weight, or the groups of rows that `parameters_split` has made of it."""
-        if (weight := self._parameters.get(f"{self.prefixes[product]}weight")) is not None:
+        if (weight := self._parameters.get(self._weight_name(product))) is not None:
             return [weight] if weight.ndim == 2 else []
         named = self._parameters.items() if len(self.prefixes) == 1 else []
         return [
@@ -290,12 +295,12 @@ class Scaling:
                 moment.replaced.setdefault(self.number, scales)
 
     def next(
-        self, direction: Direction, recipe: _native.Recipe, amaxes: list[torch.Tensor]
-    ) -> list[list[torch.Tensor]]:
-        """Each product's scales and history after an update."""
+        self, direction: Direction, recipe: _native.Recipe, amaxes: dict[int, torch.Tensor]
+    ) -> dict[int, list[torch.Tensor]]:
+        """The scales and history of each of these products after an update."""
         new = None if self._has_history() else self._layout.new()
-        call, states = _call_for(self.state), []
-        for product, latest in enumerate(amaxes):
+        call, states = _call_for(self.state), {}
+        for product, latest in amaxes.items():
             history = (
                 self._history(product, direction)
                 if new is None
@@ -303,14 +308,14 @@ class Scaling:
             )
             state = [call.take(history.scale), call.take(history.amaxes)]
             updated = _native.update_scales(recipe, direction, state, [call.take(latest)])
-            states.append([call.give(each) for each in updated])
+            states[product] = [call.give(each) for each in updated]
         return states
 
-    def store(self, direction: Direction, states: list[list[torch.Tensor]]) -> None:
-        if (rows := len(states[0][1])) > self.rows:
+    def store(self, direction: Direction, states: dict[int, list[torch.Tensor]]) -> None:
+        if (rows := max((len(amaxes) for _, amaxes in states.values()), default=0)) > self.rows:
             self.load(self.histories(), rows)
         if not self._has_history():
             self.state.copy_(self._layout.new())
-        for product, state in enumerate(states):
+        for product, state in states.items():
             self._history(product, direction).write(*state)
         self._sound_at = _private.version(self.state)

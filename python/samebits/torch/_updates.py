@@ -21,6 +21,15 @@ class _Record:
     """A record from before a module was loaded belongs to other weights."""
 
 
+def _news(
+    scaling: Scaling, recipe: DelayedScaling, amaxes: list[torch.Tensor]
+) -> dict[int, torch.Tensor]:
+    """By product. The engine ignores an empty group's amax of 0, but a user's function may not."""
+    is_custom = callable(recipe.amax_compute_algo) or recipe.scaling_factor_compute_algo
+    skips = scaling.is_grouped and is_custom
+    return {product: each for product, each in enumerate(amaxes) if not skips or each[0] != 0}
+
+
 class Updates:
     """The amaxes that one thread's passes have recorded, until they take effect."""
 
@@ -82,7 +91,10 @@ class Updates:
         built = {
             key: recipe._build(torch.empty(0, device="cpu")) for key, recipe in engines.items()
         }
-        states = [each.next(direction, built[id(recipe)], amaxes) for each, recipe, amaxes in due]
+        states = [
+            each.next(direction, built[id(recipe)], _news(each, recipe, amaxes))
+            for each, recipe, amaxes in due
+        ]
         for (scaling, _, _), state in zip(due, states, strict=True):
             if direction == "forward":
                 scaling.remember_scales()

@@ -29,6 +29,7 @@ _ONLY: dict[str, Any] = {
         drop_path_rate softcap interleaved""".split(),
         False,
     ),
+    "single_grouped_parameter": False,
     "tp_size": 1,
     "rotary_percent": 1,
     "attention_type": "self",
