@@ -113,14 +113,15 @@ fn running_out_of_threads_or_memory_is_an_error() {
         "op=gemm",
         &[("a", Dtype::F32, &[15_000, 0], &[]), ("b", Dtype::F32, &[15_000, 0], &[])],
     );
-    let limited = |kilobytes: u32, threads: u32, backend: &str| {
-        let limits = format!("ulimit -v {kilobytes}; RAYON_NUM_THREADS={threads}");
-        let script = format!("{limits} exec \"$0\" eval --backend {backend} --out-dir out big");
+    let limited = |kilobytes: u32, stack_bytes: u32| {
+        let limits =
+            format!("ulimit -v {kilobytes}; RAYON_NUM_THREADS=1 RUST_MIN_STACK={stack_bytes}");
+        let script = format!("{limits} exec \"$0\" eval --backend cpu --out-dir out big");
         folder.finish(Command::new("sh").args(["-c", &script, env!("CARGO_BIN_EXE_samebits")]))
     };
-    limited(200_000, 2000, "cpu")
-        .assert_refused(&["cannot start its threads", "RAYON_NUM_THREADS"]);
-    limited(800_000, 1, "cpu").assert_refused(&[
+    // One huge stack, since many small ones could leave a running thread without memory, which aborts.
+    limited(200_000, 1 << 30).assert_refused(&["cannot start its threads", "RAYON_NUM_THREADS"]);
+    limited(800_000, 2 << 20).assert_refused(&[
         "big: out of memory",
         "[15000, 15000]",
         "900000000 bytes",

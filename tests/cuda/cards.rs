@@ -6,6 +6,7 @@ use rayon::prelude::*;
 use samebits::Device;
 use samebits_backends::cuda::{Card, Cuda, Options, Target, cards};
 use samebits_backends::retrial;
+use samebits_core::Formula;
 use samebits_engine::device::Internals;
 
 use crate::common::hardware;
@@ -29,11 +30,16 @@ fn launched(device: &Device) -> Vec<String> {
     cuda(device).launches().iter().map(|(variant, _)| variant.to_string()).collect()
 }
 
-/// An unlisted variant would escape `disassembly`, and the trials of `samebits check`.
+/// An unlisted variant would escape `disassembly`, and the trials of `samebits check`. Expressions cannot be listed.
 fn assert_launches_are_listed(device: &Device, card: &Card) {
     let all = samebits_cuda::kernels::all(card.target());
     for (variant, _) in cuda(device).launches() {
-        assert!(all.contains(&variant), "{variant} is not listed for {}", card.target());
+        let is_fused = matches!(variant.formula, Some(Formula::Fused(_)));
+        assert!(
+            is_fused || all.contains(&variant),
+            "{variant} is not listed for {}",
+            card.target()
+        );
     }
 }
 

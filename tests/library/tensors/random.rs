@@ -304,6 +304,7 @@ fn each_function_and_conversion_is_right_for_each_type() {
 
 #[test]
 fn long_axes_are_reduced_and_indexed_on_every_backend_and_in_small_bindings() {
+    #[allow(unused_mut, reason = "only wgpu adds one")]
     let mut devices = every_backend();
     #[cfg(feature = "wgpu")]
     if std::env::var_os("SAMEBITS_TEST_GPU").is_none() {

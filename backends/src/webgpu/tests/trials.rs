@@ -181,7 +181,7 @@ fn passes_are_kept_on_disk_for_one_driver_and_source_and_a_suspect_is_tried_agai
     assert!(is_tried(start("", |source| source + "\n")));
 
     let bad_sums =
-        |source: String| if source.contains("lists_get") { damaged(source) } else { source };
+        |source: String| if source.contains("index_pitch") { damaged(source) } else { source };
     block_on(start("", bad_sums).vet()).unwrap();
     start("", bad_sums).choose(Kernel::Scatter).unwrap_err();
     assert!(block_on(start("", bad_sums).vet()).unwrap_err().to_string().contains("Scatter"));
