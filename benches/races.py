@@ -199,6 +199,21 @@ def training_step(is_mxfp8: bool, size: float) -> Race:
     return Race(ours, peers, limits.arithmetic(6 * len(x) * 576 * 1536))
 
 
+def attention(size: float) -> Race:
+    """Causal, forward and backward. Each side has the layout that is its default."""
+    tokens = round(2048 * size)
+    *theirs, their_dy = (torch.randn(1, 8, tokens, 64) for _ in range(4))
+    *ours, our_dy = (each.permute(2, 0, 1, 3).contiguous() for each in (*theirs, their_dy))
+
+    def job(attend: Callable[..., torch.Tensor], qkv: list[torch.Tensor], dy: torch.Tensor) -> Any:
+        return torch.autograd.grad(attend(*[each.requires_grad_() for each in qkv]), qkv, dy)[0]
+
+    fused = partial(nn.functional.scaled_dot_product_attention, is_causal=True)
+    peer = Peer("torch, fused", lambda: job(fused, theirs, their_dy).permute(2, 0, 1, 3), 1.0, 1e-5)
+    our_job = partial(job, sbt.DotProductAttention(8, 64), ours, our_dy.flatten(-2))
+    return Race(our_job, [peer], limits.arithmetic(7 * 8 * 64 * tokens * tokens // 2))
+
+
 RACES: dict[str, Callable[[float], Race]] = {
     "f32 to E4M3": cast,
     "Per-tensor quantize": quantize_tensor,
@@ -211,6 +226,7 @@ RACES: dict[str, Callable[[float], Race]] = {
     "GEMM, 1 row": partial(gemm_few_rows, 1),
     "GEMM, 16 rows": partial(gemm_few_rows, 16),
     "Cross-entropy": cross_entropy,
+    "Attention": attention,
     "MLP step, float8": partial(training_step, False),
     "MLP step, MXFP8": partial(training_step, True),
 }

@@ -115,6 +115,12 @@ pub trait Backend: Any + Send + Sync {
         self.cross_entropy(op::CrossEntropy { labels, stage, out: sums }.checked(self.id())?)
     }
 
+    /// Sums attention's weighted values, without storing its scores.
+    fn attend(&self, op: Checked<op::Attend<'_>>) -> Result<()>;
+
+    /// Sums the gradients of attention.
+    fn attend_back(&self, op: Checked<op::AttendBack<'_>>) -> Result<()>;
+
     /// Stores a formula of each position: arithmetic, activations, norms, dropout and the optimizer.
     fn map(&self, op: Checked<op::Map<'_>>) -> Result<()>;
 

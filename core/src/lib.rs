@@ -8,6 +8,7 @@
 #[cfg(target_endian = "big")]
 compile_error!("samebits stores tensors little-endian and needs a little-endian target");
 
+pub mod attention_math;
 mod backend;
 mod block;
 mod dtype;

@@ -302,6 +302,44 @@ shared_structs! {
     /// The parameters of a tensor-core rule, but for its block.
     struct TensorCore { aligned_bits: i32, result_bits: i32, min_exponent: i32, }
 
+    /// Of `attend` and `attend_back`.
+    struct AttentionArgs {
+        q: Address,
+        k: Address,
+        v: Address,
+        dy: Address,
+        totals: Address,
+        out: Address,
+        /// The six fields of each.
+        sequences: Address,
+        slopes: Address,
+        bias: Address,
+        bias_strides: [u64; 4],
+        dscore_strides: [u64; 4],
+        inputs: Encoding,
+        bias_type: Encoding,
+        heads: u32,
+        groups: u32,
+        key_size: u32,
+        value_size: u32,
+        steps: [u32; 2],
+        before: i32,
+        after: i32,
+        scale: f32,
+        bias_scale: f32,
+        key: [u32; 2],
+        threshold: u32,
+        kept_factor: f32,
+        block: u32,
+        unit: TensorCore,
+        summed: u32,
+        /// The thread blocks along the longest sequence, and along a head.
+        owner_tiles: u32,
+        column_tiles: u32,
+        owns_keys: bool,
+        bottom_right: bool,
+    }
+
     /// Of `gemm_f32` and `gemm_emulate`.
     struct PanelGemmArgs {
         product: Product,

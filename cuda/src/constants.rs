@@ -1,7 +1,7 @@
 //! Values that are printed into every kernel, so that they are written down once.
 
-use samebits_core::op::LOG2_SCALE_RANGE;
-use samebits_core::{CANONICAL_NAN, loss_math as math, statistics_math};
+use samebits_core::op::{LOG2_SCALE_RANGE, Summed};
+use samebits_core::{CANONICAL_NAN, attention_math, loss_math as math, statistics_math};
 
 macro_rules! shared_constants {
     ($($(#[$doc:meta])* $name:ident: $type:ty = $value:expr;)+) => {
@@ -71,6 +71,14 @@ shared_constants! {
     STATISTICS_LANES: usize = statistics_math::LANES;
     /// The elements of that run.
     STATISTICS_RUN: usize = statistics_math::RUN;
+    /// The tokens that attention sums from +0.
+    ATTENTION_TILE: usize = attention_math::TILE;
+    /// The tokens whose results a thread block of attention sums.
+    ATTENTION_OWNERS: usize = 64;
+    /// What a launch of attention sums: the gradient of the values.
+    SUMS_VALUE_GRADIENT: u32 = Summed::ValueGradient as u32;
+    /// That of the scores.
+    SUMS_SCORE_GRADIENT: u32 = Summed::ScoreGradient as u32;
     /// A warp's share of a row of logits.
     LOSS_SEGMENT_BYTES: usize = 4096;
 }
@@ -90,12 +98,16 @@ pub(crate) fn declarations() -> String {
     ]);
     let integers = integers.map(|(name, value)| format!("constexpr int {name} = {value};\n"));
     let floats = math::CONSTANTS
-        .iter()
-        .map(|&(name, value)| format!("constexpr float {name} = {};\n", literal(value)));
-    let polynomials = math::POLYNOMIALS.iter().map(|(name, coefficients)| {
-        let terms = coefficients.iter().copied().map(literal);
-        let horner = terms.reduce(|sum, term| format!("({sum} * (x) + {term})"));
+        .into_iter()
+        .chain([("LEAST_EXPONENT", attention_math::LEAST_EXPONENT)])
+        .map(|(name, value)| format!("constexpr float {name} = {};\n", literal(value)));
+    let polynomial = |(name, coefficients): (&str, &[f32]), step: fn(String, String) -> String| {
+        let horner = coefficients.iter().copied().map(literal).reduce(step);
         format!("#define {name}(x) {}\n", horner.unwrap_or_default())
-    });
-    integers.chain(floats).chain(polynomials).collect()
+    };
+    let unfused =
+        math::POLYNOMIALS.map(|it| polynomial(it, |sum, term| format!("({sum} * (x) + {term})")));
+    let fused = attention_math::POLYNOMIALS
+        .map(|it| polynomial(it, |sum, term| format!("fmaf({sum}, x, {term})")));
+    integers.chain(floats).chain(unfused).chain(fused).collect()
 }

@@ -1,9 +1,10 @@
-//! Every kernel but the GEMMs, and the list of all variants.
+//! Every kernel but the GEMMs and attention, and the list of all variants.
 
 use samebits_core::op::{FLOATS, Per};
 use samebits_core::{DType, Format, Formula};
 
 use crate::args::*;
+use crate::attention::Chains;
 use crate::{Field, Kernel, Target, Variant, gemm};
 
 /// Threads in a block, for every kernel but `gemm_wgmma`.
@@ -15,7 +16,7 @@ pub(crate) fn plain<A: Field>(entry: &'static str) -> Kernel<A> {
     Kernel::new(entry, THREADS, 0)
 }
 
-fn type_name(dtype: DType) -> &'static str {
+pub(crate) fn type_name(dtype: DType) -> &'static str {
     match dtype {
         DType::F64 => "F64",
         DType::F32 => "F32",
@@ -180,6 +181,7 @@ pub fn all(target: Target) -> Vec<Variant> {
         gemm::fold()
     );
     add!(statistics(5), statistics(2), statistics(3), block_range());
+    Chains::all(target).for_each(|chains| add!(chains.kernel(false), chains.kernel(true)));
     add!(gemm::f32_profile());
     [8, 16, 32].into_iter().for_each(|block| add!(gemm::emulate(block)));
     all.extend(gemm::TensorKernel::all(target).iter().map(gemm::TensorKernel::variant));

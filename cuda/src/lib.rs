@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 pub mod args;
+pub mod attention;
 pub mod constants;
 mod fields;
 mod formula;

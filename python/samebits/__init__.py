@@ -4,6 +4,9 @@ Functions take NumPy arrays (of ml_dtypes too) and DLPack tensors, strided or no
 kind of array that they were given. `backend` is a name from `devices()`.
 """
 
+from importlib import import_module
+from typing import Any
+
 from . import _native, debug, recipe
 from ._backend import devices, set_backend
 from ._errors import Error, Warning
@@ -44,3 +47,10 @@ __all__ = [
     "recipe",
     "set_backend",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """For scripts that say `import transformer_engine as te`, and then `te.pytorch.Linear`."""
+    if name not in ("pytorch", "common"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return import_module(f"{__name__}.torch" if name == "pytorch" else __name__)

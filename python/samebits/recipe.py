@@ -59,7 +59,7 @@ class Recipe:
     """The base class of the four recipes, with the options that they share.
 
     `accumulate` is how products are added: `"f32"`, or as on a `"hopper"`, `"ada"` or
-    `"blackwell"` chip. `fp8_dpa` and `fp8_mha` must be False, since attention is never in FP8.
+    `"blackwell"` chip. `fp8_dpa` or `fp8_mha` rounds the inputs of attention to FP8 too.
     """
 
     _kind: ClassVar[str] = ""
@@ -118,8 +118,6 @@ class Recipe:
             raise BadValue(
                 f"fp8_format is {own['fp8_format']!r}; expected Format.E4M3 or Format.HYBRID"
             )
-        if self.fp8_dpa or self.fp8_mha:
-            raise Unsupported("attention is never in FP8, so fp8_dpa and fp8_mha must be False")
         return own
 
     def _converted(self, like: Any) -> dict[str, object]:

@@ -1,5 +1,6 @@
 //! `samebits._native`. It is private to the package, and `_native.pyi` describes it.
 
+mod attention;
 mod context;
 mod debug;
 mod device;
@@ -22,6 +23,7 @@ mod _native {
 
     #[pymodule_export]
     use super::{
+        attention::{Attention, Rotary, alibi_slopes, attention_geometry, through_fp8},
         context::{Live, Setting},
         debug::Session,
         device::{Device, device_names, ensure_available},
@@ -34,7 +36,7 @@ mod _native {
         product::{KeptWeight, Product, ShardedWeight},
         recipe::Recipe,
         scaling_state::{given_scales, scaling_tensors, update_scales},
-        steps::{Activation, Attention, Norm, Rotary, attention_geometry, bias_gradient, dropout},
+        steps::{Activation, Norm, bias_gradient, dropout},
         tensor::Tensor,
     };
 

@@ -1,9 +1,8 @@
 //! The steps of the layers that are not products, each beside its gradient.
 
 use pyo3::prelude::*;
-use samebits_engine::nn::hosted::{self, Geometry, NormRule};
-use samebits_engine::nn::{self, Generator, LayerOptions, Pass};
-use samebits_engine::{Error, Result};
+use samebits_engine::nn::hosted::{self, NormRule};
+use samebits_engine::nn::{self, Generator, Pass};
 
 use crate::run::run;
 use crate::tensor::Tensor;
@@ -98,88 +97,4 @@ pub fn dropout(
     let mut pass = generator.iter_mut().fold(Pass::default(), Pass::dropout);
     let residual = residual.as_ref().map(|residual| &residual.0);
     run(py, || hosted::dropout(&x.0, probability, residual, &mut pass).map(Tensor))
-}
-
-#[pyclass(frozen, from_py_object)]
-#[derive(Clone)]
-pub struct Rotary(nn::Rotary);
-
-#[pymethods]
-impl Rotary {
-    /// From f32 angles of [positions, head size].
-    #[new]
-    fn new(py: Python<'_>, angles: Tensor) -> PyResult<Self> {
-        run(py, || {
-            let shape = angles.0.shape().try_into();
-            let shape = shape.map_err(|_| Error::Shape("rotary angles must be a matrix".into()))?;
-            nn::Rotary::from_angles(angles.0.device(), &angles.0.to_vec()?, shape).map(Self)
-        })
-    }
-}
-
-/// The heads of queries, those of keys and values, and the size of each.
-#[pyfunction]
-pub fn attention_geometry(
-    py: Python<'_>,
-    hidden: usize,
-    heads: usize,
-    groups: Option<usize>,
-    head_size: Option<usize>,
-) -> PyResult<[usize; 3]> {
-    let mut options = LayerOptions::default();
-    (options.num_gqa_groups, options.kv_channels) = (groups, head_size);
-    run(py, || Geometry::new(hidden, heads, &options).map(|it| [it.heads, it.groups, it.head_size]))
-}
-
-#[pyclass(frozen)]
-pub struct Attention {
-    geometry: Geometry,
-    accumulate: String,
-    rotary: Option<Rotary>,
-    probability: f64,
-    draw: Draw,
-}
-
-impl Attention {
-    fn over(&self, x: &Tensor) -> Result<hosted::Attention> {
-        let (mut generator, pass) =
-            (generator(self.draw), Pass::high_precision(self.accumulate.parse()?));
-        let mut pass = generator.iter_mut().fold(pass, Pass::dropout);
-        let rotary = self.rotary.clone().map(|rotary| rotary.0);
-        hosted::Attention::new(self.geometry, &x.0, rotary, self.probability, &mut pass)
-    }
-}
-
-#[pymethods]
-impl Attention {
-    #[new]
-    fn new(
-        geometry: [usize; 3],
-        accumulate: String,
-        rotary: Option<Rotary>,
-        probability: f64,
-        draw: Draw,
-    ) -> Self {
-        let [heads, groups, head_size] = geometry;
-        let geometry = Geometry { heads, groups, head_size };
-        Self { geometry, accumulate, rotary, probability, draw }
-    }
-
-    fn forward(
-        &self,
-        py: Python<'_>,
-        qkv: Tensor,
-        causal: bool,
-        padding: Option<Tensor>,
-    ) -> PyResult<(Tensor, [Tensor; 4])> {
-        let padding = padding.as_ref().map(|padding| &padding.0);
-        run(py, || {
-            let (y, saved) = self.over(&qkv)?.forward(&qkv.0, causal, padding)?;
-            Ok((Tensor(y), saved.map(Tensor)))
-        })
-    }
-
-    fn backward(&self, py: Python<'_>, saved: [Tensor; 4], dy: Tensor) -> PyResult<Tensor> {
-        run(py, || self.over(&dy)?.backward(&saved.map(|each| each.0), &dy.0).map(Tensor))
-    }
 }

@@ -42,7 +42,15 @@ def test_the_tutorial_runs_as_one_session(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/python.md", "docs/pytorch.md", "docs/jax.md", "docs/case-files.md"]
+    "page",
+    [
+        "README.md",
+        "docs/python.md",
+        "docs/pytorch.md",
+        "docs/attention.md",
+        "docs/jax.md",
+        "docs/case-files.md",
+    ],
 )
 def test_each_example_runs_by_itself(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

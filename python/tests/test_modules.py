@@ -148,7 +148,26 @@ def test_a_layer_with_dropout_has_its_golden_digest():
     y.backward(x.detach())
     values = torch.cat([each.flatten() for each in (y, x.grad, *gradients(layer))])
     digest = hashlib.sha256(values.view(torch.uint8).cpu().numpy()).hexdigest()
-    assert digest[:16] == "eac7c0fad422d910"
+    assert digest[:16] == "ebf39c18f68a508f"
+
+
+def test_a_layer_has_the_bits_of_the_rust_layer():
+    """tests/library/layers/pytorch.rs expects the same digest."""
+
+    def pattern(*shape):
+        values = torch.arange(torch.Size(shape).numel()) * 37 % 61 / 64 - 0.5
+        return values.bfloat16().view(shape)
+
+    options = dict(window_size=(90, 0), params_dtype=torch.bfloat16)
+    layer, x = te.TransformerLayer(32, 40, 4, 2, **options), pattern(140, 2, 32).requires_grad_()
+    layer.load_state_dict({name: pattern(*it.shape) for name, it in layer.named_parameters()})
+    torch.manual_seed(0)
+    with te.autocast(recipe=MXFP8BlockScaling(accumulate="hopper")):
+        padding = (torch.arange(280) < 9).view(2, 1, 1, 140)
+        y = layer(x, padding, rotary_pos_emb=te.RotaryPositionEmbedding(4, rotary_base=16)(140))
+    y.backward(x.detach())
+    values = torch.cat([y, x.grad]).detach().view(torch.uint8).cpu().numpy()
+    assert hashlib.sha256(values).hexdigest()[:16] == "78c21a5bc57dff88"
 
 
 def test_options_of_norms_and_mlps():
@@ -197,15 +216,15 @@ def test_options_of_attention():
     )
 
 
-def test_a_mask_is_obeyed_under_any_mask_type_or_refused():
+def test_a_mask_is_obeyed_under_any_mask_type():
     layer, x = five_modules()[3].eval(), randn(0, 7, 3, 32)
     left = (torch.arange(7) < torch.tensor([0, 3, 6])[:, None])[:, None, None]
     assert_same(layer(x, left), layer(x, left, attn_mask_type="padding_causal"))
     assert error(layer(x, left)[3:, 1:2], layer(x[3:, 1:2])) < 1e-6
     future = torch.ones(1, 1, 7, 7, dtype=torch.bool).triu(1)
     assert_same(layer(x, future), layer(x))
-    with pytest.raises(samebits.Error, match="padding_causal"):
-        layer(x, future | left)
+    for mask in future | left, ~(future | left), (future | left) * -1e9:
+        assert error(layer(x, mask)[3:, 1:2], layer(x[3:, 1:2])) < 1e-6
 
 
 def test_parameters_start_as_in_transformer_engine():
@@ -273,11 +292,11 @@ def test_mistakes_are_named():
         (lambda: te.Linear(4, 4, tp_size=2), "only tp_size=1"),
         (lambda: te.LayerNormMLP(4, 4, activation="tanh"), 'activation is "tanh"'),
         (lambda: te.MultiheadAttention(10, 3), "does not divide"),
-        (lambda: te.TransformerLayer(8, 8, 2, layer_type="decoder"), "only layer_type='encoder'"),
-        (lambda: te.TransformerLayer(8, 8, 2, window_size=(4, 0)), "only window_size=None"),
+        (lambda: te.TransformerLayer(8, 8, 2, layer_type="both"), "expected encoder or decoder"),
+        (lambda: te.TransformerLayer(8, 8, 2, softcap=30.0), "only softcap=False"),
         (
             lambda: te.MultiheadAttention(8, 2, attn_mask_type="padding")(torch.ones(3, 2, 8)),
-            r"\[2, 1, 1, 3\]",
+            "needs an attention_mask",
         ),
     ]:
         with pytest.raises(samebits.Error, match=message):

@@ -7,7 +7,14 @@ from typing import Any
 
 import griffe
 
-MODULES = ["samebits", "samebits.recipe", "samebits.torch", "samebits.jax", "samebits.debug"]
+MODULES = [
+    "samebits",
+    "samebits.recipe",
+    "samebits.torch",
+    "samebits.jax",
+    "samebits.jax.flax",
+    "samebits.debug",
+]
 WIDTH = 100
 
 INTRODUCTION = """\

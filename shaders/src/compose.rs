@@ -2,7 +2,8 @@
 
 use crate::kernel::Entry;
 use crate::{
-    Binding, BlockQuantizer, Form, Kernel, Merge, OctetConversion, Products, constants, formula,
+    AttentionVariant, Binding, BlockQuantizer, Chains, Form, Kernel, Merge, OctetConversion,
+    Products, constants, formula,
 };
 
 macro_rules! wgsl {
@@ -54,6 +55,14 @@ impl Kernel {
                     + &flag("POWER_OF_TWO_SCALES", variant.power_of_two_scales)
             }
             Self::GemmTensorCore { paired } => flag("PAIRED", paired),
+            Self::Attention(AttentionVariant { is_backward, chains }) => {
+                flag("IS_BACKWARD", is_backward)
+                    + &flag("DRIVER_FMA", chains == Chains::DriverFma)
+                    + match form {
+                        Form::Native => wgsl!("kernels/attention/steps_native"),
+                        _ => wgsl!("kernels/attention/steps_integer"),
+                    }
+            }
             Self::AmaxOctets { per_column, .. }
             | Self::ConvertOctets(OctetConversion { per_column, .. }) => {
                 flag("PER_COLUMN", per_column)

@@ -2,7 +2,8 @@
 
 use std::fmt::Write;
 
-use samebits_core::loss_math as math;
+use samebits_core::op::Summed;
+use samebits_core::{attention_math, loss_math as math};
 
 macro_rules! shared_constants {
     ($($(#[$doc:meta])* $name:ident = $value:expr;)+) => {
@@ -18,6 +19,16 @@ shared_constants! {
     FOLD_LEVELS = 5;
     /// The totals that a run of statistics has of each field.
     STATISTICS_LANES = samebits_core::statistics_math::LANES as u32;
+    /// The tokens that attention sums from +0.
+    ATTENTION_TILE = attention_math::TILE as u32;
+    /// The tokens whose results a workgroup of attention sums.
+    ATTENTION_OWNERS = 16;
+    /// The bits of the exponent below which a weight is 0.
+    LEAST_EXPONENT = attention_math::LEAST_EXPONENT.to_bits();
+    /// What a launch of attention sums: the gradient of the values.
+    SUMS_VALUE_GRADIENT = Summed::ValueGradient as u32;
+    /// That of the scores.
+    SUMS_SCORE_GRADIENT = Summed::ScoreGradient as u32;
     /// Status word: the lowest bad row so far, inverted.
     STATUS_CANDIDATE = 0;
     /// Status word: 0, or the first fault's kind.
@@ -76,7 +87,7 @@ pub(crate) fn prelude() -> String {
     {
         declare(name, format!("{value:#X}u"));
     }
-    for (name, coefficients) in math::POLYNOMIALS {
+    for (name, coefficients) in math::POLYNOMIALS.into_iter().chain(attention_math::POLYNOMIALS) {
         let terms: Vec<_> = coefficients.iter().map(|x| format!("{:#X}u", x.to_bits())).collect();
         declare(name, format!("array({})", terms.join(", ")));
         declare(&format!("{name}_TERMS"), format!("{}u", terms.len()));

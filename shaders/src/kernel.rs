@@ -3,7 +3,10 @@
 use samebits_core::{Combine, Formula, MAX_INPUTS, named_enum};
 
 use crate::formula::NATIVE_STEPS;
-use crate::{BlockQuantizer, Conversion, CopyShape, OctetConversion, PlainTiling, Stored};
+use crate::{
+    AttentionVariant, BlockQuantizer, Chains, Conversion, CopyShape, OctetConversion, PlainTiling,
+    Stored,
+};
 
 /// The bindings of a [`Kernel::Layer`].
 pub(crate) const INPUT_NAMES: [&str; MAX_INPUTS] =
@@ -126,6 +129,8 @@ pub enum Kernel {
     LossRows,
     LossDivide,
     LossGradient,
+    AttentionPack,
+    Attention(AttentionVariant),
     Layer(Formula<'static>),
     Gather,
     Scatter,
@@ -176,6 +181,7 @@ impl Kernel {
             LossRows,
             LossDivide,
             LossGradient,
+            AttentionPack,
             Gather,
             Scatter,
             Statistics,
@@ -200,6 +206,7 @@ impl Kernel {
         let pairs = plain
             .into_iter()
             .chain(gemms)
+            .chain(AttentionVariant::all().map(Attention))
             .chain(reductions)
             .chain(columns)
             .chain(OctetConversion::all().map(ConvertOctets))
@@ -217,6 +224,7 @@ impl Kernel {
             Arithmetic | Scales | Quantize | Dequantize | GemmBias | GemmScaleAndBias
             | LossSums(_) | LossGradient => true,
             GemmNative(..) | PlainGemm { .. } => form == Form::Native,
+            Attention(variant) => variant.has_form(form),
             Layer(formula) => {
                 let rounds_often = formula.combine() == Some(Combine::Sum)
                     || formula.program().count(NATIVE_STEPS) > 1;
@@ -257,14 +265,27 @@ impl Kernel {
 
     /// Whether a sound driver may fail its trial, because it needs more than WGSL promises.
     pub fn is_optional(self) -> bool {
-        matches!(self, Self::GemmNative(GemmVariant { products: Products::DriverFma, .. }, _))
+        matches!(
+            self,
+            Self::GemmNative(GemmVariant { products: Products::DriverFma, .. }, _)
+                | Self::Attention(AttentionVariant { chains: Chains::DriverFma, .. })
+        )
     }
 
     /// The optional kernel that runs in its place, where that has passed.
     pub fn gives_way_to(self) -> Option<Self> {
-        let Self::GemmNative(variant, tiles) = self else { return None };
-        let by_driver = GemmVariant { products: Products::DriverFma, ..variant };
-        (variant.products == Products::BuiltFma).then_some(Self::GemmNative(by_driver, tiles))
+        match self {
+            Self::GemmNative(variant @ GemmVariant { products: Products::BuiltFma, .. }, tiles) => {
+                Some(Self::GemmNative(
+                    GemmVariant { products: Products::DriverFma, ..variant },
+                    tiles,
+                ))
+            }
+            Self::Attention(variant @ AttentionVariant { chains: Chains::BuiltFma, .. }) => {
+                Some(Self::Attention(AttentionVariant { chains: Chains::DriverFma, ..variant }))
+            }
+            _ => None,
+        }
     }
 
     /// Whether it is for aligned tensors only.
@@ -393,7 +414,7 @@ impl Kernel {
             }
             Self::GemmTensorCore { .. } => Definition {
                 entry: Entry::Runs,
-                sources: sources!("gemm/tensor_word", "gemm/tensor_core"),
+                sources: sources!("gemm/tensor_word", "gemm/tensor_rule", "gemm/tensor_core"),
                 bindings: vec![
                     Array("a", "vec2u"),
                     Array("b", "vec2u"),
@@ -430,7 +451,7 @@ impl Kernel {
                 let mut sources = sources!("layers/steps");
                 let mut inputs = INPUT_NAMES[..formula.inputs()].to_vec();
                 if formula.is_random() {
-                    sources.extend(sources!("layers/threefry"));
+                    sources.extend(sources!("threefry", "layers/random"));
                     inputs.push("key");
                 }
                 if formula.combine().is_some() {
@@ -440,6 +461,40 @@ impl Kernel {
                     sources.extend(sources!("layers/store"));
                     with(Entry::Map, sources, &["out"], &inputs)
                 }
+            }
+            Self::AttentionPack => Definition {
+                entry: Entry::Runs,
+                sources: sources!("attention/exponents", "attention/pack"),
+                bindings: vec![
+                    ArrayMut("panels", "vec4u"),
+                    Array("first", "vec4u"),
+                    Array("second", "vec4u"),
+                ],
+            },
+            Self::Attention(AttentionVariant { is_backward, chains }) => {
+                let sources = [
+                    sources!("threefry", "attention/exponents", "attention/math", "attention/tile"),
+                    match chains {
+                        Chains::TensorCore => sources!(
+                            "gemm/tensor_word",
+                            "gemm/tensor_rule",
+                            "attention/tensor_chain"
+                        ),
+                        _ => sources!("attention/chain"),
+                    },
+                    if is_backward {
+                        sources!("attention/backward")
+                    } else {
+                        sources!("attention/forward")
+                    },
+                ];
+                let totals =
+                    if is_backward { Array("totals", "u32") } else { ArrayMut("totals", "u32") };
+                let packed = ["own", "other", "summand"].map(|name| Array(name, "vec4u"));
+                let (results, rest) =
+                    ([ArrayMut("out", "u32"), totals], [Input("bias"), Array("heads", "u32")]);
+                let bindings = [&results[..], &packed, &rest].concat();
+                Definition { entry: Entry::Groups, sources: sources.concat(), bindings }
             }
             Self::Gather => map(sources!("indexed/gather"), &["source", "indices"]),
             Self::Scatter => runs(sources!("indexed/scatter"), &["out"], &["source", "indices"]),

@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod attention;
 mod baseline;
 mod compose;
 pub mod constants;
@@ -13,7 +14,8 @@ mod kernel;
 mod octets;
 mod params;
 
+pub use attention::{AttentionVariant, Chains};
 pub use baseline::{CopyShape, PlainTiling};
 pub use kernel::{Binding, Form, GemmVariant, Kernel, Merge, Products, TileShape};
 pub use octets::{BlockQuantizer, Conversion, HELD_OCTETS, OCTET, OctetConversion, Stored};
-pub use params::{MAX_BINDINGS, Params, View};
+pub use params::{MAX_BINDINGS, Params, View, encoding_fields};

@@ -25,7 +25,7 @@ impl View {
 }
 
 /// WGSL's `Encoding`.
-pub(crate) fn encoding_fields(dtype: DType) -> [u32; 8] {
+pub fn encoding_fields(dtype: DType) -> [u32; 8] {
     let row = Encoding::of(dtype);
     [
         row.fraction_bits,

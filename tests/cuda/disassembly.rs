@@ -65,6 +65,9 @@ impl Listing {
             "gemm_mma" if self.setting("BLOCK_SCALED") == "1" => Some("QMMA.SF.16832"),
             "gemm_mma" if is_fp8 => Some("QMMA.16832"),
             "gemm_mma" => Some("HMMA.16816"),
+            "attend" | "attend_back" if self.setting("CHAINS") == "CHAINS_MMA" => {
+                Some("HMMA.16816")
+            }
             _ => None,
         };
         let on_any_unit: usize =

@@ -61,6 +61,7 @@ impl Backend for Wrong {
 
     delegate!(upload: Upload, copy: StridedCopy, amax: Amax, scales: Scales, quantize: Quantize);
     delegate!(dequantize: Dequantize, cross_entropy: CrossEntropy);
+    delegate!(attend: Attend, attend_back: AttendBack);
     delegate!(map: Map, fold: Fold, gather: Gather, scatter: Scatter, statistics: Statistics);
 
     fn cast(&self, op: Checked<op::Cast<'_>>) -> Result<()> {

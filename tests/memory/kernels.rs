@@ -6,6 +6,7 @@ use samebits::{
     Accumulate, Block, DType, Format, GemmOptions, ScaleRule, Scheme, Tensor, cross_entropy,
     dequantize, gemm, quantize,
 };
+use samebits_engine::ops::attention::Attention;
 
 use crate::common;
 use crate::heap::{self, LIVE_BYTES, PEAK_BYTES};
@@ -22,6 +23,21 @@ fn peak<T>(shape: [usize; 2], work: impl FnOnce(&Tensor) -> samebits::Result<T>)
 #[test]
 fn kernels_need_their_results_and_little_more() {
     heap::alone_on_one_thread(run_kernels);
+}
+
+#[test]
+fn attention_needs_memory_that_is_linear_in_the_length() {
+    heap::alone_on_one_thread(|| {
+        let attention = Attention { window: [None, Some(0)], ..Attention::default() };
+        let tokens = 4096;
+        let bytes = peak([tokens, 64], |x| {
+            let x = &x.reshape(&[tokens, 1, 2, 32])?;
+            let (y, totals) = attention.forward([x; 3])?;
+            attention.backward([x; 3], (&y, &totals), x, false)
+        });
+        // The scores of one head alone would be 64 times the input.
+        assert!(bytes <= 12 * 4 * tokens * 64, "{bytes}");
+    });
 }
 
 fn run_kernels() {

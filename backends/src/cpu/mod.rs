@@ -4,6 +4,7 @@
 //! `fearless_simd` vectors, or are branch-free loops that the compiler vectorises for each level.
 
 mod amax;
+mod attention;
 mod block_range;
 mod cast;
 mod convert;
@@ -119,6 +120,14 @@ impl Backend for Cpu {
 
     fn loss_totals(&self, op: Checked<op::LossTotals<'_>>) -> Result<()> {
         threads::run(|| loss::totals(self.level, op.into_inner(), &self.memory))
+    }
+
+    fn attend(&self, op: Checked<op::Attend<'_>>) -> Result<()> {
+        threads::run(|| attention::attend(self.level, op.into_inner()))
+    }
+
+    fn attend_back(&self, op: Checked<op::AttendBack<'_>>) -> Result<()> {
+        threads::run(|| attention::attend_back(self.level, op.into_inner()))
     }
 
     fn map(&self, op: Checked<op::Map<'_>>) -> Result<()> {

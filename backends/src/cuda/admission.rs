@@ -62,6 +62,24 @@ impl Cuda {
         self.verdict_by_probes(variant)?.map_err(unfit)
     }
 
+    /// Whether a tensor-core kernel may run, and not the emulation behind it. A twin runs it to try it.
+    pub(super) fn may_use_units(&self, variant: &Variant) -> Result<bool> {
+        if self.admission.is_twin() || self.options.emulating_only {
+            return Ok(self.admission.is_twin());
+        }
+        let known = self.admission.trials.as_ref().and_then(|it| it.known(&variant.to_string()));
+        if let Some(verdict) = known {
+            return Ok(verdict.is_ok());
+        }
+        let warn = |why: &String| {
+            log::warn!(
+                "{}: the kernel {variant} failed its trial, so a slower one runs: {why}",
+                self.info().name
+            )
+        };
+        Ok(self.verdict_by_probes(variant)?.inspect_err(warn).is_ok())
+    }
+
     fn verdict_by_probes(&self, variant: &Variant) -> Result<Verdict> {
         let probes = probes::of(variant, self.card.target);
         self.verdict(variant.to_string(), variant, &probes, |twin| {

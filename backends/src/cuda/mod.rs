@@ -1,6 +1,7 @@
 //! The `cuda` backend: native kernels, compiled at run time by NVRTC and driven through cudarc.
 
 mod admission;
+mod attention;
 mod cast;
 mod compiler;
 mod context;
@@ -217,6 +218,14 @@ impl Backend for Cuda {
 
     fn cross_entropy(&self, op: Checked<op::CrossEntropy<'_>>) -> Result<()> {
         self.launch_loss(&op.into_inner())
+    }
+
+    fn attend(&self, op: Checked<op::Attend<'_>>) -> Result<()> {
+        self.launch_attend(&op.into_inner())
+    }
+
+    fn attend_back(&self, op: Checked<op::AttendBack<'_>>) -> Result<()> {
+        self.launch_attend_back(&op.into_inner())
     }
 
     fn map(&self, op: Checked<op::Map<'_>>) -> Result<()> {

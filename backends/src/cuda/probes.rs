@@ -3,10 +3,11 @@
 
 use samebits_core::op::{FLOATS, Per, Reduction};
 use samebits_core::{Accumulate, Block, DType, Format, Formula, ScaleRule};
+use samebits_cuda::attention::Chains;
 use samebits_cuda::kernels::{self, BLOCK_CHUNKS};
 use samebits_cuda::{Field, Kernel, Target, Variant, gemm};
 
-use crate::trial::{Matrix, Probe, Product, Stage};
+use crate::trial::{Attending, Matrix, Probe, Product, Stage};
 
 const E4M3: DType = DType::Fp8(Format::E4m3);
 const SPANS: Block = Block::Tile(1, 32);
@@ -23,6 +24,7 @@ pub(super) fn table(target: Target) -> Vec<(Variant, Vec<Probe>)> {
     table.loss();
     table.layers();
     table.products();
+    table.attention(target);
     table.0
 }
 
@@ -121,6 +123,22 @@ impl Table {
             self.add(kernels::statistics(fields), [DType::F32, DType::F16].map(Probe::Statistics));
         }
         self.add(kernels::block_range(), [Probe::BlockRange]);
+    }
+
+    fn attention(&mut self, target: Target) {
+        let own = Chains::own_profile(target).unwrap_or_default();
+        let other = if own == Accumulate::Ada { Accumulate::Hopper } else { Accumulate::Ada };
+        for chains in Chains::all(target) {
+            let (dtypes, accumulate) = match &chains {
+                Chains::Fma => (FLOATS, Accumulate::F32),
+                Chains::Emulated => (&[DType::Bf16, DType::F16][..], other),
+                Chains::Mma(dtype) => (std::slice::from_ref(dtype), own),
+            };
+            for is_backward in [false, true] {
+                let probe = |&dtype| Probe::Attention(Attending { dtype, accumulate, is_backward });
+                self.add(chains.kernel(is_backward), dtypes.iter().map(probe));
+            }
+        }
     }
 
     fn products(&mut self) {

@@ -5,6 +5,7 @@
 //! faults are left alone, and checks that they did launch the kernel. A refused kernel gives way to a
 //! slower one, or else is the error [`Trials::unfit`].
 
+mod attention;
 mod bench;
 mod indexed;
 mod layers;
@@ -22,6 +23,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use samebits_core::host::lock;
 use samebits_core::{Error, Result};
 
+pub(crate) use self::attention::Attending;
 pub(crate) use self::bench::read;
 pub(crate) use self::loss::Stage;
 pub(crate) use self::probe::Probe;

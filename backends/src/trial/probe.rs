@@ -8,7 +8,7 @@ use samebits_core::{
 };
 
 use super::bench::{Bench, awkward, encode, read};
-use super::{Matrix, Product, Stage, Verdict};
+use super::{Attending, Matrix, Product, Stage, Verdict};
 
 /// An op, with what chooses its kernels.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -38,6 +38,7 @@ pub(crate) enum Probe {
     /// A map, or a fold `Per` row or column, on a matrix of this type and shape. Integers have 4 bytes
     /// beside f32, 2 beside bf16 and 1 beside f16.
     Layer(Formula<'static>, Per, DType, [usize; 2]),
+    Attention(Attending),
     Gather(DType),
     /// One that adds, or one that replaces.
     Scatter(DType, bool),
@@ -108,6 +109,7 @@ impl Probe {
             Self::Loss(stage, dtype, shape) => bench.loss(stage, dtype, shape),
             Self::BadTarget => bench.bad_target(),
             Self::Layer(formula, per, dtype, shape) => bench.layer(formula, per, dtype, shape),
+            Self::Attention(probe) => bench.attention(probe),
             Self::Gather(dtype) => bench.gather(dtype),
             Self::Scatter(dtype, adds) => bench.scatter(dtype, adds),
             Self::Statistics(dtype) => bench.statistics(dtype),
@@ -116,6 +118,9 @@ impl Probe {
         let mut bytes = Vec::new();
         for result in results? {
             bytes.extend(read(backend, &result).await?);
+        }
+        if matches!(self, Self::Attention(_)) {
+            super::attention::settle(&mut bytes);
         }
         Ok(bytes)
     }

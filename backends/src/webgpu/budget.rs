@@ -4,8 +4,9 @@
 //! Work is counted in multiply-adds of the native GEMM kernel. The limits assume a GPU that does 2^35 of
 //! them a second, which is a sixth of the peak of a laptop's integrated GPU from 2017.
 
+use samebits_core::attention_math::{MAX_HEAD_SIZE, TILE};
 use samebits_core::statistics_math::{LANES, RUN};
-use samebits_shaders::{Form, Kernel, OCTET, Products};
+use samebits_shaders::{AttentionVariant, Chains, Form, Kernel, OCTET, Products};
 
 use super::admission::Variant;
 use super::indexed::SCATTER_ENTRIES;
@@ -30,10 +31,22 @@ pub(super) fn of_position(Variant { kernel, form }: Variant) -> u64 {
             (formula.program().instructions().len() as u64 / 2).max(16) * step
         }
         Kernel::LossSums(_) | Kernel::LossRows | Kernel::LossGradient => 16 * step,
+        Kernel::AttentionPack => MAX_HEAD_SIZE as u64 * NATIVE_STEP,
         Kernel::Scatter => SCATTER_ENTRIES as u64 * step,
         _ if kernel.moves_octets() => OCTET as u64 * step,
         _ => step,
     }
+}
+
+/// The work of one token of attention on a tile, for keys and values of these sizes.
+pub(super) fn of_attention(Variant { kernel, form }: Variant, sizes: [usize; 2]) -> u64 {
+    let step = match kernel {
+        Kernel::Attention(AttentionVariant { chains: Chains::DriverFma, .. }) => NATIVE_STEP,
+        _ if form == Form::Native => BUILT_FMA_STEP,
+        _ => INTEGER_STEP,
+    };
+    // Up to three products, and as much again as a head of 64 for each weight.
+    (TILE * (2 * sizes[0] + sizes[1] + 64)) as u64 * step
 }
 
 /// The kernels that sum a GEMM.

@@ -1,7 +1,7 @@
 //! Says which form of the kernels runs here.
 
 use samebits_core::Result;
-use samebits_shaders::{Form, Kernel, Products};
+use samebits_shaders::{AttentionVariant, Chains, Form, Kernel, Products};
 
 use super::WebGpu;
 use super::admission::Variant;
@@ -22,6 +22,8 @@ fn family(kernel: Kernel) -> String {
             let scales = if variant.power_of_two_scales { "" } else { ", f32 block scales" };
             format!("gemm ({operands}{scales})")
         }
+        Kernel::Attention(AttentionVariant { chains: Chains::DriverFma, .. }) => "attention".into(),
+        Kernel::Attention(_) => "attention (without the driver's fma)".into(),
         Kernel::GemmBias | Kernel::GemmScaleAndBias => "bias".into(),
         Kernel::LossSums(_) | Kernel::LossGradient => "cross_entropy".into(),
         _ => "layers".into(),

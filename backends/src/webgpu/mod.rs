@@ -2,6 +2,7 @@
 
 mod adapters;
 mod admission;
+mod attention;
 mod baselines;
 mod blocks;
 mod budget;
@@ -184,6 +185,14 @@ impl Backend for WebGpu {
 
     fn cross_entropy(&self, op: Checked<op::CrossEntropy<'_>>) -> Result<()> {
         self.record(|recorder| recorder.cross_entropy(op.into_inner()))
+    }
+
+    fn attend(&self, op: Checked<op::Attend<'_>>) -> Result<()> {
+        self.record(|recorder| recorder.attend(&op.into_inner()))
+    }
+
+    fn attend_back(&self, op: Checked<op::AttendBack<'_>>) -> Result<()> {
+        self.record(|recorder| recorder.attend_back(&op.into_inner()))
     }
 
     fn map(&self, op: Checked<op::Map<'_>>) -> Result<()> {

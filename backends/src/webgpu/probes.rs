@@ -2,9 +2,11 @@
 
 use samebits_core::op::{Per, Reduction};
 use samebits_core::{Accumulate, Block, DType, Format, Formula, ScaleRule};
-use samebits_shaders::{BlockQuantizer, Conversion, Kernel, OctetConversion, Products};
+use samebits_shaders::{
+    AttentionVariant, BlockQuantizer, Chains, Conversion, Kernel, OctetConversion, Products,
+};
 
-use crate::trial::{Matrix, Probe, Product, Stage};
+use crate::trial::{Attending, Matrix, Probe, Product, Stage};
 
 const E4M3: DType = DType::Fp8(Format::E4m3);
 /// Rows that fill subgroups of any size, and end in a part of one.
@@ -42,6 +44,10 @@ fn on_tensor_cores(paired: bool) -> Vec<Probe> {
             on(Accumulate::Hopper, [DType::Bf16; 2], scales),
         ]
     }
+}
+
+fn attention(dtype: DType, accumulate: Accumulate, is_backward: bool) -> Probe {
+    Probe::Attention(Attending { dtype, accumulate, is_backward })
 }
 
 pub(super) fn of(kernel: Kernel) -> Vec<Probe> {
@@ -150,6 +156,16 @@ pub(super) fn of(kernel: Kernel) -> Vec<Probe> {
             let layer = |(per, dtype)| Probe::Layer(formula, per, dtype, [48, 72]);
             let on_bytes = matches!(formula, Formula::Fused(_)).then_some((Per::Row, F16));
             [(Per::Row, F32), (Per::Column, Bf16)].into_iter().chain(on_bytes).map(layer).collect()
+        }
+        Kernel::AttentionPack => vec![attention(F32, Accumulate::F32, false)],
+        Kernel::Attention(AttentionVariant { is_backward, chains: Chains::TensorCore }) => {
+            vec![
+                attention(F16, Accumulate::Ada, is_backward),
+                attention(Bf16, Accumulate::Hopper, is_backward),
+            ]
+        }
+        Kernel::Attention(AttentionVariant { is_backward, .. }) => {
+            [F32, Bf16].map(|dtype| attention(dtype, Accumulate::F32, is_backward)).into()
         }
         Kernel::Gather => Probe::GATHERS.into(),
         Kernel::Scatter => Probe::SCATTERS.into(),

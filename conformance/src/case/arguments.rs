@@ -2,10 +2,10 @@
 
 use std::str::FromStr;
 
-use samebits_core::op::FLOATS;
+use samebits_core::op::{FLOATS, ensure_dtype};
 use samebits_core::{DType, Error, Format, Result, ensure};
 use samebits_engine::file::HostTensor;
-use samebits_engine::{Device, Tensor};
+use samebits_engine::{Device, Element, Tensor};
 
 use super::Case;
 use super::ops::Op;
@@ -103,6 +103,12 @@ impl<'a> Arguments<'a> {
     pub fn on_host(&self, name: &str) -> Result<&HostTensor> {
         let missing = || Error::Malformed(format!("{} needs the tensor {name}", self.case.op));
         self.case.tensors.get(name).ok_or_else(missing)
+    }
+
+    /// The elements of a tensor that the host reads, if the case has it.
+    pub fn values<T: Element>(&self, name: &str, dtypes: &[DType]) -> Result<Option<Vec<T>>> {
+        let Some(tensor) = self.case.tensors.get(name) else { return Ok(None) };
+        ensure_dtype(&self.case.op, name, tensor.dtype, dtypes).map(|()| Some(tensor.values()))
     }
 
     pub fn tensor(&self, name: &str) -> Result<Tensor> {

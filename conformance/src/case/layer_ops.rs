@@ -8,14 +8,14 @@ use samebits_engine::nn::{
 use samebits_engine::ops::layers::dropout::ensure_probability;
 use samebits_engine::ops::layers::lookup::{lookup, lookup_gradient, upload_tokens};
 use samebits_engine::ops::layers::norm::{NormRule, bias_gradient};
-use samebits_engine::ops::layers::rotary::turned;
+use samebits_engine::ops::layers::rotary::Turns;
 use samebits_engine::ops::layers::{ensure_floats, softmax as attention};
 use samebits_engine::ops::statistics::{block_range, error, extent, spread};
 use samebits_engine::recipe::history::History;
 use samebits_engine::recipe::{
     AmaxAlgorithm, DelayedScaling, Direction, Float8CurrentScaling, Recipe,
 };
-use samebits_engine::{Block, Tensor, quantize_with, recipe};
+use samebits_engine::{Block, Tensor, convert, quantize_with, recipe};
 
 use super::arguments::Arguments;
 use super::ops::Outputs;
@@ -96,7 +96,7 @@ pub(super) fn dropout(arguments: &Arguments<'_>) -> Result<Outputs> {
 
 pub(super) fn rotary(arguments: &Arguments<'_>) -> Result<Outputs> {
     let x = arguments.tensor("x")?;
-    let shape @ [positions, .., head_size] =
+    let [positions, batch, _, head_size] =
         four_dimensions("rotary", &x, "sequence, batch, heads, head size")?;
     let table = Rotary::new(
         x.device(),
@@ -104,8 +104,12 @@ pub(super) fn rotary(arguments: &Arguments<'_>) -> Result<Outputs> {
         positions.min(x.len()),
         real(arguments, "base", 10_000.0)?,
     )?;
-    let turn = |tensor: &Tensor, sign| turned(&table, tensor, shape, sign, x.dtype());
-    with_gradient(arguments, turn(&x, 1.0)?, "dx", |dy| turn(dy, -1.0))
+    let tokens = if x.is_empty() { 0 } else { positions * batch };
+    let turns =
+        Turns::new(&table, &Vec::from_iter((0..tokens).map(|token| (token / batch) as i64)))?;
+    with_gradient(arguments, turns.turn(&x, 1.0)?, "dx", |dy| {
+        convert(&turns.turn(&convert(dy, DType::F32)?, -1.0)?, x.dtype())
+    })
 }
 
 pub(super) fn embedding(arguments: &Arguments<'_>) -> Result<Outputs> {

@@ -1,6 +1,7 @@
 //! Case files: one op with its inputs and options, as a safetensors file.
 
 mod arguments;
+mod attention;
 mod layer_ops;
 mod ops;
 mod tensor_ops;

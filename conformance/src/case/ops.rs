@@ -8,6 +8,7 @@ use samebits_engine::{
 };
 
 use super::arguments::Arguments;
+use super::attention::attention;
 use super::layer_ops::*;
 use super::tensor_ops::*;
 
@@ -56,6 +57,10 @@ const OPS: &[Op] = ops![
     norm(x, gamma, beta, dy; normalization, eps, zero_centered_gamma),
     activation(x, dy; activation),
     softmax(x, padding, dy; causal, scale, out),
+    attention(
+        q, k, v, dy, mask, bias, slopes, padding_q, padding_k, cu_seqlens_q, cu_seqlens_k;
+        qkv_format, before, after, bottom_right, scale, pre_scale_bias, probability, seed, accumulate
+    ),
     dropout(x, residual; probability, seed),
     rotary(x, dy; base),
     embedding(table, tokens, dy;),

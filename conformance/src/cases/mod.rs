@@ -1,6 +1,7 @@
 //! The list of cases. Golden digests and exported files go by name, so a name never changes its
 //! meaning.
 
+mod attention;
 mod cast;
 mod fused;
 mod gemm;
@@ -42,6 +43,7 @@ pub fn suite(full: bool) -> Vec<Entry> {
     layers::add_cases(&mut suite);
     statistics::add_cases(&mut suite);
     tensors::add_cases(&mut suite);
+    attention::add_cases(&mut suite, full);
     for (op, build) in RANDOM_CASES {
         for seed in 0..if full { 400 } else { 24 } {
             suite.add(format!("{op}-random-{seed}"), build);

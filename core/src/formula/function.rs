@@ -23,6 +23,8 @@ macro_rules! with_functions {
             Mask: mask / 4, None;
             Softmax: softmax / 4, None;
             SoftmaxGradient: softmax_gradient / 3, None;
+            Attended: attended / 2, None;
+            InverseTotal: inverse_total / 2, None;
             Swish: swish / 2, None;
             SwishGradient: swish_gradient / 3, None;
             Rectify: rectify / 2, None;

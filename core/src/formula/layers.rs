@@ -126,6 +126,18 @@ pub fn softmax_gradient<S: Steps>(site: &Site<S>, [p, dp, dot]: [Word<S>; 3]) ->
     (p * (dp - dot)) * site.k(0)
 }
 
+/// A result of attention, times k0. It is 0 for a query that sees no key, and never -0.
+#[inline(always)]
+pub fn attended<S: Steps>(site: &Site<S>, [sum, total]: [Word<S>; 2]) -> Word<S> {
+    total.is_set().select((sum / total) * site.k(0) + 0.0, 0f32)
+}
+
+/// What turns a query's weights into probabilities, or NaN if its Σ dy · y is not finite.
+#[inline(always)]
+pub fn inverse_total<S: Steps>(_: &Site<S>, [total, dot]: [Word<S>; 2]) -> Word<S> {
+    1.0 / total + dot * 0.0
+}
+
 /// σ(u) and σ(u) · (1 - σ(u)), for u = x · (k1 + k2 · x²), and the clamped x that they were taken at.
 #[inline(always)]
 fn sigmoid<S: Steps>(site: &Site<S>, x: Word<S>) -> [Word<S>; 3] {

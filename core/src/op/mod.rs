@@ -1,5 +1,6 @@
 //! Op descriptors. A backend only ever sees a [`Checked`] one, and checks nothing again.
 
+mod attention;
 mod cast;
 mod gemm;
 mod indexed;
@@ -9,6 +10,7 @@ mod quantize;
 mod statistics;
 mod transfer;
 
+pub use attention::{Attend, AttendBack, Dropping, Scores, Sequence, Summed, tiles};
 pub use cast::{Cast, LOG2_SCALE_RANGE, Log2Scale};
 pub use gemm::{Gemm, GemmOperand};
 pub use indexed::{Gather, Indices, Scatter};

@@ -1,5 +1,6 @@
 //! The backend that defines the right bits: one element at a time, in the contract's own words.
 
+mod attention;
 mod elements;
 mod gemm;
 mod indexed;
@@ -112,6 +113,14 @@ impl Backend for Reference {
 
     fn cross_entropy(&self, op: Checked<op::CrossEntropy<'_>>) -> Result<()> {
         loss::cross_entropy(op.into_inner(), &self.memory)
+    }
+
+    fn attend(&self, op: Checked<op::Attend<'_>>) -> Result<()> {
+        attention::attend(op.into_inner())
+    }
+
+    fn attend_back(&self, op: Checked<op::AttendBack<'_>>) -> Result<()> {
+        attention::attend_back(op.into_inner())
     }
 
     fn map(&self, op: Checked<op::Map<'_>>) -> Result<()> {

@@ -2,26 +2,8 @@
 #include "gemm/factor.cuh"
 #include "gemm/panels.cuh"
 
-constexpr int PRODUCT_FRACTION_BITS = 2 * FACTOR_FRACTION_BITS;
 // Terms are below 2^27, so this many fit an i32.
 constexpr int GROUP = 8;
-
-// Unlike >>, this gives 0 for a shift of 32 or more.
-INLINE u32 shift_right(u32 value, u32 shift) { return __funnelshift_rc(value, 0, shift); }
-
-INLINE i32 exponent_field(float x) { return max(bits_of(x) >> 23 & 0xFF, 1u); }
-
-// units · 2^unit_exponent, truncated toward zero to `result_bits` fraction bits.
-INLINE float truncate(i64 units, i32 unit_exponent, i32 result_bits) {
-    const u64 magnitude = units < 0 ? -units : units;
-    const i32 exponent = max(63 - __clzll(magnitude) + unit_exponent, -126);
-    const i32 dropped = exponent - result_bits - unit_exponent;
-    const u32 kept = dropped >= 0 ? magnitude >> dropped : magnitude << -dropped;
-    if (kept == 0) return 0.0f;
-    const u32 bits =
-        exponent > 127 ? INFINITE : (u32(exponent + 126) << 23) + (kept << (23 - result_bits));
-    return float_of(units < 0 ? bits | SIGN : bits);
-}
 
 // The result of a block in which c or a factor is Inf or NaN. Finite terms cannot change it.
 INLINE float add_specials(float c, const Stage& stage, u32 first, u32 row, u32 col) {

@@ -1,18 +1,14 @@
-//! Scaled dot-product attention, between the projections. It is composed of batched products and a
-//! softmax, and keeps the probabilities for the backward pass.
+//! Self-attention, between the projections.
 
-use samebits_core::{Accumulate, DType, Error, Result, ensure};
+use samebits_core::op::ensure_dtype;
+use samebits_core::{DType, Result, ensure};
 
-use super::pass::product_options;
 use super::{LayerOptions, Pass, Rotary};
-use crate::ops::copy::Strided;
-use crate::ops::layers::dropout::{Dropout, dropout, ensure_probability};
-use crate::ops::layers::ensure_width;
-use crate::ops::layers::rotary::Heads;
-use crate::ops::layers::softmax::{mask, softmax, softmax_gradient};
-use crate::ops::terms::dense;
+use crate::Tensor;
+use crate::ops::attention::{Attention, Real, Tokens, unpadded};
+use crate::ops::layers::dropout::ensure_probability;
+use crate::ops::layers::rotary::Turns;
 use crate::setters::setters;
-use crate::{Operand, Tensor, gemm};
 
 /// What each position may see, and how positions are told apart. By default: causal, without padding
 /// or rotary positions.
@@ -23,19 +19,21 @@ pub struct AttentionOptions {
     pub causal: bool,
     /// Bytes of [batch, sequence], which are not zero at padding. Padding sees nothing and is not seen.
     pub padding: Option<Tensor>,
-    /// Turns queries and keys.
+    /// How many positions before itself a position sees, and after itself unless it is causal. By default, all.
+    pub window: Option<usize>,
+    /// Turns queries and keys. Positions count from the first token that is not padding.
     pub rotary: Option<Rotary>,
 }
 
-setters!(AttentionOptions { causal: bool, padding: Tensor, rotary: Rotary });
+setters!(AttentionOptions { causal: bool, padding: Tensor, window: usize, rotary: Rotary });
 
 impl Default for AttentionOptions {
     fn default() -> Self {
-        Self { causal: true, padding: None, rotary: None }
+        Self { causal: true, padding: None, window: None, rotary: None }
     }
 }
 
-/// The heads of a layer. The queries of a group are neighbours, so they are the rows of one matrix.
+/// The heads of a layer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Geometry {
     /// Of queries.
@@ -46,20 +44,15 @@ pub struct Geometry {
     pub head_size: usize,
 }
 
-/// One pass over a batch of sequences.
+/// What the backward pass needs.
 #[derive(Debug, Clone)]
-pub struct Attention {
-    geometry: Geometry,
-    positions: usize,
-    batch: usize,
-    dtype: DType,
-    accumulate: Accumulate,
-    rotary: Option<Rotary>,
-    mask: Option<Dropout>,
+pub(super) struct Attended {
+    attention: Attention,
+    turns: Option<Turns>,
+    qkv: [Tensor; 3],
+    y: Tensor,
+    totals: Tensor,
 }
-
-/// Queries, keys and values, each [batch, groups, rows, head size], and the probabilities.
-pub type AttentionSaved = [Tensor; 4];
 
 impl Geometry {
     /// For so many heads of queries, by the options of a layer.
@@ -87,129 +80,77 @@ impl Geometry {
     }
 }
 
-impl Attention {
-    /// Over a tensor like `x`, [sequence, batch, width]. It draws its mask of dropout.
+impl AttentionOptions {
+    /// The padding's bytes, on the host.
+    fn padding_bytes(&self, shape: [usize; 2]) -> Result<Option<Vec<u8>>> {
+        let Some(padding) = &self.padding else { return Ok(None) };
+        ensure_dtype("attention", "the padding mask", padding.dtype(), &[DType::U8, DType::Bool])?;
+        ensure!(
+            padding.shape() == shape,
+            Shape,
+            "attention: the padding mask is {:?}; expected [batch, sequence], which is {shape:?}",
+            padding.shape()
+        );
+        padding.to_bytes().map(Some)
+    }
+}
+
+impl Attended {
+    /// Attends over `projected`, [sequence, batch, queries | keys | values]. It draws its mask of dropout.
     pub fn new(
         geometry: Geometry,
-        x: &Tensor,
-        rotary: Option<Rotary>,
+        projected: &Tensor,
+        options: &AttentionOptions,
         probability: f64,
         pass: &mut Pass<'_>,
-    ) -> Result<Self> {
-        let &[positions, batch, _] = x.shape() else {
-            let shape = x.shape();
-            return Err(Error::Shape(format!(
-                "attention: the input is {shape:?}; expected [sequence, batch, width]"
-            )));
-        };
+    ) -> Result<(Tensor, Self)> {
         ensure_probability("attention_dropout", probability)?;
-        rotary.iter().try_for_each(|rotary| rotary.ensure_covers(positions, geometry.head_size))?;
-        let (accumulate, mask) = (pass.accumulate(), pass.draw_mask(probability));
-        Ok(Self { geometry, positions, batch, dtype: x.dtype(), accumulate, rotary, mask })
+        let ([len, batch], size) = ([0, 1].map(|axis| projected.shape()[axis]), geometry.head_size);
+        let padding = options.padding_bytes([batch, len])?;
+        let turns = options.rotary.as_ref().map(|table| {
+            let first =
+                |item| padding.as_ref().map_or(0, |it| unpadded(&it[item * len..][..len]).start);
+            let firsts = Vec::from_iter((0..batch.min(projected.len())).map(first));
+            let positions = (0..len.min(projected.len())).flat_map(|token| {
+                firsts.iter().map(move |&first| token.saturating_sub(first) as i64)
+            });
+            Turns::new(table, &Vec::from_iter(positions))
+        });
+        let (turns, widths) = (turns.transpose()?, geometry.widths());
+        let part = |index: usize| {
+            let part = projected.narrow(2, widths[..index].iter().sum(), widths[index])?;
+            let heads = part.contiguous()?.reshape(&[len, batch, widths[index] / size, size])?;
+            turns
+                .iter()
+                .filter(|_| index < 2)
+                .try_fold(heads, |heads, turns| turns.turn(&heads, 1.0))
+        };
+        let qkv = [part(0)?, part(1)?, part(2)?];
+
+        let tokens =
+            Tokens { real: padding.map_or(Real::All, Real::Unpadded), ..Tokens::default() };
+        let attention = Attention {
+            tokens: [tokens.clone(), tokens],
+            window: [options.window, if options.causal { Some(0) } else { options.window }],
+            dropout: pass.draw_mask(probability),
+            accumulate: pass.accumulate(),
+            ..Attention::default()
+        };
+        let (y, totals) = attention.forward(qkv.each_ref())?;
+        Ok((y.reshape(&[len, batch, widths[0]])?, Self { attention, turns, qkv, y, totals }))
     }
 
-    /// Attends over `qkv`, [sequence, batch, queries | keys | values].
-    pub fn forward(
-        &self,
-        qkv: &Tensor,
-        causal: bool,
-        padding: Option<&Tensor>,
-    ) -> Result<(Tensor, AttentionSaved)> {
-        let Self { geometry: Geometry { heads, groups, .. }, positions, batch, dtype, .. } = *self;
-        let [queries, keys, values] = self.geometry.widths();
-        ensure_width("attention", qkv, queries + keys + values)?;
-        let hidden = mask(qkv.device(), [batch, positions], causal, padding)?;
-        let q = self.gather(qkv, 0, heads, self.rotary.as_ref())?;
-        let k = self.gather(qkv, queries, groups, self.rotary.as_ref())?;
-        let v = self.gather(qkv, queries + keys, groups, None)?;
-        let scores = self.multiply((&q).into(), (&k).into(), DType::F32)?;
-        let shape = [batch, heads, positions, positions];
-        let probabilities = softmax(&scores, shape, hidden.as_ref(), self.scale(), dtype)?;
-        drop(scores);
-        let context =
-            self.multiply((&dropout(&probabilities, self.mask, None)?).into(), v.t(), dtype)?;
-        let mut out = qkv.device().empty(dtype, &[positions, batch, queries])?;
-        self.scatter(&context, heads, None, &mut out, 0)?;
-        Ok((out, [q, k, v, probabilities]))
-    }
-
-    /// The gradient of `qkv`.
-    pub fn backward(&self, saved: &AttentionSaved, dy: &Tensor) -> Result<Tensor> {
-        let [q, k, v, probabilities] = saved;
-        let (Geometry { heads, groups, .. }, [queries, keys, values], dtype) =
-            (self.geometry, self.geometry.widths(), self.dtype);
-        let dcontext = self.gather(dy, 0, heads, None)?;
-        let dv =
-            self.multiply(dropout(probabilities, self.mask, None)?.t(), dcontext.t(), dtype)?;
-        let dprobabilities =
-            dropout(&self.multiply((&dcontext).into(), v.into(), DType::F32)?, self.mask, None)?;
-        let dscores = softmax_gradient(probabilities, &dprobabilities, self.scale())?;
-        drop(dprobabilities);
-        let (dq, dk) = (
-            self.multiply((&dscores).into(), k.t(), dtype)?,
-            self.multiply(dscores.t(), q.t(), dtype)?,
-        );
-
-        let mut dqkv =
-            dy.device().empty(dtype, &[self.positions, self.batch, queries + keys + values])?;
-        self.scatter(&dq, heads, self.rotary.as_ref(), &mut dqkv, 0)?;
-        self.scatter(&dk, groups, self.rotary.as_ref(), &mut dqkv, queries)?;
-        self.scatter(&dv, groups, None, &mut dqkv, queries + keys)?;
-        Ok(dqkv)
-    }
-
-    fn scale(&self) -> f32 {
-        (1.0 / (self.geometry.head_size as f64).sqrt()) as f32
-    }
-
-    fn multiply(&self, a: Operand<'_>, b: Operand<'_>, out: DType) -> Result<Tensor> {
-        gemm(a, b, &product_options(self.accumulate, [self.dtype; 2], false, out))
-    }
-
-    /// So many heads from column `first` of [sequence, batch, width], as [batch, groups, rows, size].
-    fn gather(
-        &self,
-        tensor: &Tensor,
-        first: usize,
-        heads: usize,
-        rotary: Option<&Rotary>,
-    ) -> Result<Tensor> {
-        let (Geometry { groups, head_size, .. }, width) = (self.geometry, tensor.shape()[2]);
-        let mut out = tensor
-            .device()
-            .empty(self.dtype, &[self.batch, groups, heads / groups * self.positions, head_size])?;
-        let shape = [self.batch, heads, self.positions, head_size];
-        let at = Strided { offset: first, strides: [width, head_size, self.batch * width, 1] };
-        match rotary {
-            Some(rotary) => rotary.turn(
-                &Heads { shape, position_axis: 2, tensor, at },
-                1.0,
-                &mut out,
-                dense(shape),
-            ),
-            None => out.copy_box(shape, dense(shape), tensor, at),
-        }?;
-        Ok(out)
-    }
-
-    /// The inverse of [`Attention::gather`].
-    fn scatter(
-        &self,
-        tensor: &Tensor,
-        heads: usize,
-        rotary: Option<&Rotary>,
-        out: &mut Tensor,
-        first: usize,
-    ) -> Result<()> {
-        let (size, width) = (self.geometry.head_size, out.shape()[2]);
-        let (shape, head) = ([self.positions, self.batch, heads, size], self.positions * size);
-        let at = Strided { offset: 0, strides: [size, heads * head, head, 1] };
-        let to = Strided { offset: first, strides: [self.batch * width, width, size, 1] };
-        match rotary {
-            Some(rotary) => {
-                rotary.turn(&Heads { shape, position_axis: 0, tensor, at }, -1.0, out, to)
+    /// The gradient of `projected`.
+    pub fn backward(&self, dy: &Tensor) -> Result<Tensor> {
+        let (saved, dy) = ((&self.y, &self.totals), dy.reshape(self.y.shape())?);
+        let (mut parts, _) = self.attention.backward(self.qkv.each_ref(), saved, &dy, false)?;
+        for (index, part) in parts.iter_mut().enumerate() {
+            if let Some(turns) = self.turns.as_ref().filter(|_| index < 2) {
+                *part = turns.turn(part, -1.0)?;
             }
-            None => out.copy_box(shape, to, tensor, at),
+            let shape = part.shape();
+            *part = part.reshape(&[shape[0], shape[1], shape[2] * shape[3]])?;
         }
+        Tensor::concatenate(&parts, 2)
     }
 }

@@ -2,18 +2,20 @@
 
 use samebits_core::{Block, DType, Result};
 
-pub use super::attention::{Attention, Geometry};
+pub use super::attention::Geometry;
 pub use super::master_weights::ShardedWeight;
 use super::optimizer::Moments;
 pub use super::product::{KeptWeight, Pair, Product};
-use super::{AdamW, Pass};
-use crate::Tensor;
+use super::{AdamW, Generator, Pass};
+use crate::ops::layers::dropout::Dropout;
 pub use crate::ops::layers::ensure_width;
 pub use crate::ops::layers::norm::{NormRule, bias_gradient};
 use crate::ops::layers::{dropout::ensure_probability, ensure_floats};
 pub use crate::recipe::history::History;
+use crate::recipe::quantizer::infinities_as_nan;
 pub use crate::recipe::quantizer::{Factor, Gauge};
 use crate::recipe::{Recipe, Role};
+use crate::{Tensor, dequantize};
 
 /// `x` under the pass's next mask, plus `residual`. It is its own gradient.
 pub fn dropout(
@@ -25,6 +27,19 @@ pub fn dropout(
     ensure_probability("hidden_dropout", probability)?;
     residual.iter().try_for_each(|it| ensure_floats("dropout", "the residual", it, x.shape()))?;
     crate::ops::layers::dropout::dropout(x, pass.draw_mask(probability), residual)
+}
+
+/// The generator's next mask.
+pub fn draw_mask(generator: &mut Generator, probability: f64) -> Dropout {
+    Dropout { probability, key: generator.draw() }
+}
+
+/// `x` with the values that it has in FP8, as a layer's input or else as a gradient. It takes its own amax.
+pub fn through_fp8(recipe: &Recipe, x: &Tensor, is_gradient: bool) -> Result<Tensor> {
+    let quantizer = recipe.quantizer(if is_gradient { Role::Gradient } else { Role::Input });
+    // A cast would saturate Inf.
+    let quantized = quantizer.in_blocks(&infinities_as_nan(x)?, quantizer.scheme.block)?;
+    dequantize(&quantized, x.dtype())
 }
 
 /// The blocks of the factors that the backward pass takes, with the types of their codes and scales.

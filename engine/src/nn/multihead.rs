@@ -2,7 +2,7 @@
 
 use samebits_core::{Result, ensure};
 
-use super::attention::{Attention, AttentionSaved, Geometry};
+use super::attention::{Attended, Geometry};
 use super::{
     AttentionOptions, Generator, LayerOptions, Linear, LinearSaved, Norm, NormSaved, Pass, State,
 };
@@ -30,7 +30,7 @@ pub struct MultiheadAttention {
 pub struct MultiheadAttentionSaved {
     norm: Option<NormSaved>,
     qkv: LinearSaved,
-    attention: (Attention, AttentionSaved),
+    attention: Attended,
     proj: LinearSaved,
 }
 
@@ -128,18 +128,16 @@ impl MultiheadAttention {
         let (normalized, norm) =
             self.layer_norm.as_ref().map(|norm| norm.forward(x)).transpose()?.unzip();
         let (projected, qkv) = self.qkv.forward(normalized.as_ref().unwrap_or(x), pass)?;
-        let (projected, rotary) = (self.regroup(projected, false)?, options.rotary.clone());
-        let core = Attention::new(self.geometry, &projected, rotary, self.dropout, pass)?;
-        let (context, saved) =
-            core.forward(&projected, options.causal, options.padding.as_ref())?;
+        let projected = self.regroup(projected, false)?;
+        let (context, attention) =
+            Attended::new(self.geometry, &projected, options, self.dropout, pass)?;
         let (y, proj) = self.proj.forward(&context, pass)?;
-        Ok((y, MultiheadAttentionSaved { norm, qkv, attention: (core, saved), proj }))
+        Ok((y, MultiheadAttentionSaved { norm, qkv, attention, proj }))
     }
 
     /// The gradient of the input.
     pub fn backward(&mut self, saved: &MultiheadAttentionSaved, dy: &Tensor) -> Result<Tensor> {
-        let (core, attention) = &saved.attention;
-        let dqkv = core.backward(attention, &self.proj.backward(&saved.proj, dy)?)?;
+        let dqkv = saved.attention.backward(&self.proj.backward(&saved.proj, dy)?)?;
         let dx = self.qkv.backward(&saved.qkv, &self.regroup(dqkv, true)?)?;
         match self.layer_norm.as_mut().zip(saved.norm.as_ref()) {
             Some((norm, saved)) => norm.backward(saved, &dx),

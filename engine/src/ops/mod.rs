@@ -1,5 +1,6 @@
 //! The ops that users call. Each checks shapes, allocates its results and queues kernels.
 
+pub mod attention;
 pub mod cast;
 pub mod copy;
 pub mod gemm;

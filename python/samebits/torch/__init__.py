@@ -1,7 +1,7 @@
 """TransformerEngine's PyTorch API, with the same bits on every machine."""
 
 from . import _paths
-from ._attention import MultiheadAttention
+from ._attention import DotProductAttention
 from ._autocast import (
     autocast,
     fp8_autocast,
@@ -14,14 +14,17 @@ from ._autocast import (
 )
 from ._checkpoint import checkpoint
 from ._convert import convert
+from ._graphs import make_graphed_callables
 from ._grouped import GroupedLinear
+from ._inference import InferenceParams
 from ._layers import LayerNormLinear, LayerNormMLP, Linear
 from ._loss import parallel_cross_entropy
 from ._master_weights import cast_master_weights_to_fp8
 from ._model_init import fp8_model_init, quantized_model_init
+from ._multihead import MultiheadAttention
 from ._norms import LayerNorm, RMSNorm
 from ._optimizer import AdamW
-from ._rotary import RotaryPositionEmbedding
+from ._rotary import RotaryPositionEmbedding, apply_rotary_pos_emb
 from ._scaled_mm import scaled_mm
 from ._sharded import (
     multi_tensor_applier,
@@ -33,7 +36,9 @@ from ._transformer import TransformerLayer
 
 __all__ = [
     "AdamW",
+    "DotProductAttention",
     "GroupedLinear",
+    "InferenceParams",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",
@@ -42,6 +47,7 @@ __all__ = [
     "RMSNorm",
     "RotaryPositionEmbedding",
     "TransformerLayer",
+    "apply_rotary_pos_emb",
     "autocast",
     "cast_master_weights_to_fp8",
     "checkpoint",
@@ -54,6 +60,7 @@ __all__ = [
     "is_fp8_block_scaling_available",
     "is_mxfp8_available",
     "is_nvfp4_available",
+    "make_graphed_callables",
     "multi_tensor_applier",
     "multi_tensor_compute_scale_inv_e8m0",
     "mxfp8_scaling_compute_partial_amax",

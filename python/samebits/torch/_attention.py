@@ -1,230 +1,239 @@
-"""Self-attention, and its projections."""
+"""Attention itself, between the projections."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
+from torch import Tensor
 
 from .. import _native
-from .._errors import BadValue, Unsupported, whole
+from .._errors import BadType, BadValue, Unsupported, whole
 from ..recipe import Recipe
 from . import _context, _op, _upstream
-from ._attention_op import attention
+from ._attention_op import CACHE, Arguments, attention, through_fp8
+from ._context import Plan
+from ._inference import InferenceParams
 from ._layer_ops import draw_seed
-from ._layers import LayerNormLinear, Linear
-from ._module import EXTRA_STATE, Device, Initializer, Module, probability
+from ._module import EXTRA_STATE, Module, autocast_type, probability
+from ._tokens import Tokens, checked_format
+
+Mask: TypeAlias = Tensor | tuple[Tensor | None, Tensor | None] | None
+Window: TypeAlias = tuple[int, int] | None
+
+_MASK_TYPES = """no_mask padding causal padding_causal causal_bottom_right
+padding_causal_bottom_right arbitrary""".split()
+_GIVEN = "padding", "arbitrary"
+"""The mask types that say nothing by themselves."""
+_BIAS_TYPES = "no_bias", "pre_scale_bias", "post_scale_bias", "alibi"
 
 
-def _mask_kinds(mask_type: str, window: tuple[int, int] | None = None) -> list[str]:
-    kinds = mask_type.replace(",", "_").removesuffix("_bottom_right").split("_")
-    if mask_type != "no_mask" and not all(kind in ("causal", "padding") for kind in kinds):
-        raise Unsupported(
-            f"the mask type is {mask_type!r}; expected causal, padding, padding_causal or no_mask"
-        )
-    if window is not None and tuple(window) not in ((-1, -1), (-1, 0 if "causal" in kinds else -1)):
-        raise Unsupported(f"under {mask_type}, attention supports only window_size=None")
-    return kinds
+def checked_mask_type(mask_type: str) -> str:
+    spelled = str(mask_type).replace(",", "_").replace("causal_padding", "padding_causal")
+    if spelled not in _MASK_TYPES:
+        raise BadValue(f"the mask type is {mask_type!r}; expected {', '.join(_MASK_TYPES)}")
+    return spelled
 
 
-def is_batch_first(layout: str) -> bool:
-    if layout not in ("sbhd", "bshd"):
-        raise Unsupported(f"the input format is {layout!r}; expected sbhd or bshd")
-    return layout == "bshd"
+def checked_window(mask_type: str, window: Window) -> tuple[int, int]:
+    """-1 is no limit. As in TransformerEngine, (-1, 0) leaves the choice to the mask type."""
+    if window is not None and (not isinstance(window, tuple | list) or len(window) != 2):
+        raise BadValue(f"window_size is {window!r}; expected (before, after)")
+    before, after = [whole("window_size", side, -1) for side in window or (-1, -1)]
+    if "causal" in mask_type:
+        return before, 0
+    return before, -1 if (before, after) == (-1, 0) else after
 
 
-def check_sequences(x: torch.Tensor) -> None:
-    _op.check_input(x)
-    if x.ndim != 3:
-        raise BadValue(f"the input is {list(x.shape)}; expected three dimensions")
-
-
-def _angles(given: Any) -> torch.Tensor | None:
-    if given is None:
-        return None
-    is_pair = isinstance(given, tuple) and len(given) == 2
-    if is_pair and (given[0] is given[1] or torch.equal(*given)):
-        given = given[0]
-    if not isinstance(given, torch.Tensor) or given.ndim != 4 or given.shape[1:3] != (1, 1):
-        raise BadValue("rotary_pos_emb must be one tensor of angles, [positions, 1, 1, head size]")
-    if given.requires_grad and torch.is_grad_enabled():
-        raise Unsupported("rotary_pos_emb needs a gradient, and attention gives it none")
-    return given[:, 0, 0]
-
-
-def _optional(name: str, value: int | None) -> int | None:
+def optional(name: str, value: int | None) -> int | None:
     return None if value is None else whole(name, value, 1)
 
 
-def microbatch(is_first: bool | None) -> dict[str, bool]:
-    """No keyword unless it is needed, since a part may have been replaced by any module."""
-    return {} if is_first is None else {"is_first_microbatch": is_first}
+def split_mask(
+    mask: Mask, mask_type: str, queries: Tokens, keys: Tokens, is_self: bool
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """The padding of the queries and of the keys, each [batch, sequence], and any other mask."""
+    if isinstance(mask, tuple | list) and len(mask) == 2:
+        query, key = queries.padding_in(mask[0], mask_type), keys.padding_in(mask[1], mask_type)
+        if not (is_self and queries.shape == keys.shape) or mask[0] is mask[1]:
+            return query, key, None
+        if query is None or key is None:
+            return None, None, key[:, None, None] if query is None else query[:, None, :, None]  # type: ignore[index]
+        # Padding that differs would move the diagonal of what is one sequence.
+        if not torch.compiler.is_compiling() and torch.equal(query, key):
+            return query, key, None
+        return None, None, query[:, None, :, None] | key[:, None, None]
+    if mask is None:
+        return None, None, None
+    if not isinstance(mask, Tensor):
+        raise BadType(f"attention_mask is a {type(mask).__name__}; expected a tensor, or two")
+    if mask_type == "arbitrary" or (mask.ndim > 2 and mask.shape[-2] > 1):
+        return None, None, mask
+    padding = keys.padding_in(mask, mask_type)
+    return padding if is_self and queries.shape == keys.shape else None, padding, None
 
 
-def several(results: Any) -> tuple[Any, ...]:
-    return results if isinstance(results, tuple) else (results,)
+def _check_bias(kind: str, bias: Tensor | None, slopes: Tensor | None, heads: int) -> None:
+    for each in bias, slopes:
+        if each is not None:
+            _op.check_input(each)
+    if slopes is not None and (slopes.ndim not in (1, 2) or slopes.shape[-1] != heads):
+        raise BadValue(
+            f"alibi_slopes is {list(slopes.shape)}; expected [{heads}] or [batch, {heads}]"
+        )
+    if kind not in _BIAS_TYPES:
+        raise BadValue(f"core_attention_bias_type is {kind!r}; expected {', '.join(_BIAS_TYPES)}")
+    if (bias is not None) != kind.endswith("scale_bias"):
+        raise BadValue("core_attention_bias goes with the type pre_scale_bias or post_scale_bias")
+    if slopes is not None and kind != "alibi":
+        raise BadValue("alibi_slopes need core_attention_bias_type='alibi'")
+    if slopes is not None and slopes.requires_grad and torch.is_grad_enabled():
+        raise Unsupported("alibi_slopes needs a gradient, and attention gives it none")
 
 
-class CoreAttention(Module):
-    """Attention itself, from [sequence, batch, queries | keys | values] to the heads' outputs."""
+class DotProductAttention(Module):
+    """softmax(q · kᵀ · scale + bias) · v for each head, in memory that is linear in the length.
 
-    def __init__(self, geometry: tuple[int, ...], attention_dropout: float) -> None:
-        super().__init__()
-        self._geometry = geometry
+    Queries, keys and values are [sequence, batch, heads, size] by default, and the result joins
+    its heads. `kv_channels` is the size, or that of a key and that of a value.
+    """
+
+    def __init__(
+        self,
+        num_attention_heads: int,
+        kv_channels: int | tuple[int, int],
+        num_gqa_groups: int | None = None,
+        attention_dropout: float = 0.0,
+        qkv_format: str = "sbhd",
+        attn_mask_type: str = "causal",
+        window_size: Window = None,
+        *,
+        bottom_right_diagonal: bool | None = None,
+        layer_number: int | None = None,
+        attention_type: str = "self",
+        softmax_scale: float | None = None,
+        name: str | None = None,
+        **upstream: Any,
+    ) -> None:
+        _upstream.check("DotProductAttention", upstream)
+        super().__init__(name)
+        sizes = kv_channels if isinstance(kv_channels, tuple | list) else [kv_channels] * 2
+        self._sizes = [whole("kv_channels", size, 1) for size in sizes]
+        heads = whole("num_attention_heads", num_attention_heads)
+        groups = optional("num_gqa_groups", num_gqa_groups)
+        self.num_attention_heads, self.num_gqa_groups, _ = _native.attention_geometry(
+            0, heads, groups, self._sizes[0]
+        )
+        if attention_type not in ("self", "cross"):
+            raise BadValue(f"attention_type is {attention_type!r}; expected self or cross")
         self.attention_dropout = probability("attention_dropout", attention_dropout)
-        self._own_accumulate = "f32"
+        self.qkv_format, self.attention_type = checked_format(qkv_format), attention_type
+        self.attn_mask_type, self.window_size = checked_mask_type(attn_mask_type), window_size
+        checked_window(self.attn_mask_type, window_size)
+        self.bottom_right_diagonal, self.softmax_scale = bottom_right_diagonal, softmax_scale
+        self.layer_number, self._own_plan = layer_number, Plan()
 
     def _use(self, recipe: Recipe) -> None:
-        self._own_accumulate = recipe.accumulate
+        self._own_plan = Plan.of(recipe)
+
+    def _plan(self) -> Plan:
+        ambient, own = _context.ambient(), self._own_plan
+        if ambient.plan is None or (ambient.is_default and ambient.plan.is_fp8 and own.is_fp8):
+            return own
+        return Plan(accumulate=own.accumulate) if ambient.is_default else ambient.plan
+
+    def _checked(self, qkv: list[Tensor], layout: str) -> list[Tensor]:
+        heads = self.num_attention_heads, self.num_gqa_groups, self.num_gqa_groups
+        sizes = self._sizes[0], self._sizes[0], self._sizes[-1]
+        for name, x, *tail in zip(("query", "key", "value"), qkv, heads, sizes, strict=True):
+            _op.check_input(x)
+            if x.ndim != len(layout) or list(x.shape[-2:]) != tail:
+                axes = ", ".join(map(str, [*layout[:-2], *tail]))
+                raise BadValue(f"the {name} is {list(x.shape)}; expected [{axes}]")
+        return [x.to(autocast_type(x) or x.dtype) for x in qkv]
 
     def forward(
         self,
-        qkv: torch.Tensor,
-        attention_mask: torch.Tensor | None = None,
-        attn_mask_type: str = "causal",
-        rotary_pos_emb: Any = None,
-        seed: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        check_sequences(qkv)
-        kinds, ambient = _mask_kinds(attn_mask_type), _context.ambient()
-        if not isinstance(attention_mask, torch.Tensor) and (
-            attention_mask is not None or "padding" in kinds
-        ):
-            shape = [qkv.shape[1], 1, 1, qkv.shape[0]]
-            raise BadValue(f"attention_mask must be bool of {shape}, true at padding")
-        if not (self.training and self.attention_dropout):
-            seed = None
-        elif seed is None:
-            seed = draw_seed(qkv)
-        plan = None if ambient.is_default else ambient.plan
-        return attention(
-            qkv,
-            _angles(rotary_pos_emb),
-            seed,
-            attention_mask,
-            "causal" in kinds,
-            *self._geometry,
-            self._own_accumulate if plan is None else plan.accumulate,
+        query_layer: Tensor,
+        key_layer: Tensor,
+        value_layer: Tensor,
+        attention_mask: Mask = None,
+        qkv_format: str | None = None,
+        cu_seqlens_q: Tensor | None = None,
+        cu_seqlens_kv: Tensor | None = None,
+        cu_seqlens_q_padded: Tensor | None = None,
+        cu_seqlens_kv_padded: Tensor | None = None,
+        *,
+        attn_mask_type: str | None = None,
+        window_size: Window = None,
+        bottom_right_diagonal: bool | None = None,
+        core_attention_bias_type: str = "no_bias",
+        core_attention_bias: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
+        inference_params: InferenceParams | None = None,
+        _seed: Tensor | None = None,
+        **upstream: Any,
+    ) -> Tensor:
+        """`attention_mask` is true where a token is hidden, and is obeyed under every mask type.
+
+        It is padding of [batch, 1, 1, sequence], a pair of those for queries and keys, or a mask
+        that broadcasts to [batch, heads, queries, keys].
+        """
+        _upstream.check("forward", upstream)
+        layout = checked_format(qkv_format or self.qkv_format)
+        q, k, v = self._checked([query_layer, key_layer, value_layer], layout)
+        mask_type = checked_mask_type(attn_mask_type or self.attn_mask_type)
+        window = checked_window(mask_type, self.window_size if window_size is None else window_size)
+        bias, is_self = core_attention_bias, self.attention_type == "self"
+        _check_bias(core_attention_bias_type, bias, alibi_slopes, self.num_attention_heads)
+
+        queries = Tokens.of(layout, q.shape[:-2], cu_seqlens_q, cu_seqlens_q_padded)
+        keys = Tokens.of(layout, k.shape[:-2], cu_seqlens_kv, cu_seqlens_kv_padded)
+        if is_self and keys.ends is None and keys.shape == queries.shape:
+            keys = queries
+        *paddings, mask = split_mask(attention_mask, mask_type, queries, keys, is_self)
+        queries, keys = queries.padded(paddings[0]), keys.padded(paddings[1])
+        plan = self._plan()
+        if plan.is_attention_fp8:
+            q, k, v = [through_fp8(x, plan.recipe, False) for x in (q, k, v)]
+
+        corner = (
+            self.bottom_right_diagonal if bottom_right_diagonal is None else bottom_right_diagonal
+        )
+        is_causal = "causal" in mask_type
+        is_bottom_right = "bottom_right" in mask_type if is_causal else corner is not False
+        if inference_params is not None:
+            if mask is not None or bias is not None:
+                raise Unsupported("with inference_params, a mask can only pad, and a bias be ALiBi")
+            queries, is_bottom_right = inference_params._new_tokens(queries), True
+            k, v, keys = inference_params._step(self, queries, k, v)
+        elif layout == "thd" and (queries.ends is None or keys.ends is None):
+            raise BadValue("packed tokens (thd) need cu_seqlens_q and cu_seqlens_kv")
+        elif attention_mask is None and keys.ends is None and mask_type.startswith(_GIVEN):
+            raise BadValue(f"the mask type {mask_type} needs an attention_mask, or cu_seqlens")
+
+        is_dropping = self.training and self.attention_dropout > 0
+        arguments = Arguments(
+            bias,
+            mask,
+            alibi_slopes,
+            None if not is_dropping else draw_seed(q) if _seed is None else _seed,
+            *queries.real(),
+            *keys.real(),
+            layout,
+            layout if inference_params is None else CACHE,
+            *window,
+            is_bottom_right,
+            is_causal,
+            None if self.softmax_scale is None else float(self.softmax_scale),
+            core_attention_bias_type,
+            bias is not None and bias.requires_grad,
+            plan.accumulate,
             float(self.attention_dropout),
         )
+        y = attention(q, k, v, *arguments)
+        if plan.is_attention_fp8 and plan.saves_codes:
+            y = through_fp8(y, plan.recipe, True)
+        return y.flatten(-2)
 
     def _hand_state_to_parts(self, state_dict: dict[str, Any], prefix: str) -> None:
         for path in ("", "fused_attention."):
             state_dict.pop(prefix + path + EXTRA_STATE, None)
-
-
-class MultiheadAttention(Module):
-    """Self-attention with its projections, over [sequence, batch, hidden] by default.
-
-    Its parts are `qkv` (`layernorm_qkv` with `input_layernorm`), `core_attention` and `proj`.
-    """
-
-    core_attention: CoreAttention
-    proj: Linear
-
-    def __init__(
-        self,
-        hidden_size: int,
-        num_attention_heads: int,
-        kv_channels: int | None = None,
-        attention_dropout: float = 0.1,
-        layernorm_epsilon: float = 1e-5,
-        init_method: Initializer = None,
-        output_layer_init_method: Initializer = None,
-        layer_number: int | None = None,
-        attn_mask_type: str = "causal",
-        window_size: tuple[int, int] | None = None,
-        *,
-        num_gqa_groups: int | None = None,
-        params_dtype: torch.dtype | None = None,
-        return_bias: bool = False,
-        return_layernorm_output: bool = False,
-        input_layernorm: bool = False,
-        fuse_qkv_params: bool = False,
-        zero_centered_gamma: bool = False,
-        qkv_weight_interleaved: bool = True,
-        bias: bool = True,
-        normalization: str = "LayerNorm",
-        device: Device = None,
-        qkv_format: str = "sbhd",
-        name: str | None = None,
-        **upstream: Any,
-    ) -> None:
-        _upstream.check("MultiheadAttention", upstream)
-        super().__init__(name)
-        hidden, heads = (
-            whole("hidden_size", hidden_size),
-            whole("num_attention_heads", num_attention_heads),
-        )
-        chosen = _optional("num_gqa_groups", num_gqa_groups), _optional("kv_channels", kv_channels)
-        _, groups, size = _native.attention_geometry(hidden, heads, *chosen)
-        _mask_kinds(attn_mask_type, window_size)
-        self.attn_mask_type, self._is_batch_first = attn_mask_type, is_batch_first(qkv_format)
-        self._groups = groups if fuse_qkv_params and qkv_weight_interleaved else None
-        self._widths = heads * size, groups * size, groups * size
-        self._first = "layernorm_qkv" if input_layernorm else "qkv"
-
-        shared: dict[str, Any] = dict(bias=bias, params_dtype=params_dtype, device=device)
-        split = dict(zip(["query", "key", "value"], self._widths, strict=True))
-        first: dict[str, Any] = dict(
-            shared, init_method=init_method, parameters_split=None if fuse_qkv_params else split
-        )
-        qkv: Module
-        if input_layernorm:
-            qkv = LayerNormLinear(
-                hidden,
-                sum(self._widths),
-                layernorm_epsilon,
-                normalization=normalization,
-                zero_centered_gamma=zero_centered_gamma,
-                return_layernorm_output=return_layernorm_output,
-                **first,
-            )
-        else:
-            qkv = Linear(hidden, sum(self._widths), **first)
-        self._add_part(self._first, qkv, self._first.replace("qkv", "linear_qkv"))
-        self._add_part("core_attention", CoreAttention((heads, groups, size), attention_dropout))
-        last: dict[str, Any] = dict(
-            shared, init_method=output_layer_init_method, return_bias=return_bias
-        )
-        self._add_part("proj", Linear(heads * size, hidden, **last))
-
-    @property
-    def attention_dropout(self) -> float:
-        return self.core_attention.attention_dropout
-
-    @attention_dropout.setter
-    def attention_dropout(self, value: float) -> None:
-        self.core_attention.attention_dropout = value
-
-    def _regrouped(self, qkv: torch.Tensor) -> torch.Tensor:
-        """An interleaved weight gives each group's queries, key and value in turn."""
-        if self._groups is None:
-            return qkv
-        widths = [width // self._groups for width in self._widths]
-        parts = qkv.unflatten(-1, (self._groups, sum(widths))).split(widths, -1)
-        return torch.cat([part.flatten(-2) for part in parts], -1)
-
-    def forward(
-        self,
-        hidden_states: torch.Tensor,
-        attention_mask: torch.Tensor | None = None,
-        encoder_output: None = None,
-        attn_mask_type: str | None = None,
-        window_size: tuple[int, int] | None = None,
-        is_first_microbatch: bool | None = None,
-        *,
-        rotary_pos_emb: Any = None,
-        _seed: torch.Tensor | None = None,
-        **upstream: Any,
-    ) -> Any:
-        """`attention_mask` is bool of [batch, 1, 1, sequence], true at padding."""
-        _upstream.check("forward", dict(upstream, encoder_output=encoder_output))
-        check_sequences(hidden_states)
-        mask_type, first = attn_mask_type or self.attn_mask_type, microbatch(is_first_microbatch)
-        _mask_kinds(mask_type, window_size)
-        qkv, *norm = several(getattr(self, self._first)(self._swap(hidden_states), **first))
-        heads = self.core_attention(
-            self._regrouped(qkv), attention_mask, mask_type, rotary_pos_emb, _seed
-        )
-        y, *bias = several(self.proj(heads, **first))
-        y = self._swap(y).contiguous()
-        return (y, *bias, *[self._swap(each) for each in norm]) if bias or norm else y

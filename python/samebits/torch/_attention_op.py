@@ -1,7 +1,7 @@
-"""Scaled dot-product attention as an op, over [sequence, batch, queries | keys | values]."""
+"""Scaled dot-product attention as an op, and the rounding that FP8 attention puts around it."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,93 +11,172 @@ from .._arrays import Call
 from .._errors import BadValue, Unsupported
 from . import _op
 from ._layer_ops import draw_of
+from ._linear_op import built
 
-_SETTINGS = "int heads, int groups, int head_size, str accumulate, float probability"
-
-_latest_table: tuple[Tensor, str, _native.Rotary] | None = None
-"""The layers of a model share their angles, and the host makes the table."""
-
-
-def _table(call: Call, angles: Tensor) -> _native.Rotary:
-    global _latest_table
-    latest, angles = _latest_table, angles.float().cpu()
-    if latest is None or latest[1] != call.device.name or not torch.equal(latest[0], angles):
-        latest = _latest_table = angles.clone(), call.device.name, _native.Rotary(call.take(angles))
-    return latest[2]
+CACHE = "cache"
+"""In place of the keys' format: packed, and without a gradient."""
+_HIDDEN_BELOW = -1e4
 
 
-def _engine(
-    call: Call, angles: Tensor | None, seed: Tensor | None, *rest: Any
-) -> _native.Attention:
-    *geometry, accumulate, probability = rest
-    rotary = None if angles is None else _table(call, angles)
-    return _native.Attention(geometry, accumulate, rotary, probability, draw_of(seed, 0))
+class Arguments(NamedTuple):
+    """Those after the queries, keys and values. Of each pair, the first is for the queries."""
+
+    bias: Tensor | None
+    mask: Tensor | None
+    slopes: Tensor | None
+    seed: Tensor | None
+    query_padding: Tensor | None
+    query_ends: Tensor | None
+    query_starts: Tensor | None
+    key_padding: Tensor | None
+    key_ends: Tensor | None
+    key_starts: Tensor | None
+    query_format: str
+    key_format: str
+    before: int
+    after: int
+    bottom_right: bool
+    is_causal: bool
+    scale: float | None
+    bias_type: str
+    needs_dbias: bool
+    accumulate: str
+    probability: float
 
 
-def _padding(mask: Tensor, causal: bool, batch: int, positions: int) -> Tensor | None:
-    """[batch, positions]. A mask is obeyed under every mask type, or else refused."""
-    shape = batch, 1, 1, positions
-    if mask.dtype == torch.bool and mask.shape == shape:
-        return mask[:, 0, 0]
-    if mask.dtype != torch.bool or mask.ndim < 2 or mask.shape[-2:] != (positions, positions):
-        raise BadValue(f"attention_mask must be bool of {list(shape)}, true at padding")
-    if (mask.tril() if causal else mask).any():
-        raise Unsupported(
-            f"attention_mask hides more than the mask type does; give a mask of {list(shape)} "
-            "with the type padding or padding_causal"
-        )
-    return None
+_TENSORS = Arguments._fields.index("query_format")
+_ARGUMENTS = (
+    "".join(f"Tensor? {name}, " for name in Arguments._fields[:_TENSORS])
+    + "str query_format, str key_format, int before, int after, bool bottom_right, bool is_causal, "
+    "float? scale, str bias_type, bool needs_dbias, str accumulate, float probability"
+)
 
 
-def _forward(
-    qkv: Tensor, angles: Tensor | None, seed: Tensor | None, mask: Any, causal: bool, *rest: Any
-) -> Any:
-    call = Call(qkv)
-    padding = None if mask is None else _padding(mask, causal, qkv.shape[1], qkv.shape[0])
-    engine = _engine(call, angles, seed, *rest)
-    y, saved = engine.forward(call.take(qkv), causal, call.take_optional(padding))
-    return call.give(y), *map(call.give, saved)
+def _hidden(mask: Tensor, is_causal: bool) -> Tensor:
+    """True where a key is hidden. Hugging Face's models hand a layer masks of two other kinds."""
+    if mask.is_floating_point():
+        if not ((mask == 0) | (mask <= _HIDDEN_BELOW)).all():
+            raise BadValue(
+                "an attention_mask of floats must be 0, or very negative where a key is hidden; "
+                "give other values as core_attention_bias"
+            )
+        return mask != 0
+    if mask.dtype != torch.bool:
+        raise BadValue(f"attention_mask is {mask.dtype}; expected bool, true where a key is hidden")
+    return ~mask if is_causal and _marks_what_is_seen(mask) else mask
 
 
-def _forward_shapes(
-    qkv: Tensor, angles: Any, seed: Any, mask: Any, causal: bool, *rest: Any
-) -> Any:
-    (positions, batch, _), (heads, groups, size) = qkv.shape, rest[:3]
-    queries = heads // groups * positions
-    saved = (queries, size), (positions, size), (positions, size), (queries, positions)
-    y = qkv.new_empty(positions, batch, heads * size)
-    return y, *[qkv.new_empty(batch, groups, *each) for each in saved]
+def _marks_what_is_seen(mask: Tensor) -> bool:
+    """Read as hidden keys, it would spare the future, and hide a token from itself and its next."""
+    if mask.ndim < 2 or mask.shape[-1] != mask.shape[-2] or mask.triu(1).any():
+        return False
+    own, previous = mask.diagonal(0, -2, -1), mask.diagonal(-1, -2, -1)
+    return bool((own[..., 1:] & previous).any()) and torch.equal(mask.any(-2), own)
 
 
-def _backward(dy: Tensor, *rest: Any) -> Any:
-    call = Call(dy)
-    saved = [call.take(each) for each in rest[:4]]
-    return call.give(_engine(call, *rest[4:]).backward(saved, call.take(dy)))
+def _side(layout: str, padding: Tensor | None, ends: Tensor | None, starts: Tensor | None) -> Any:
+    hidden = None if padding is None else _hidden(padding, False).cpu().numpy().tobytes()
+    sums = [None if each is None else each.tolist() for each in (ends, starts)]
+    return "thd" if layout == CACHE else layout, hidden, *sums
 
 
-def _backward_shapes(dy: Tensor, *rest: Any) -> Tensor:
-    heads, groups, size = rest[6:9]
-    return dy.new_empty(*dy.shape[:2], (heads + 2 * groups) * size)
+def _engine(call: Call, q: Tensor, it: Arguments) -> _native.Attention:
+    slopes = None if it.slopes is None else it.slopes.float().flatten().tolist()
+    if slopes is None and it.bias_type == "alibi":
+        slopes = _native.alibi_slopes(q.shape[-2])
+    settings = {
+        "sides": (
+            _side(it.query_format, it.query_padding, it.query_ends, it.query_starts),
+            _side(it.key_format, it.key_padding, it.key_ends, it.key_starts),
+        ),
+        "window": [None if side < 0 else side for side in (it.before, it.after)],
+        "bottom_right": it.bottom_right,
+        "scale": it.scale,
+        "mask": None if it.mask is None else call.take(_hidden(it.mask, it.is_causal)),
+        "bias": call.take_optional(it.bias),
+        "bias_is_scaled": it.bias_type == "pre_scale_bias",
+        "slopes": slopes,
+        "probability": it.probability,
+        "draw": draw_of(it.seed, 0),
+        "accumulate": it.accumulate,
+    }
+    return _native.Attention(settings)
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
+    call = Call(q)
+    y, totals = _engine(call, q, Arguments(*rest)).forward([call.take(it) for it in (q, k, v)])
+    return call.give(y), call.give(totals)
+
+
+def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
+    totals = q.new_empty((*q.shape[:-1], 2), dtype=torch.float32).flatten(0, -3)
+    return q.new_empty((*q.shape[:-1], v.shape[-1])), totals
+
+
+def _backward(dy: Tensor, y: Tensor, totals: Tensor, *rest: Any) -> Any:
+    call, qkv, arguments = Call(dy), rest[:3], Arguments(*rest[3:])
+    if arguments.key_format == CACHE:
+        raise Unsupported("a pass with inference_params has no gradient")
+    _op.check_allocated(*qkv, y)
+    gradients, dbias = _engine(call, qkv[0], arguments).backward(
+        [call.take(each) for each in qkv],
+        (call.take(y), call.take(totals)),
+        call.take(dy),
+        arguments.needs_dbias,
+    )
+    return *map(call.give, gradients), call.give(dbias) if dbias else dy.new_empty(0)
+
+
+def _backward_shapes(dy: Tensor, y: Tensor, totals: Tensor, *rest: Any) -> Any:
+    bias = rest[3] if Arguments(*rest[3:]).needs_dbias else dy.new_empty(0)
+    return tuple(each.new_empty(each.shape) for each in (*rest[:3], bias))
 
 
 _backward_op = _op.define(
-    "attention_backward(Tensor dy, Tensor q, Tensor k, Tensor v, Tensor probabilities, "
-    f"Tensor? angles, Tensor? seed, {_SETTINGS}) -> Tensor",
+    "attention_backward(Tensor dy, Tensor y, Tensor totals, Tensor q, Tensor k, Tensor v, "
+    f"{_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)",
     _backward,
     _backward_shapes,
 )
 
 
-def _save(arguments: Sequence[Any], saved: Sequence[Tensor]) -> Any:
-    return [*saved, *arguments[1:3]], tuple(arguments[5:])
+def _gradients(saved: Sequence[Any], settings: Any, dy: Tensor) -> list[Tensor | None]:
+    *gradients, dbias = _backward_op(dy, *saved, *settings)
+    return [*gradients, dbias if Arguments(*saved[5:], *settings).needs_dbias else None]
 
 
 attention = _op.differentiable(
     "attention",
-    f"Tensor qkv, Tensor? angles, Tensor? seed, Tensor? mask, bool causal, {_SETTINGS}",
-    5,
+    f"Tensor q, Tensor k, Tensor v, {_ARGUMENTS}",
+    2,
     _forward,
     _forward_shapes,
-    _save,
-    lambda saved, settings, dy: [_backward_op(dy, *saved, *settings)],
+    lambda given, results: ([*results, *given[: 3 + _TENSORS]], tuple(given[3 + _TENSORS :])),
+    _gradients,
+    saves_result=True,
 )
+
+
+def _through_fp8(x: Tensor, recipe: str, is_gradient: bool) -> Any:
+    call = Call(x)
+    engine, _ = built(recipe)
+    assert engine is not None
+    return call.give(_native.through_fp8(engine, call.take(x), is_gradient))
+
+
+_gradient_through_fp8 = _op.define(
+    "gradient_through_fp8(Tensor dy, str recipe) -> Tensor",
+    lambda dy, recipe: _through_fp8(dy, recipe, True),
+    lambda dy, recipe: dy.new_empty(dy.shape),
+)
+through_fp8 = _op.differentiable(
+    "through_fp8",
+    "Tensor x, str recipe, bool rounds_gradient",
+    1,
+    lambda x, recipe, later: (x.clone() if later else _through_fp8(x, recipe, False),),
+    lambda x, recipe, later: (x.clone() if later else x.new_empty(x.shape),),
+    lambda given, _: ([], tuple(given[1:])),
+    lambda _, settings, dy: [_gradient_through_fp8(dy, settings[0]) if settings[1] else dy],
+)
+"""Gives `x`, or else its gradient, the values that it has in FP8."""

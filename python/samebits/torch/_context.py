@@ -25,11 +25,13 @@ class Plan(NamedTuple):
     is_delayed: bool = False
     saves_codes: bool = False
     accumulate: str = "f32"
+    is_attention_fp8: bool = False
 
     @staticmethod
     def of(recipe: Recipe, is_fp8: bool = True) -> "Plan":
         saves_codes = is_fp8 and recipe.backward_override is None
-        return Plan(recipe._text(), is_fp8, recipe.delayed(), saves_codes, recipe.accumulate)
+        attention = recipe.accumulate, is_fp8 and bool(recipe.fp8_dpa or recipe.fp8_mha)
+        return Plan(recipe._text(), is_fp8, recipe.delayed(), saves_codes, *attention)
 
 
 @dataclass(frozen=True, eq=False)

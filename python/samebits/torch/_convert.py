@@ -14,7 +14,7 @@ from torch.nn.utils import parametrize
 from .._errors import BadType, BadValue, Unsupported, warn
 from ..recipe import Recipe
 from . import _autocast, _op, _upstream
-from ._attention import CoreAttention
+from ._attention import DotProductAttention
 from ._context import Plan
 from ._layers import Linear
 from ._linear_op import UNSCOPED
@@ -132,7 +132,7 @@ def _chosen(model: nn.Module, skip: Any) -> dict[nn.Module, str]:
         raise BadType(f"skip is {skip!r}; expected names, or a function of a path and its layer")
     unused, chosen, skipped = set(patterns), {}, set()  # type: ignore[var-annotated]
     for path, layer in model.named_modules(remove_duplicate=False):
-        if not (_is_linear(layer) or isinstance(layer, Scaled | CoreAttention)):
+        if not (_is_linear(layer) or isinstance(layer, Scaled | DotProductAttention)):
             continue
         matching = {pattern for pattern in patterns if fnmatchcase(f".{path}.", f"*.{pattern}.*")}
         unused -= matching
@@ -164,7 +164,7 @@ def convert(
     left = {
         layer: path
         for layer, path in chosen.items()
-        if not isinstance(layer, Scaled | CoreAttention)
+        if not isinstance(layer, Scaled | DotProductAttention)
         and not _is_plain(layer, model.get_submodule(path.rpartition(".")[0]) if path else None)
     }
     stay = f"do more than multiply, or are never called, so stay: {', '.join(left.values())}"
@@ -173,7 +173,7 @@ def convert(
     for layer, path in chosen.items():
         if layer in left:
             continue
-        if not isinstance(layer, Scaled | CoreAttention):
+        if not isinstance(layer, Scaled | DotProductAttention):
             _convert_layer(layer, path, conversion)
         if recipe is not None:
             layer._use(recipe)  # type: ignore[operator]

@@ -135,11 +135,10 @@ def _dropout(
     return (call.give(y),)
 
 
-def _dropout_gradients(saved: Sequence[Any], settings: Any, dy: Tensor) -> list[Tensor]:
-    return [
-        dy if saved[0] is None else torch.ops.samebits.dropout(dy, None, *saved, *settings)[0],
-        dy,
-    ]
+def _dropout_gradients(saved: Sequence[Any], settings: Any, dy: Tensor) -> list[Tensor | None]:
+    has_residual, *drop = settings
+    dx = dy if saved[0] is None else torch.ops.samebits.dropout(dy, None, *saved, *drop)[0]
+    return [dx, dy if has_residual else None]
 
 
 dropout_add = _op.differentiable(
@@ -148,7 +147,7 @@ dropout_add = _op.differentiable(
     1,
     _dropout,
     lambda x, *rest: (_like_first(x),),
-    lambda arguments, _: (arguments[2:3], tuple(arguments[3:])),
+    lambda arguments, _: (arguments[2:3], (arguments[1] is not None, *arguments[3:])),
     _dropout_gradients,
 )
 """dropout(x) + residual, rounded once. Without a seed, nothing is dropped."""

@@ -46,7 +46,7 @@ _SETTINGS = (
 
 
 @functools.lru_cache(64)
-def _built(text: str) -> tuple[_native.Recipe | None, bool]:
+def built(text: str) -> tuple[_native.Recipe | None, bool]:
     """The engine's recipe, and whether it is delayed."""
     if text in ("", UNSCOPED):
         return None, False
@@ -62,7 +62,7 @@ class _Pass:
     ) -> None:
         self._call, self._settings, self.kept = call, settings, stored
         self._is_stored = stored is not None
-        self._recipe, self._is_delayed = _built(settings.recipe)
+        self._recipe, self._is_delayed = built(settings.recipe)
         calibrating = self._recipe is not None and not settings.is_fp8
         self._scaling = scaling = Scaling.alive.get(settings.scaling) if settings.scaling else None
         if scaling is None:
@@ -151,7 +151,7 @@ def forward(
 
 def _forward_shapes(x: Tensor, weight: Tensor, bias: Any, out: torch.dtype, *rest: Any) -> Any:
     settings, saved = Settings(*rest), []
-    recipe, _ = _built(settings.recipe)
+    recipe, _ = built(settings.recipe)
     matrices = [math.prod(x.shape[:-1]), x.shape[-1]], weight.shape
     for side, is_needed in enumerate([settings.needs_dw, settings.needs_dx]):
         if not (recipe and settings.saves_codes and is_needed):

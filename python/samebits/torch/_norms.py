@@ -86,3 +86,15 @@ class RMSNorm(_Norm):
     """RMS normalization over the last dimension, with the parameter `weight`."""
 
     _normalization = "RMSNorm"
+
+
+class L2Normalization(Normalizing):
+    """RMS normalization over the last dimension, without a parameter."""
+
+    def __init__(self, eps: float = 1e-6) -> None:
+        super().__init__()
+        _native.Norm("rmsnorm", eps, False)
+        self.normalization, self.eps, self.zero_centered_gamma = "RMSNorm", eps, False
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self._normalize(x, torch.ones(x.shape[-1], dtype=x.dtype, device=x.device), None)

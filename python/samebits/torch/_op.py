@@ -72,6 +72,15 @@ def _on_whole_tensors(function: Kernel, arguments: Sequence[Any]) -> Any:
     return DTensor.from_local(result, arguments[0].device_mesh)
 
 
+def _distinct(arguments: Sequence[Any]) -> list[Any]:
+    """A compiler cannot trace a function that is given one tensor twice."""
+    distinct: list[Any] = []
+    for each in arguments:
+        is_repeat = isinstance(each, Tensor) and any(each is other for other in distinct)
+        distinct.append(each.view_as(each) if is_repeat else each)
+    return distinct
+
+
 def differentiable(
     name: str,
     arguments: str,
@@ -80,11 +89,13 @@ def differentiable(
     shapes: Kernel,
     save: Callable[[Sequence[Any], Sequence[Tensor]], tuple[Sequence[Tensor | None], Any]],
     gradients: Callable[[Sequence[Any], Any, Tensor], Sequence[Tensor | None]],
+    saves_result: bool = False,
 ) -> Callable[..., Tensor]:
     """A function that runs the op, and gives the first of its `results` tensors.
 
     The others are for the backward pass. `save(arguments, others)` gives the tensors and the
     settings that this needs, and `gradients(tensors, settings, dy)` those of the first arguments.
+    With `saves_result`, the first result comes before the others.
     """
 
     def anchored(function: Kernel) -> Kernel:
@@ -110,7 +121,7 @@ def differentiable(
 
         @staticmethod
         def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-            tensors, ctx.settings = save(inputs, output[1:-1])
+            tensors, ctx.settings = save(inputs, output[0 if saves_result else 1 : -1])
             ctx.save_for_backward(*tensors, output[-1])
             ctx.mark_non_differentiable(*output[1:-1])
             if not torch.compiler.is_compiling():
@@ -156,7 +167,7 @@ def differentiable(
         is_followed = torch.is_grad_enabled() or _private.may_have_tangents()
         if not (torch.compiler.is_compiling() or _private.is_transforming()):
             return (EagerNode.apply(*given) if is_followed else run(*given))[0]
-        result = (Node.apply(*given) if is_followed else op(*given))[0]
+        result = (Node.apply(*_distinct(given)) if is_followed else op(*given))[0]
         # `vmap` gives a view, which could not be changed in place.
         return result.clone() if _private.is_transforming() else result
 

@@ -3,16 +3,21 @@
 import sys
 from types import ModuleType
 
+import torch
+
 from .. import recipe
 
 _SCOPES = """autocast fp8_autocast fp8_model_init get_default_recipe is_fp8_available
-is_mxfp8_available quantized_model_init"""
+is_mxfp8_available quantized_model_init get_default_fp8_recipe dist_group_type"""
 _NAMES = {
+    "attention.dot_product_attention": "DotProductAttention",
+    "attention.inference": "InferenceParams",
     "attention.multi_head_attention": "MultiheadAttention",
-    "attention.rope": "RotaryPositionEmbedding",
+    "attention.rope": "RotaryPositionEmbedding apply_rotary_pos_emb",
     "cross_entropy": "parallel_cross_entropy",
     "distributed": "checkpoint",
     "fp8": f"{_SCOPES} {' '.join(recipe.__all__)}",
+    "graph": "make_graphed_callables",
     "module.grouped_linear": "GroupedLinear",
     "module.layernorm": "LayerNorm",
     "module.layernorm_linear": "LayerNormLinear",
@@ -30,6 +35,8 @@ _NAMES = {
 
 def add_to(package: str) -> None:
     known = vars(recipe) | vars(sys.modules[package])
+    known["get_default_fp8_recipe"] = known["get_default_recipe"]
+    known["dist_group_type"] = getattr(torch.distributed, "ProcessGroup", None)
     for path, names in _NAMES.items():
         parent = sys.modules[package]
         for part in path.split("."):

@@ -156,6 +156,7 @@ impl Backend for CountsReads {
 
     delegate!(upload: Upload, copy: StridedCopy, cast: Cast, amax: Amax, scales: Scales, quantize: Quantize);
     delegate!(dequantize: Dequantize, gemm: Gemm, cross_entropy: CrossEntropy);
+    delegate!(attend: Attend, attend_back: AttendBack);
     delegate!(map: Map, fold: Fold, gather: Gather, scatter: Scatter, statistics: Statistics);
 }
 

@@ -77,7 +77,7 @@ fn a_state_of_version_1_still_goes_on_to_its_digest() {
     std::fs::write(folder.path("state"), include_bytes!("../../fixtures/state-v1.safetensors"))
         .unwrap();
     let digest = &last(train(&folder, "--resume state --steps 6"))["digest"];
-    assert!(digest.as_str().unwrap().starts_with("4840683e9360cfbd"), "{digest}");
+    assert!(digest.as_str().unwrap().starts_with("1076b328118099f6"), "{digest}");
 }
 
 #[test]

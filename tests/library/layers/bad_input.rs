@@ -62,7 +62,7 @@ fn inputs_that_do_not_fit_are_refused() {
     });
     assert_refused(
         run(&x, &short, Pass::default()),
-        "4 positions for heads of 6, and the input has 5",
+        "4 positions for heads of 6, and a token is at position 4",
     );
     assert_refused(
         run(&x, &plain, Pass::fp8(with(|recipe: &mut DelayedScaling| recipe.amax_history_len = 0))),

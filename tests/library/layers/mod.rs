@@ -7,6 +7,7 @@ mod dropout;
 mod gradients;
 mod model;
 mod optimizer;
+mod pytorch;
 mod recipes;
 mod tape;
 mod zeros;

@@ -109,12 +109,16 @@ impl Model<'_> {
         self.linear(&format!("{prefix}fc2_"), &wide.iter().map(|row| self.activate(row)).collect())
     }
 
-    /// The factor of each row and column under the next mask.
-    fn draw(&mut self, probability: f64) -> impl Fn(usize, usize) -> Real + use<> {
+    /// The factor of each row and column under the next mask. Attention has one for each sequence and head.
+    fn draw(
+        &mut self,
+        probability: f64,
+    ) -> impl Fn(Option<[u32; 2]>, usize, usize) -> Real + use<> {
         let probability = if self.masks.dropout { probability } else { 0.0 };
         let key = threefry([DROPOUT_SEED, 0], [self.draws, 0]);
         self.draws += u32::from(probability > 0.0);
-        move |row, col| {
+        move |head, row, col| {
+            let key = head.map_or(key, |head| threefry(key, head));
             let is_dropped = is_dropped(key, probability, row, col);
             real(if is_dropped { 0.0 } else { 1.0 / (1.0 - probability) })
         }
@@ -174,15 +178,14 @@ impl Model<'_> {
             };
             let weights: Vec<_> =
                 (0..positions).filter(sees).map(|key| (key, score(key).exp())).collect();
-            let (total, row) = (
-                sum(weights.iter().map(|(_, weight)| *weight)),
-                (item * heads + head) * positions + query,
-            );
+            let total = sum(weights.iter().map(|(_, weight)| *weight));
+            let first = (0..positions).position(|at| !is_padding(item, at)).unwrap_or(0);
+            let kept = |key| factor(Some([item as u32, head as u32]), query - first, key - first);
             (0..size)
                 .map(|index| {
-                    sum(weights.iter().map(|&(key, weight)| {
-                        weight / total * factor(row, key) * at(key, v)[index]
-                    }))
+                    sum(weights
+                        .iter()
+                        .map(|&(key, weight)| weight / total * kept(key) * at(key, v)[index]))
                 })
                 .collect::<Vec<_>>()
         };
@@ -197,7 +200,7 @@ impl Model<'_> {
         (0..x.len())
             .map(|row| {
                 (0..x[row].len())
-                    .map(|col| x[row][col] + branch[row][col] * factor(row, col))
+                    .map(|col| x[row][col] + branch[row][col] * factor(None, row, col))
                     .collect()
             })
             .collect()

@@ -37,13 +37,13 @@ pub(super) struct Kernel {
 /// Whether the kernel is four vectors wide rather than two, which takes 32 registers. The portable
 /// level is too, so that every machine tests that shape.
 #[inline(always)]
-fn is_wide<S: Simd>(simd: S) -> bool {
+pub(in crate::cpu) fn is_wide<S: Simd>(simd: S) -> bool {
     cfg!(target_arch = "aarch64") || S::f32s::LEN == 16 || simd.level().is_fallback()
 }
 
 /// Whether `mul_add` rounds once. On SSE, wasm and the portable level it is a multiply and an add.
 #[inline(always)]
-fn has_fma<S: Simd>(simd: S) -> bool {
+pub(in crate::cpu) fn has_fma<S: Simd>(simd: S) -> bool {
     (cfg!(target_arch = "aarch64") || S::f32s::LEN >= 8) && !simd.level().is_fallback()
 }
 

@@ -14,6 +14,7 @@ use samebits_core::op::Gemm;
 use samebits_core::{DType, Result, host};
 
 use self::kernel::{Kernel, PANEL_ROWS};
+pub(super) use self::kernel::{has_fma, is_wide};
 use self::pack::Operand;
 use self::tensor_core::TensorKernel;
 use super::convert::Values;

@@ -39,8 +39,9 @@ fn numbers(node: &Node) -> Result<RangeInclusive<u64>> {
     }
 }
 
-/// The first number in a name, other than that of `fc1` or `fc2`.
+/// The first number in a name, other than that of `fc1`, `fc2` or a group's `gemm_0`.
 fn number_in(layer: &str) -> Option<u64> {
+    let layer = layer.rsplit_once(".gemm_").map_or(layer, |(module, _)| module);
     let layer = layer.replace("fc1", "fc").replace("fc2", "fc");
     layer.split(|letter: char| !letter.is_ascii_digit()).find_map(|digits| digits.parse().ok())
 }

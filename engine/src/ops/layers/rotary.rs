@@ -1,13 +1,14 @@
 //! Rotary position embeddings.
 
-use samebits_core::{DType, Function, Result, ensure, host};
+use samebits_core::op::{FLOATS, ensure_dtype};
+use samebits_core::{Error, Function, Result, ensure, host};
 
 use crate::ops::copy::Strided;
 use crate::ops::terms::{Terms, dense};
 use crate::{Device, Tensor, math};
 
 /// The turns of rotary positions. Element i of a head pairs with element i + size/2, and at position p
-/// the pair turns by p · base^(-2i/size).
+/// the pair turns by p · base^(-2i/size). Of a head that is longer than that size, the rest stays as it is.
 #[derive(Debug, Clone)]
 pub struct Rotary {
     /// Both are [positions, size/2].
@@ -15,26 +16,9 @@ pub struct Rotary {
     sin: Tensor,
 }
 
-/// Heads in a tensor, over a box whose last axis is the elements of a head.
-pub(crate) struct Heads<'a> {
-    pub shape: [usize; 4],
-    /// The axis that counts positions.
-    pub position_axis: usize,
-    pub tensor: &'a Tensor,
-    pub at: Strided,
-}
-
-/// `x`, of [positions, batch, heads, size], turned forward (`sign` 1) or back (-1), as `dtype`.
-pub fn turned(
-    table: &Rotary,
-    x: &Tensor,
-    shape: [usize; 4],
-    sign: f32,
-    dtype: DType,
-) -> Result<Tensor> {
-    let (mut out, at) = (x.device().empty(dtype, &shape)?, dense(shape));
-    table.turn(&Heads { shape, position_axis: 0, tensor: x, at }, sign, &mut out, at).map(|()| out)
-}
+/// The turns of some tokens: a table with a row for each.
+#[derive(Debug, Clone)]
+pub struct Turns(Rotary);
 
 impl Rotary {
     /// For sequences of up to `positions`. The usual `base` is 10,000.
@@ -98,39 +82,53 @@ impl Rotary {
         }
         Ok(Self { cos: device.tensor(&cos, &shape)?, sin: device.tensor(&sin, &shape)? })
     }
+}
 
-    pub(crate) fn ensure_covers(&self, positions: usize, head_size: usize) -> Result<()> {
-        let [rows, half] = self.cos.as_matrix();
-        ensure!(
-            positions <= rows && head_size == 2 * half,
-            Shape,
-            "the rotary table has {rows} positions for heads of {}, and the input has {positions} for heads of {head_size}",
-            2 * half
-        );
-        Ok(())
+impl Turns {
+    /// Those of tokens at these `positions`.
+    pub fn new(table: &Rotary, positions: &[i64]) -> Result<Self> {
+        let [rows, half] = table.cos.as_matrix();
+        if let Some(position) = positions.iter().find(|&&position| position as u64 >= rows as u64) {
+            return Err(Error::Shape(format!(
+                "the rotary table has {rows} positions for heads of {}, and a token is at position {position}",
+                2 * half
+            )));
+        }
+        let indices = table.cos.device().tensor(positions, &[positions.len()])?;
+        let [cos, sin] = [&table.cos, &table.sin].map(|table| table.gather(0, &indices).eval());
+        Ok(Self(Rotary { cos: cos?, sin: sin? }))
     }
 
-    /// Writes the heads, turned forward (`sign` 1) or back (-1). Turning back is the gradient.
-    pub(crate) fn turn(
-        &self,
-        heads: &Heads<'_>,
-        sign: f32,
-        out: &mut Tensor,
-        to: Strided,
-    ) -> Result<()> {
-        let (mut shape, half) = (heads.shape, heads.shape[3] / 2);
-        let mut table = Strided::rows(0, 0);
-        (shape[3], table.strides[heads.position_axis]) = (half, half);
-        let from = |at: Strided, skipped: usize| Strided { offset: at.offset + skipped, ..at };
-        for (own, other, sign) in [(0, half, -sign), (half, 0, sign)] {
-            Terms::over(heads.tensor.device(), Function::Rotate, shape)
-                .laid(heads.tensor, from(heads.at, own))
-                .laid(&self.cos, table)
-                .laid(heads.tensor, from(heads.at, other))
-                .laid(&self.sin, table)
-                .constants([sign])
-                .store_in(out, from(to, own))?;
+    /// `x`, of [tokens..., heads, size], turned forward (`sign` 1) or back (-1). Turning back is the gradient.
+    pub fn turn(&self, x: &Tensor, sign: f32) -> Result<Tensor> {
+        let (Rotary { cos, sin }, [lines, size]) = (&self.0, x.as_matrix());
+        let [tokens, half] = cos.as_matrix();
+        ensure_dtype("rotary", "the input", x.dtype(), FLOATS)?;
+        if x.is_empty() {
+            return Ok(x.clone());
         }
-        Ok(())
+        ensure!(
+            2 * half <= size && lines.is_multiple_of(tokens),
+            Shape,
+            "the rotary table is for {tokens} tokens with heads of {}, and the input is {:?}",
+            2 * half,
+            x.shape()
+        );
+        let (mut out, heads) = (x.device().empty(x.dtype(), x.shape())?, lines / tokens);
+        let from = |offset| Strided { offset, ..dense([1, tokens, heads, size]) };
+        let table = Strided { offset: 0, strides: [0, half, 0, 1] };
+        for (own, other, sign) in [(0, half, -sign), (half, 0, sign)] {
+            Terms::over(x.device(), Function::Rotate, [1, tokens, heads, half])
+                .laid(x, from(own))
+                .laid(cos, table)
+                .laid(x, from(other))
+                .laid(sin, table)
+                .constants([sign])
+                .store_in(&mut out, from(own))?;
+        }
+        if 2 * half < size {
+            out.copy_box([1, tokens, heads, size - 2 * half], from(2 * half), x, from(2 * half))?;
+        }
+        Ok(out)
     }
 }

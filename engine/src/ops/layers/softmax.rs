@@ -1,4 +1,4 @@
-//! The masked softmax of attention.
+//! A masked softmax, as an op by itself.
 
 use samebits_core::op::{Per, ensure_dtype};
 use samebits_core::{DType, Format, Function, Result, ensure};

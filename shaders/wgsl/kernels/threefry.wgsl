@@ -26,9 +26,3 @@ fn random_bits(key: vec2u, row: u32, col: u32) -> u32 {
     let words = threefry(key, vec2u(row, col / 4u));
     return (select(words.x, words.y, (col & 2u) != 0u) >> (16u * (col & 1u))) & 0xFFFFu;
 }
-
-fn random_bits_at(at: vec4u) -> u32 {
-    let position = params.origin + at;
-    let row = (position.x * params.args.planes + position.y) * params.args.rows + position.z;
-    return random_bits(vec2u(key_at(at), key_get(key_offset(at) + 1u)), row, position.w);
-}

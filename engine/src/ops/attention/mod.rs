@@ -1,0 +1,268 @@
+//! Scaled dot-product attention and its gradients, in memory that is linear in the length.
+
+mod tokens;
+
+use std::f64::consts::{LN_2, LOG2_E};
+
+use samebits_core::attention_math::MAX_TOKENS;
+use samebits_core::op::{
+    Attend, AttendBack, Dropping, FLOATS, Laid, Per, Scores, Sequence, ensure_dtype,
+};
+use samebits_core::{Accumulate, DType, Error, Function, Result, ensure};
+
+use self::tokens::Located;
+pub(crate) use self::tokens::unpadded;
+pub use self::tokens::{QkvFormat, Real, Tokens};
+use super::copy::Strided;
+use super::layers::dropout::{Dropout, ensure_probability};
+use super::layers::{ensure_floats, with_width};
+use super::terms::Terms;
+use crate::device::Internals;
+use crate::{Tensor, math};
+
+/// What attention is given besides queries, keys and values. By default, every query sees every key.
+#[derive(Debug, Clone, Default)]
+pub struct Attention {
+    /// The queries, and the keys and values.
+    pub tokens: [Tokens; 2],
+    /// How many keys a query sees before its diagonal, and after it.
+    pub window: [Option<usize>; 2],
+    /// Whether the diagonal joins a sequence's last query and key, and not its first.
+    pub bottom_right: bool,
+    /// What q · k is multiplied by. By default, 1 / √size.
+    pub scale: Option<f64>,
+    /// Bytes that broadcast to [batch, heads, queries, keys], and are not 0 where a key is hidden.
+    pub mask: Option<Tensor>,
+    /// What is added to the scores. It broadcasts like the mask.
+    pub bias: Option<Tensor>,
+    /// Whether it is added before the scale.
+    pub bias_is_scaled: bool,
+    /// ALiBi's slopes, [heads] or [batch, heads].
+    pub slopes: Option<Vec<f32>>,
+    /// The dropout of the weights.
+    pub dropout: Option<Dropout>,
+    /// How products of 16-bit inputs are added.
+    pub accumulate: Accumulate,
+}
+
+/// The slopes that ALiBi gives so many heads (Press, Smith and Lewis, 2021).
+pub fn alibi_slopes(heads: usize) -> Vec<f32> {
+    let whole = 1 << heads.max(1).ilog2();
+    let steps = |head: usize| if head < whole { 2 * head + 2 } else { 2 * (head - whole) + 1 };
+    (0..heads)
+        .map(|head| math::exp(-4.0 * LN_2 * steps(head) as f64 / whole as f64) as f32)
+        .collect()
+}
+
+/// One call, checked, with what its descriptor borrows.
+struct Call<'a> {
+    settings: &'a Attention,
+    qkv: [&'a Tensor; 3],
+    sides: [Located; 2],
+    sequences: Vec<Sequence>,
+    /// In base 2.
+    slopes: Vec<f32>,
+    /// With all that is hidden, over [batch, heads, queries, keys].
+    bias: Option<Tensor>,
+    scale: f64,
+    dropping: Dropping,
+}
+
+impl Attention {
+    /// The result, in the shape of `q` but for the size of a value, and the totals that the backward pass takes.
+    pub fn forward(&self, qkv @ [q, ..]: [&Tensor; 3]) -> Result<(Tensor, Tensor)> {
+        let (call, device) = (Call::new(self, qkv)?, q.device());
+        let (scores, [rows, heads, _]) = (call.scores()?, call.sides[0].shape);
+        let mut sums = device.zeros(DType::F32, &with_width(q.shape(), scores.sizes[1]))?;
+        let mut totals = device.zeros(DType::F32, &[rows, heads, 2])?;
+        let op = Attend { scores, sums: sums.output()?, totals: totals.output()? };
+        device.backend().attend(device.check(op)?)?;
+        let y = Terms::of(Function::Attended, &sums)
+            .laid(&totals, TOTAL)
+            .constants([call.dropping.factor])
+            .store(q.dtype(), sums.shape())?;
+        Ok((y, totals))
+    }
+
+    /// The gradients of queries, keys and values, and that of the bias if it is wanted.
+    pub fn backward(
+        &self,
+        qkv @ [q, k, v]: [&Tensor; 3],
+        (y, totals): (&Tensor, &Tensor),
+        dy: &Tensor,
+        wants_bias: bool,
+    ) -> Result<([Tensor; 3], Option<Tensor>)> {
+        let (call, device) = (Call::new(self, qkv)?, q.device());
+        let (scores, [queries, keys]) = (call.scores()?, &call.sides);
+        let (Scores { heads, groups, sizes, .. }, lines) =
+            (scores, queries.shape[0] * scores.heads);
+        for (name, tensor) in [("the result", y), ("the gradient", dy)] {
+            ensure_floats("attention", name, tensor, &with_width(q.shape(), sizes[1]))?;
+        }
+        ensure_floats("attention", "the totals", totals, &[queries.shape[0], heads, 2])?;
+        let dots = Terms::of(Function::Dot, dy).each(y).total(Per::Row)?.reshape(&[lines, 1])?;
+        let inverses = Terms::over(device, Function::InverseTotal, [1, 1, lines, 1])
+            .laid(totals, TOTAL)
+            .each(&dots)
+            .store_like(&dots)?;
+        let tops = totals.reshape(&[lines, 2])?.narrow(1, 0, 1)?;
+        let totals = Tensor::concatenate(&[tops, inverses, dots], 1)?;
+
+        let of_keys =
+            |size| device.zeros(DType::F32, &[keys.shape[0], groups, heads / groups, size]);
+        let (mut dq, mut dk, mut dv) =
+            (device.zeros(DType::F32, q.shape())?, of_keys(sizes[0])?, of_keys(sizes[1])?);
+        let (bias, sides) = (self.bias.as_ref().filter(|_| wants_bias), [queries.len, keys.len]);
+        let mut dscores = bias.map(|_| device.zeros(DType::F32, &call.shape())).transpose()?;
+        let op = AttendBack {
+            scores,
+            dy: dy.input()?,
+            totals: totals.input()?,
+            sums: [dq.output()?, dk.output()?, dv.output()?],
+            dscores: dscores.as_mut().map(Tensor::output).transpose()?.map(|out| (out, sides)),
+        };
+        device.backend().attend_back(device.check(op)?)?;
+
+        let (scale, of_group) = (call.scale as f32, if heads > groups { &[2][..] } else { &[] });
+        let gradients = [
+            finished(dq, &[], scale, q)?,
+            finished(dk, of_group, scale, k)?,
+            finished(dv, of_group, call.dropping.factor, v)?,
+        ];
+        let dbias = bias.zip(dscores).map(|(bias, dscores)| {
+            let own =
+                |axis: usize| (axis + bias.shape().len()).checked_sub(4).map(|it| bias.shape()[it]);
+            let shared = (0..4).filter(|&axis| own(axis).unwrap_or(1) != dscores.shape()[axis]);
+            let shared = Vec::from_iter(shared);
+            finished(dscores, &shared, if self.bias_is_scaled { scale } else { 1.0 }, bias)
+        });
+        Ok((gradients, dbias.transpose()?))
+    }
+}
+
+/// Each query's sum of weights, in the totals of the forward pass.
+const TOTAL: Strided = Strided { offset: 1, strides: [0, 0, 2, 0] };
+
+/// The gradient of `input`, from its `sums` over the `shared` axes. Adding +0 leaves no -0.
+fn finished(sums: Tensor, shared: &[usize], factor: f32, input: &Tensor) -> Result<Tensor> {
+    let sums = if shared.is_empty() { sums } else { sums.sum(shared).eval()? };
+    Terms::of(Function::Blend, &sums).each(None).constants([factor, 0.0]).store_like(input)
+}
+
+impl<'a> Call<'a> {
+    fn new(settings: &'a Attention, qkv @ [q, k, v]: [&'a Tensor; 3]) -> Result<Self> {
+        ensure_dtype("attention", "the query", q.dtype(), FLOATS)?;
+        ensure_dtype("attention", "the key", k.dtype(), &[q.dtype()])?;
+        let queries = settings.tokens[0].locate("the query", q.shape())?;
+        let keys = settings.tokens[1].locate("the key", k.shape())?;
+        let ([_, heads, size], batch) = (queries.shape, queries.sequences.len());
+        let value_size = v.shape().last().copied().unwrap_or(0);
+        ensure_floats("attention", "the value", v, &with_width(k.shape(), value_size))?;
+        ensure!(
+            keys.shape[2] == size && keys.sequences.len() == batch,
+            Shape,
+            "attention: there are {batch} sequences of queries of size {size}, and {} of keys of size {}",
+            keys.sequences.len(),
+            keys.shape[2]
+        );
+        let sequences = queries.sequences.iter().zip(&keys.sequences).map(|(query, key)| {
+            let [rows, lens, corner] = [0, 1, 2].map(|field| [query[field], key[field]]);
+            Sequence { rows, lens, corner }
+        });
+        let scale = settings.scale.unwrap_or(1.0 / (size.max(1) as f64).sqrt());
+        ensure!(
+            ((scale * LOG2_E) as f32).is_finite(),
+            Option,
+            "attention: the scale is {scale}; expected a finite number"
+        );
+        let slopes = settings.slopes.as_deref().unwrap_or_default();
+        ensure!(
+            settings.slopes.is_none() || [heads, batch * heads].contains(&slopes.len()),
+            Shape,
+            "attention: there are {} slopes; expected [{heads}] or [{batch}, {heads}]",
+            slopes.len()
+        );
+        let slopes = slopes.iter().cycle().take(batch.saturating_mul(heads));
+        let mut call = Self {
+            settings,
+            qkv,
+            sequences: sequences.collect(),
+            sides: [queries, keys],
+            slopes: slopes.map(|&slope| (f64::from(slope) * LOG2_E) as f32).collect(),
+            bias: None,
+            scale,
+            dropping: settings.dropout.map_or(Ok(Dropping::NONE), dropping)?,
+        };
+        call.bias = call.whole_bias()?;
+        Ok(call)
+    }
+
+    /// That of the scores.
+    fn shape(&self) -> [usize; 4] {
+        let [queries, keys] = &self.sides;
+        [self.sequences.len(), queries.shape[1], queries.len, keys.len]
+    }
+
+    /// The kernels take one tensor for the bias, the mask, and the padding between real tokens.
+    fn whole_bias(&self) -> Result<Option<Tensor>> {
+        let (Attention { mask, bias, .. }, shape) = (self.settings, self.shape());
+        for (name, tensor, dtypes) in
+            [("the mask", mask, &[DType::Bool, DType::U8][..]), ("the bias", bias, FLOATS)]
+        {
+            let Some(tensor) = tensor else { continue };
+            ensure_dtype("attention", name, tensor.dtype(), dtypes)?;
+            tensor.broadcast_to(&shape).map_err(|_| {
+                let own = tensor.shape();
+                Error::Shape(format!("attention: {name} is {own:?}, and the scores are {shape:?}"))
+            })?;
+        }
+        let mut hidden = mask.as_ref().map(|mask| mask.reinterpret(DType::U8)).transpose()?;
+        for (side, located) in self.sides.iter().enumerate() {
+            let Some(holes) = &located.holes else { continue };
+            let mut axes = [shape[0], 1, 1, 1];
+            axes[2 + side] = located.len;
+            let holes = self.qkv[0].device().tensor(holes, &axes)?;
+            hidden = Some(hidden.map_or(Ok(holes.clone()), |mask| mask.maximum(&holes).eval())?);
+        }
+        let whole = match (hidden, bias) {
+            (Some(hidden), Some(bias)) => {
+                Some(hidden.not_equal(0).select(f32::NEG_INFINITY, bias).eval()?)
+            }
+            (hidden, bias) => hidden.or(bias.clone()),
+        };
+        whole.map(|whole| whole.broadcast_to(&shape)).transpose()
+    }
+
+    fn scores(&self) -> Result<Scores<'_>> {
+        let (settings, [q, k, v], [queries, keys]) = (self.settings, self.qkv, &self.sides);
+        let bias = self.bias.as_ref().map(|bias| Laid {
+            values: bias.storage().skip(bias.layout().offset),
+            strides: std::array::from_fn(|axis| bias.strides()[axis]),
+        });
+        let scale = self.scale * LOG2_E;
+        Ok(Scores {
+            q: q.input()?,
+            k: k.input()?,
+            v: v.input()?,
+            heads: queries.shape[1],
+            groups: keys.shape[1],
+            sizes: [keys.shape[2], v.as_matrix()[1]],
+            steps: [queries.step, keys.step],
+            sequences: &self.sequences,
+            window: settings.window.map(|side| side.unwrap_or(MAX_TOKENS).min(MAX_TOKENS)),
+            bottom_right: settings.bottom_right,
+            scale: scale as f32,
+            slopes: &self.slopes,
+            bias,
+            bias_scale: if settings.bias_is_scaled { scale } else { LOG2_E } as f32,
+            dropping: self.dropping,
+            accumulate: settings.accumulate,
+        })
+    }
+}
+
+fn dropping(Dropout { probability, key }: Dropout) -> Result<Dropping> {
+    ensure_probability("attention_dropout", probability)?;
+    let factor = if probability < 1.0 { 1.0 / (1.0 - probability) } else { 0.0 };
+    Ok(Dropping { key, threshold: (probability * 65536.0) as u32, factor: factor as f32 })
+}
