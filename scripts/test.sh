@@ -103,9 +103,10 @@ test_rust() {
     with_an_adapter cargo test --locked --test vulkan
     step "WGSL on SwiftShader"
     # Every test runs again, so that none that uses a GPU is missed, but for the long ones that use none,
-    # and for training in the integer form, whose kernels the conformance tests compare.
+    # and for the benchmark, the GPU check and training in the integer form, whose kernels other tests compare.
     SAMEBITS_FULL=0 on_vulkan_driver "$swiftshader" cargo test --locked --tests -- \
-      --skip={cpu_conforms,the_heap_,kernels_need_,within_f32_rounding,every_result_is_the,threads_change_no,with_the_defaults,exported_cases,the_integer_form_of}
+      --skip={cpu_conforms,the_heap_,kernels_need_,within_f32_rounding,every_result_is_the,threads_change_no,with_the_defaults,exported_cases,the_integer_form_of} \
+      --skip={bench_,check_replaces_,attention_needs_}
   fi
 
   step "demos"

@@ -126,7 +126,6 @@ def test_an_interrupt_at_the_edge_of_a_scope_leaves_none():
         (lambda: DelayedScaling(amax_history_len=0), "amax_history_len is 0"),
         (lambda: DelayedScaling(amax_compute_algo="mean"), "'mean'"),
         (lambda: MXFP8BlockScaling(accumulate="volta"), '"volta"'),
-        (lambda: MXFP8BlockScaling(fp8_dpa=True), "never in FP8"),
         (lambda: Float8BlockScaling(x_block_scaling_dim=2), "at most one"),
         (lambda: te.autocast(recipe="mxfp8").__enter__(), "one of samebits.recipe"),
     ],

@@ -130,7 +130,7 @@ fn a_trial_whose_only_submission_is_dropped_does_not_pass() {
 #[test]
 fn lack_of_memory_is_named() {
     let arguments =
-        "train --steps 1 --hidden 16 --layers 1 --heads 1 --sequence 8192 --batch 2 --backend wgpu";
+        "train --steps 1 --hidden 256 --layers 1 --sequence 512 --batch 640 --backend wgpu";
     run(&Folder::new(), "memory 300000000", arguments)
         .assert_refused(&["out of memory", "cannot allocate"]);
 }

@@ -44,7 +44,7 @@ class RotaryPositionEmbedding(torch.nn.Module):
             return self._given
         # Rounded to f32 before any product, so that no machine's pow shows in the result.
         pairs = torch.arange(0, self.dim, 2, dtype=torch.float64, device="cpu")
-        return (self.rotary_base ** (-pairs / self.dim)).float()  # type: ignore[no-any-return]
+        return (self.rotary_base ** (-pairs / self.dim)).float()
 
     @inv_freq.setter
     def inv_freq(self, given: Tensor) -> None:

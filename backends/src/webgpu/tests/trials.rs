@@ -180,10 +180,10 @@ fn passes_are_kept_on_disk_for_one_driver_and_source_and_a_suspect_is_tried_agai
     assert!(is_tried(start("newer", std::convert::identity)));
     assert!(is_tried(start("", |source| source + "\n")));
 
-    let bad_sums =
-        |source: String| if source.contains("index_pitch") { damaged(source) } else { source };
-    block_on(start("", bad_sums).vet()).unwrap();
-    start("", bad_sums).choose(Kernel::Scatter).unwrap_err();
-    assert!(block_on(start("", bad_sums).vet()).unwrap_err().to_string().contains("Scatter"));
+    let bad_rows =
+        |source: String| if source.contains("row = indices_at") { damaged(source) } else { source };
+    block_on(start("", bad_rows).vet()).unwrap();
+    start("", bad_rows).choose(Kernel::Gather).unwrap_err();
+    assert!(block_on(start("", bad_rows).vet()).unwrap_err().to_string().contains("Gather"));
     block_on(start("", std::convert::identity).vet()).unwrap();
 }
