@@ -202,7 +202,7 @@ class MultiheadAttention(Module):
         cu_seqlens_kv: Tensor | None = None,
         cu_seqlens_q_padded: Tensor | None = None,
         cu_seqlens_kv_padded: Tensor | None = None,
-        **core: Any,
+        **upstream: Any,
     ) -> Any:
         """`rotary_pos_emb` is angles, or a pair for queries and keys.
 
@@ -225,7 +225,7 @@ class MultiheadAttention(Module):
         mask_type = checked_mask_type(attn_mask_type or self.attn_mask_type)
         window = checked_window(mask_type, self.window_size if window_size is None else window_size)
         if inference_params is not None and not is_self:
-            if window != (-1, -1) or core.get("core_attention_bias_type") == "alibi":
+            if window != (-1, -1) or upstream.get("core_attention_bias_type") == "alibi":
                 raise Unsupported(
                     "with inference_params, cross-attention takes no causal mask, window or ALiBi"
                 )
@@ -259,7 +259,7 @@ class MultiheadAttention(Module):
             attn_mask_type=mask_type,
             window_size=window,
             inference_params=cache,
-            **core,
+            **upstream,
         )
         y, *bias = several(self.proj(heads, **first))
         y = self._swap(y).contiguous()

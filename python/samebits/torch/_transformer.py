@@ -197,7 +197,7 @@ class TransformerLayer(Module):
         rotary_pos_emb: Any = None,
         cu_seqlens_kv: Tensor | None = None,
         cu_seqlens_kv_padded: Tensor | None = None,
-        **attention: Any,
+        **upstream: Any,
     ) -> Any:
         """The masks and all other keywords are those of `MultiheadAttention`.
 
@@ -209,7 +209,7 @@ class TransformerLayer(Module):
         # A view, so that its two gradients are added before any others of the input.
         x = hidden_states.to(autocast_type(hidden_states) or hidden_states.dtype)
         x, first = x.view_as(x), microbatch(is_first_microbatch)
-        tokens, shared = self._tokens(x, attention), attention | first
+        tokens, shared = self._tokens(x, upstream), upstream | first
         # One seed serves self-attention and the branches, whose masks are its first draws.
         core = getattr(self.self_attention, "core_attention", None)
         is_core = isinstance(core, DotProductAttention)

@@ -37,7 +37,7 @@ pub struct Attention {
     pub bias: Option<Tensor>,
     /// Whether it is added before the scale.
     pub bias_is_scaled: bool,
-    /// ALiBi's slopes, [heads] or [batch, heads].
+    /// ALiBi's slopes: one for each head, or [batch, heads].
     pub slopes: Option<Vec<f32>>,
     /// The dropout of the weights.
     pub dropout: Option<Dropout>,
