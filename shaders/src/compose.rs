@@ -2,8 +2,8 @@
 
 use crate::kernel::Entry;
 use crate::{
-    AttentionVariant, Binding, BlockQuantizer, Chains, Form, Kernel, Merge, OctetConversion,
-    Products, constants, formula,
+    AttentionVariant, Binding, BlockQuantizer, Chains, Fallback, Form, Kernel, Merge,
+    OctetConversion, Products, constants, formula,
 };
 
 macro_rules! wgsl {
@@ -15,8 +15,13 @@ macro_rules! wgsl {
 impl Kernel {
     /// The whole shader. Its entry point is `main`.
     pub fn source(self, form: Form) -> String {
+        self.source_with(form, Fallback::Straight)
+    }
+
+    /// The same, with a choice that only formulas have.
+    pub fn source_with(self, form: Form, fallback: Fallback) -> String {
         let definition = self.definition();
-        let mut shader = constants::prelude() + &self.specialisation(form);
+        let mut shader = constants::prelude() + &self.specialisation(form, fallback);
         shader.extend([wgsl!("launch/params"), wgsl!("float/encoding"), wgsl!("float/soft")]);
         if form == Form::Native {
             shader.extend([wgsl!("float/shielded"), wgsl!("float/form_native")]);
@@ -44,7 +49,7 @@ impl Kernel {
     }
 
     /// What sets it apart from the other kernels with its sources.
-    fn specialisation(self, form: Form) -> String {
+    fn specialisation(self, form: Form, fallback: Fallback) -> String {
         let flag = |name: &str, value: bool| format!("const {name} = {value};\n");
         let size = |name: &str, value: usize| format!("const {name} = {value}u;\n");
         match self {
@@ -71,9 +76,9 @@ impl Kernel {
                 flag("PER_COLUMN", per_column) + &flag("HELD", held) + &flag("E8M0", e8m0)
             }
             Self::Layer(formula) if form == Form::Native => {
-                formula::term(formula, form) + wgsl!("kernels/layers/quick_steps")
+                formula::term(formula, form, fallback) + wgsl!("kernels/layers/quick_steps")
             }
-            Self::Layer(formula) => formula::term(formula, form),
+            Self::Layer(formula) => formula::term(formula, form, fallback),
             Self::PlainCopy(shape) => {
                 size("INVOCATIONS", shape.invocations) + &size("VECTORS", shape.vectors)
             }

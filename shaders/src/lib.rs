@@ -16,6 +16,7 @@ mod params;
 
 pub use attention::{AttentionVariant, Chains};
 pub use baseline::{CopyShape, PlainTiling};
+pub use formula::Fallback;
 pub use kernel::{Binding, Form, GemmVariant, Kernel, Merge, Products, TileShape};
 pub use octets::{BlockQuantizer, Conversion, HELD_OCTETS, OCTET, OctetConversion, Stored};
 pub use params::{MAX_BINDINGS, Params, View, encoding_fields};

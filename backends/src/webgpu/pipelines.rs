@@ -6,8 +6,8 @@ use std::sync::Mutex;
 
 use samebits_core::Result;
 use samebits_core::host::lock;
-use samebits_shaders::MAX_BINDINGS;
 use samebits_shaders::constants::BATON_BINDING;
+use samebits_shaders::{Fallback, MAX_BINDINGS};
 use wgpu::{BindingType, BufferBindingType};
 
 use super::admission::Variant;
@@ -22,6 +22,7 @@ pub(super) struct Pipelines {
     pub identity: String,
     /// Lets a test play a driver that rewrites shaders.
     pub rewrite: fn(String) -> String,
+    fallback: Fallback,
     compiled: Mutex<HashMap<Variant, wgpu::ComputePipeline>>,
 }
 
@@ -35,6 +36,12 @@ impl Pipelines {
             cache: Cache::named_by("SAMEBITS_WGSL_CACHE"),
             identity: format!("{info:?} {features:?} {options:?} {system:?}"),
             rewrite: std::convert::identity,
+            // lavapipe runs both sides of every branch.
+            fallback: if info.name.starts_with("llvmpipe") {
+                Fallback::Looped
+            } else {
+                Fallback::Straight
+            },
             compiled: Mutex::default(),
         }
     }
@@ -44,7 +51,7 @@ impl Pipelines {
     }
 
     pub fn source(&self, variant: Variant) -> String {
-        (self.rewrite)(variant.kernel.source(variant.form))
+        (self.rewrite)(variant.kernel.source_with(variant.form, self.fallback))
     }
 }
 
