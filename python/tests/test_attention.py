@@ -108,6 +108,14 @@ def test_masks_that_look_like_hugging_faces_keep_their_meaning():
     assert_same(core(attn_mask_type="padding_causal")(*qkv(6), first[:, 0, 0]), expected)
 
 
+def test_a_mask_of_one_token_that_has_two_readings_is_refused():
+    mask = torch.tensor([True, False]).view(2, 1, 1, 1)
+    with pytest.raises(samebits.Error, match="name a mask type with padding"):
+        core()(*qkv(1), mask)
+    y = core(attn_mask_type="padding_causal")(*qkv(1), mask)
+    assert not y[0, 0].any() and y[0, 1].all()
+
+
 def test_assigned_frequencies_are_used_and_saved():
     rotary, other = te.RotaryPositionEmbedding(8), te.RotaryPositionEmbedding(8, rotary_base=5e5)
     usual = rotary(9)

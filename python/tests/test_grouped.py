@@ -144,3 +144,10 @@ def test_it_compiles():
 def test_bad_splits_are_named(m_splits):
     with pytest.raises((TypeError, ValueError), match="m_splits"):
         te.GroupedLinear(3, 8, 8)(randn(0, 6, 8), m_splits)
+
+
+def test_transformer_engines_empty_biases_load():
+    layer = te.GroupedLinear(2, 4, 4, bias=False)
+    state = {"weight0": torch.ones(4, 4), "weight1": torch.ones(4, 4)}
+    layer.load_state_dict(state | {"bias0": torch.empty(0), "bias1": torch.empty(0)})
+    assert layer.bias0 is None and layer.weight1.sum() == 16

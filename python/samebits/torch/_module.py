@@ -146,6 +146,10 @@ class Module(nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         self._hand_state_to_parts(state_dict, prefix)
+        # TransformerEngine saves an empty tensor for a bias that a module lacks.
+        for key in [prefix + name for name, it in self._parameters.items() if it is None]:
+            if key in state_dict and not state_dict[key].numel():
+                del state_dict[key]
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _hand_state_to_parts(self, state_dict: dict[str, Any], prefix: str) -> None:

@@ -56,11 +56,18 @@ class Tokens(NamedTuple):
             raise BadValue(
                 f"attention_mask must be bool of [{batch}, 1, 1, {length}], true at padding"
             )
+        is_eager = not torch.compiler.is_compiling()
         if mask.ndim == 4:
+            is_unclear = length == 1 and "padding" not in mask_type and mask.dtype == torch.bool
+            if is_unclear and is_eager and mask.any():
+                raise BadValue(
+                    "for sequences of one token, a true in attention_mask could mean padding or "
+                    "a real token; name a mask type with padding"
+                )
             return mask[:, 0, 0]
         # A tokenizer's mask, unless the type asks for padding. The wrong reading empties a row.
         padding = mask != 0 if "padding" in mask_type else mask == 0
-        if length and not torch.compiler.is_compiling() and padding.all(1).any():
+        if length and is_eager and padding.all(1).any():
             meaning = "padding" if "padding" in mask_type else "a real token"
             raise BadValue(
                 f"attention_mask leaves a sequence empty: under {mask_type}, a mask of [batch, "
