@@ -1,24 +1,40 @@
 //! The counter-based generator behind dropout and initialisation.
 
+use crate::formula::{Steps, Word};
+
 /// Threefry-2x32 with 20 rounds (Salmon, Moraes, Dror and Shaw, 2011). It needs no wide product,
 /// which WGSL lacks.
 #[inline(always)]
 pub fn threefry(key: [u32; 2], counter: [u32; 2]) -> [u32; 2] {
+    let [low, high] =
+        threefry_steps([Word(key[0]), Word(key[1])], [Word(counter[0]), Word(counter[1])]);
+    [low.0, high.0]
+}
+
+/// The same, inside a formula.
+#[inline(always)]
+pub fn threefry_steps<S: Steps>(key: [Word<S>; 2], counter: [Word<S>; 2]) -> [Word<S>; 2] {
+    type State<S> = [Word<S>; 2];
     #[inline(always)]
-    fn round([low, high]: [u32; 2], rotation: u32) -> [u32; 2] {
-        let sum = low.wrapping_add(high);
-        [sum, high.rotate_left(rotation) ^ sum]
+    fn round<S: Steps>([low, high]: State<S>, rotation: u32) -> State<S> {
+        let sum = low.plus(high);
+        [sum, (high << rotation | high >> (32 - rotation)) ^ sum]
     }
     #[inline(always)]
-    fn group(state: [u32; 2], [a, b, c, d]: [u32; 4], key: [u32; 2], count: u32) -> [u32; 2] {
+    fn group<S: Steps>(
+        state: State<S>,
+        [a, b, c, d]: [u32; 4],
+        key: State<S>,
+        count: u32,
+    ) -> State<S> {
         let [low, high] = round(round(round(round(state, a), b), c), d);
-        [low.wrapping_add(key[0]), high.wrapping_add(key[1]).wrapping_add(count)]
+        [low.plus(key[0]), high.plus(key[1].plus(count))]
     }
     const ODD: [u32; 4] = [13, 15, 26, 6];
     const EVEN: [u32; 4] = [17, 29, 16, 24];
     let [first, second] = key;
     let parity = first ^ second ^ 0x1BD1_1BDA;
-    let state = [counter[0].wrapping_add(first), counter[1].wrapping_add(second)];
+    let state = [counter[0].plus(first), counter[1].plus(second)];
     let state = group(state, ODD, [second, parity], 1);
     let state = group(state, EVEN, [parity, first], 2);
     let state = group(state, ODD, [first, second], 3);

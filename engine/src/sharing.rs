@@ -1,6 +1,6 @@
 //! Tensors in memory that another library owns, or is to get.
 
-use samebits_core::{Backend, Buffer, DType, DeviceId, Input, Output, Result, ensure};
+use samebits_core::{Backend, Buffer, DType, DeviceId, Input, Output, Result, ensure, host};
 
 use crate::device::Internals;
 use crate::tensor::{Layout, byte_size};
@@ -26,7 +26,7 @@ pub fn span(shape: &[usize], strides: &[usize]) -> usize {
     }
 }
 
-/// The array that these strides lay out in `buffer`. It is copied only if it is not row-major.
+/// The array that these strides lay out in `buffer`.
 pub fn view(
     device: &Device,
     buffer: Buffer,
@@ -45,7 +45,38 @@ pub fn view(
         return device.empty(dtype, shape);
     }
     let layout = Layout { shape: shape.into(), strides: strides.into(), offset: 0 };
-    device.wrap(buffer, 0, dtype, &[len]).viewed(layout).contiguous()
+    Ok(device.wrap(buffer, 0, dtype, &[len]).viewed(layout))
+}
+
+/// The axes from the outermost in memory to the innermost. Those that take no step keep their places.
+pub fn memory_order(tensor: &Tensor) -> Vec<usize> {
+    let (shape, strides) = (tensor.shape(), tensor.strides());
+    let steps = |axis: &usize| shape[*axis] > 1 && strides[*axis] > 0;
+    let mut sorted = Vec::from_iter((0..shape.len()).filter(steps));
+    sorted.sort_by_key(|&axis| std::cmp::Reverse(strides[axis]));
+    let mut sorted = sorted.into_iter();
+    (0..shape.len())
+        .map(|axis| if steps(&axis) { sorted.next().unwrap_or(axis) } else { axis })
+        .collect()
+}
+
+/// The permutation that undoes this one.
+pub fn inverse(order: &[usize]) -> Vec<usize> {
+    let mut inverse = vec![0; order.len()];
+    order.iter().enumerate().for_each(|(place, &axis)| inverse[axis] = place);
+    inverse
+}
+
+/// The tensor on `device`. A view keeps its order in memory, and what it repeats is sent once.
+pub fn moved(tensor: &Tensor, device: &Device) -> Result<Tensor> {
+    if tensor.is_on(device) {
+        return Ok(tensor.clone());
+    }
+    let (order, mut once) = (memory_order(tensor), tensor.clone());
+    for axis in (0..order.len()).filter(|&axis| tensor.strides()[axis] == 0) {
+        once = once.narrow(axis, 0, tensor.shape()[axis].min(1))?;
+    }
+    once.permute(&order)?.to_device(device)?.permute(&inverse(&order))?.broadcast_to(tensor.shape())
 }
 
 /// A tensor for a backend's own routine to fill.
@@ -66,4 +97,15 @@ pub fn elements(tensor: &Tensor) -> Result<Input<'_>> {
 /// Its elements, after they have been copied if anything else could see a write to them.
 pub fn unshared(tensor: &mut Tensor) -> Result<Output<'_>> {
     tensor.output()
+}
+
+/// Its first elements, as many as fill `shape`.
+pub fn leading(tensor: &Tensor, shape: &[usize]) -> Result<Tensor> {
+    tensor.slice(0, shape)
+}
+
+/// Where its elements start in the host's memory, if they are row-major.
+pub fn host_address(tensor: &Tensor) -> Result<Option<usize>> {
+    let start = || host::slice::<u8>(tensor.storage().skip(tensor.layout().offset));
+    tensor.layout().is_dense().then(|| Ok(start()?.as_ptr() as usize)).transpose()
 }

@@ -130,7 +130,7 @@ def _from_torch(tensor: Any) -> tuple[object, str | None]:
         ) from None
 
 
-def _capsule(array: Any) -> tuple[object, str | None]:
+def capsule(array: Any) -> tuple[object, str | None]:
     """A DLPack capsule, and the type of its elements if they go as integers."""
     if _is(array, "torch", "Tensor"):
         return _from_torch(array)
@@ -167,7 +167,7 @@ class Call:
 
     def take(self, array: Any) -> _native.Tensor:
         """Without a copy, if it is row-major and already where the device computes."""
-        return self.device.take(*_capsule(array))
+        return self.device.take(*capsule(array))
 
     def take_optional(self, array: Any) -> _native.Tensor | None:
         return None if array is None else self.take(array)

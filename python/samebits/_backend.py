@@ -2,10 +2,13 @@
 
 import os
 import sys
+from collections.abc import Callable
 
 from . import _native
 
 _chosen: str | None = None
+of_scope: Callable[[int | None], str | None] | None = None
+"""Set by `samebits.torch.exact`: this thread's backend for an input on that card, if it is in a scope."""
 
 
 def devices() -> list[str]:
@@ -24,13 +27,13 @@ def set_backend(name: str | None) -> None:
     _chosen = name
 
 
-def _default() -> str:
+def default() -> str:
     return _chosen or os.environ.get("SAMEBITS_BACKEND") or "auto"
 
 
 def ensure_available() -> None:
     """Raises if the default backend is missing. It opens no CUDA card."""
-    _native.ensure_available(_default())
+    _native.ensure_available(default())
 
 
 def _card_of_this_rank() -> int | None:
@@ -44,7 +47,7 @@ def _card_of_this_rank() -> int | None:
 def choose(backend: str | None = None, card: int | None = None) -> _native.Device:
     """The device for a call whose first input is on this CUDA card, if on any."""
     if backend is None:
-        backend = _default()
+        backend = (of_scope and of_scope(card)) or default()
     if backend in ("auto", "cuda") and card is None:
         card = _card_of_this_rank()
         if backend == "auto" and card is not None:

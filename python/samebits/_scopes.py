@@ -21,7 +21,7 @@ def decorated(function: Callable[P, T], new_scope: Callable[[], Any]) -> Callabl
     """Each call enters a scope of its own, since calls may run in several threads."""
     kinds = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
     if any(is_of_kind(function) for is_of_kind in kinds):
-        raise BadType("a generator or coroutine runs after its call; enter autocast inside it")
+        raise BadType("a generator or coroutine runs after its call; enter the scope inside it")
 
     @functools.wraps(function)
     def scoped(*arguments: P.args, **keywords: P.kwargs) -> T:
@@ -31,7 +31,7 @@ def decorated(function: Callable[P, T], new_scope: Callable[[], Any]) -> Callabl
     return scoped
 
 
-def wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     """From now on, the method calls `wrapper(method, self, ...)`."""
     method = getattr(owner, name)
 

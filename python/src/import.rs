@@ -11,7 +11,7 @@ use samebits_engine::{DType, Device, Error, Format, Result, Tensor, sharing};
 use crate::device::{is_host, open};
 
 /// Our types and DLPack's. The first row for a type is the one that is exported.
-pub const TYPES: [(DType, Code); 13] = [
+pub const TYPES: [(DType, Code); 16] = [
     (DType::F64, Code::FLOAT),
     (DType::F32, Code::FLOAT),
     (DType::F16, Code::FLOAT),
@@ -19,6 +19,9 @@ pub const TYPES: [(DType, Code); 13] = [
     (DType::U8, Code::UINT),
     (DType::U8, Code::BOOL),
     (DType::U8, Code::FLOAT8_E8M0FNU),
+    (DType::Bool, Code::BOOL),
+    (DType::I8, Code::INT),
+    (DType::I16, Code::INT),
     (DType::I32, Code::INT),
     (DType::I64, Code::INT),
     (DType::Fp8(Format::E4m3), Code::FLOAT8_E4M3FN),
@@ -60,7 +63,13 @@ impl AsRef<[u8]> for HostBytes {
     }
 }
 
+/// The array in row-major order on `target`.
 pub fn tensor(lender: ImportedDlpack, dtype: Option<DType>, target: &Device) -> Result<Tensor> {
+    sharing::moved(&view(lender, dtype, target)?.contiguous()?, target)
+}
+
+/// The array with its own strides, on the device that has its memory.
+pub fn view(lender: ImportedDlpack, dtype: Option<DType>, target: &Device) -> Result<Tensor> {
     let invalid = |error| Error::Malformed(format!("the DLPack array is invalid: {error}"));
     let array = lender.validate().map_err(invalid)?;
     let (dtype, place) = (element_type(array.dtype(), dtype)?, array.device());
@@ -108,6 +117,5 @@ pub fn tensor(lender: ImportedDlpack, dtype: Option<DType>, target: &Device) -> 
             )));
         }
     };
-    let tensor = sharing::view(&device, buffer, dtype, &shape, &strides)?;
-    if sharing::is_on(&tensor, target) { Ok(tensor) } else { tensor.to_device(target) }
+    sharing::view(&device, buffer, dtype, &shape, &strides)
 }

@@ -1,5 +1,6 @@
 //! `samebits._native`. It is private to the package, and `_native.pyi` describes it.
 
+mod aten;
 mod attention;
 mod context;
 mod debug;
@@ -23,6 +24,7 @@ mod _native {
 
     #[pymodule_export]
     use super::{
+        aten::{Engine, Kernel, Switch, kernel_signatures, linear},
         attention::{Attention, Rotary, alibi_slopes, attention_geometry, through_fp8},
         context::{Live, Setting},
         debug::Session,

@@ -83,7 +83,7 @@ def test_a_pool_or_a_generator_keeps_no_scope_in_silence():
         assert_same(pool.map(layer, [x]), [layer(x)])
     with pool:
         assert_same([pool.apply(layer, [x]), *pool.imap(func=layer, iterable=[x])], [layer(x)] * 2)
-    with pytest.raises(samebits.Error, match="enter autocast inside it"):
+    with pytest.raises(samebits.Error, match="enter the scope inside it"):
         te.autocast()(lambda: (yield))
 
 

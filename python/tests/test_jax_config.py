@@ -132,7 +132,7 @@ def test_a_thread_or_task_has_the_scope_that_it_was_started_in():
 
 
 def test_a_decorated_generator_does_not_leave_its_scope_in_silence():
-    with pytest.raises(samebits.Error, match="enter autocast inside it"):
+    with pytest.raises(samebits.Error, match="enter the scope inside it"):
         sj.autocast(True)(lambda: (yield))
 
 

@@ -2,6 +2,7 @@
 //! into one kernel each, and run.
 
 mod expr;
+mod functions;
 mod indexed;
 mod kernel;
 mod operators;

@@ -7,6 +7,7 @@ use samebits_core::op::FLOATS;
 use samebits_core::{DType, Error, Result};
 
 use super::Expr;
+use super::functions::{circular, error, exponential, random, whole};
 use super::value::Value;
 use crate::Tensor;
 
@@ -85,6 +86,7 @@ macro_rules! pointwise {
     };
     (@method $(#[$doc:meta])* $variant:ident: $visibility:vis $name:ident [$own:ident $(, $other:ident)*]) => {
         $(#[$doc])*
+        #[allow(dead_code, reason = "other crates reach a private one as a `Pointwise`")]
         $visibility fn $name(&self $(, $other: impl Into<Expr>)*) -> Expr {
             Pointwise::$variant.of(vec![self.into() $(, $other.into())*])
         }
@@ -159,6 +161,142 @@ pointwise! {
     /// self · `factor` + `addend`, rounded to f32 once.
     MulAdd: pub fn mul_add [x, factor, addend] {
         Floats => x.fma(factor, addend),
+    }
+    /// e to the power of each element.
+    Exp: pub fn exp [x] {
+        Floats => exponential::exp(x),
+    }
+    /// 2 to the power of each element.
+    Exp2: pub fn exp2 [x] {
+        Floats => exponential::exp2(x),
+    }
+    /// exp(x) - 1, which keeps its precision near 0.
+    Expm1: pub fn expm1 [x] {
+        Floats => exponential::expm1(x),
+    }
+    /// The natural logarithm.
+    Log: pub fn log [x] {
+        Floats => exponential::log(x),
+    }
+    /// The logarithm to base 2.
+    Log2: pub fn log2 [x] {
+        Floats => exponential::log2(x),
+    }
+    /// The logarithm to base 10.
+    Log10: pub fn log10 [x] {
+        Floats => exponential::log10(x),
+    }
+    /// log(1 + x), which keeps its precision near 0.
+    Log1p: pub fn log1p [x] {
+        Floats => exponential::log1p(x),
+    }
+    /// self to the power of `exponent`.
+    Pow: pub fn pow [x, exponent] {
+        Floats => exponential::pow(x, exponent),
+    }
+    /// The hyperbolic sine.
+    Sinh: pub fn sinh [x] {
+        Floats => exponential::sinh(x),
+    }
+    /// The hyperbolic cosine.
+    Cosh: pub fn cosh [x] {
+        Floats => exponential::cosh(x),
+    }
+    /// The hyperbolic tangent.
+    Tanh: pub fn tanh [x] {
+        Floats => exponential::tanh(x),
+    }
+    /// The inverse of `sinh`.
+    Asinh: pub fn asinh [x] {
+        Floats => exponential::asinh(x),
+    }
+    /// The inverse of `cosh`.
+    Acosh: pub fn acosh [x] {
+        Floats => exponential::acosh(x),
+    }
+    /// The inverse of `tanh`.
+    Atanh: pub fn atanh [x] {
+        Floats => exponential::atanh(x),
+    }
+    /// The sine of radians of any size.
+    Sin: pub fn sin [x] {
+        Floats => circular::sin(x),
+    }
+    /// The cosine.
+    Cos: pub fn cos [x] {
+        Floats => circular::cos(x),
+    }
+    /// The tangent.
+    Tan: pub fn tan [x] {
+        Floats => circular::tan(x),
+    }
+    /// The inverse of `sin`.
+    Asin: pub fn asin [x] {
+        Floats => circular::asin(x),
+    }
+    /// The inverse of `cos`.
+    Acos: pub fn acos [x] {
+        Floats => circular::acos(x),
+    }
+    /// The angle of the point (`x`, self).
+    Atan2: pub fn atan2 [y, x] {
+        Floats => circular::atan2(y, x),
+    }
+    /// √(self² + `other`²), without overflow on the way.
+    Hypot: pub fn hypot [x, other] {
+        Floats => circular::hypot(x, other),
+    }
+    /// The error function.
+    Erf: pub fn erf [x] {
+        Floats => error::erf(x),
+    }
+    /// 1 - erf(x), which keeps its precision for large x.
+    Erfc: pub fn erfc [x] {
+        Floats => error::erfc(x),
+    }
+    /// The inverse of `erf`.
+    Erfinv: pub fn erfinv [x] {
+        Floats => error::erfinv(x),
+    }
+    /// The nearest whole number, or the even one of two.
+    Round: pub fn round [x] {
+        Floats => whole::round(x),
+    }
+    /// The whole number at or below.
+    Floor: pub fn floor [x] {
+        Floats => whole::floor(x),
+    }
+    /// The whole number toward zero.
+    Trunc: pub fn trunc [x] {
+        Floats => whole::trunc(x),
+    }
+    /// The exact remainder, with the sign of self.
+    Fmod: pub fn fmod [x, divisor] {
+        Floats => whole::fmod(x, divisor),
+    }
+    /// The magnitude of self with the sign of `sign`.
+    Copysign: pub fn copysign [x, sign] {
+        Floats => whole::copysign(x, sign),
+    }
+    /// Integers that sort as the floats do, with NaN last.
+    OrderKey: pub(super) fn order_key [x] -> I32 {
+        Floats => whole::order_key(x),
+    }
+    /// The 64 bits of a key and a counter.
+    RandomBits: pub(super) fn random_bits [key, counter] -> I64 {
+        Integers => random::bits(key, counter),
+    }
+    /// A number from 0 up to 1, from those bits.
+    RandomUniform: pub(super) fn random_uniform [key, counter] -> F32 {
+        Integers => random::uniform(random::bits(key, counter)),
+    }
+    /// A standard normal number, from those bits.
+    RandomNormal: pub(super) fn random_normal [key, counter] -> F32 {
+        Integers => random::normal(random::bits(key, counter)),
+    }
+    /// An exponential number with mean 1, from those bits.
+    RandomExponential: pub(super) fn random_exponential [key, counter] -> F32 {
+        Integers => random::exponential(random::bits(key, counter)),
     }
     /// The larger of each pair, or NaN if either is. +0 is larger than -0.
     Maximum: pub fn maximum [x, other] {

@@ -1,9 +1,8 @@
 //! The settings of one forward pass.
 
-use samebits_core::{Accumulate, DType, TensorCore};
+use samebits_core::Accumulate;
 
 use super::Generator;
-use crate::GemmOptions;
 use crate::debug::Session;
 use crate::ops::layers::dropout::Dropout;
 use crate::recipe::{DelayedScaling, Recipe};
@@ -104,19 +103,4 @@ impl<'a> Pass<'a> {
         let generator = self.generator.as_mut().filter(|_| probability > 0.0)?;
         Some(Dropout { probability, key: generator.draw() })
     }
-}
-
-/// A product under `accumulate` if that chip has a unit for these types, and otherwise under `f32`.
-/// On a chip, a 16-bit product is `fast`, and one in FP8 is if `fast_in_fp8`.
-pub(super) fn product_options(
-    accumulate: Accumulate,
-    types: [DType; 2],
-    fast_in_fp8: bool,
-    out: DType,
-) -> GemmOptions {
-    let options = GemmOptions::default().out(out);
-    if TensorCore::of(accumulate, types).is_none() {
-        return options;
-    }
-    options.accumulate(accumulate).fast(fast_in_fp8 || !matches!(types[0], DType::Fp8(_)))
 }

@@ -4,8 +4,9 @@
 use samebits_core::{Accumulate, Block, DType, Result};
 
 use super::Pass;
-use super::pass::{Precision, product_options};
+use super::pass::Precision;
 use crate::debug::{LayerName, Probe, Subject};
+use crate::ops::gemm::product_options;
 use crate::recipe::quantizer::{Copies, Factor, Gauge, Quantizer};
 use crate::recipe::{BackwardOverride, Recipe, Role};
 use crate::{Tensor, amax, dequantize, gemm};

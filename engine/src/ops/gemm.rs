@@ -2,7 +2,7 @@
 
 use samebits_core::op::product;
 use samebits_core::op::{self, GemmOperand};
-use samebits_core::{Accumulate, Block, DType, Error, Result, Tiling, ensure};
+use samebits_core::{Accumulate, Block, DType, Error, Result, TensorCore, Tiling, ensure};
 
 use super::quantize::is_grid;
 use crate::device::Internals;
@@ -186,6 +186,21 @@ impl GemmOptions {
     pub fn out(self, out: DType) -> Self {
         Self { out, ..self }
     }
+}
+
+/// A product under `accumulate` if that chip has a unit for these types, and otherwise under `f32`.
+/// On a chip, a 16-bit product is `fast`, and one in FP8 is if `fast_in_fp8`.
+pub fn product_options(
+    accumulate: Accumulate,
+    types: [DType; 2],
+    fast_in_fp8: bool,
+    out: DType,
+) -> GemmOptions {
+    let options = GemmOptions::default().out(out);
+    if TensorCore::of(accumulate, types).is_none() {
+        return options;
+    }
+    options.accumulate(accumulate).fast(fast_in_fp8 || !matches!(types[0], DType::Fp8(_)))
 }
 
 /// D\[.., M, N\] = A\[.., M, K\] · B\[.., N, K\]ᵀ.

@@ -14,6 +14,7 @@ from ._autocast import (
 )
 from ._checkpoint import checkpoint
 from ._convert import convert
+from ._exact import exact
 from ._graphs import make_graphed_callables
 from ._grouped import GroupedLinear
 from ._inference import InferenceParams
@@ -52,6 +53,7 @@ __all__ = [
     "cast_master_weights_to_fp8",
     "checkpoint",
     "convert",
+    "exact",
     "fp8_autocast",
     "fp8_model_init",
     "get_default_recipe",

@@ -1,0 +1,107 @@
+"""Ops that are written in terms of others. What they call comes back through the dispatcher."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from . import keys
+from .keys import Op
+from .refusal import Refused, is_inexact, oddity, refuse, tensors_in, unlisted
+
+F = TypeVar("F", bound=Callable[..., Any])
+HALVES = torch.bfloat16, torch.float16
+
+
+class Missing(Exception):
+    """A composition lacks this case. The text follows the op's name in the refusal."""
+
+
+@dataclass(frozen=True)
+class Composition:
+    function: Callable[..., Any]
+    above: bool
+    integers: bool
+    widens: bool
+
+    @functools.cached_property
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        """By PyTorch's names, of which one is a keyword of Python."""
+        found = inspect.signature(self.function).parameters.values()
+        return {each.name.removesuffix("_"): each for each in found}
+
+    def serves(self, given: Sequence[str]) -> bool:
+        needed = {name for name, each in self.parameters.items() if each.default is each.empty}
+        return needed <= set(given) <= self.parameters.keys()
+
+    def run(self, given: dict[str, Any]) -> Any:
+        given = {self.parameters[name].name: value for name, value in given.items()}
+        types = [each.dtype for each in tensors_in(*given.values()) if each.is_floating_point()]
+        if not (self.widens and any(each in HALVES for each in [*types, given.get("dtype")])):
+            return self.function(**given)
+        dtype = given.get("dtype") or functools.reduce(torch.promote_types, types)
+        if given.get("dtype") in HALVES:
+            given |= {"self": given["self"].to(dtype), "dtype": torch.float32}
+        result = self.function(**{name: widened(value) for name, value in given.items()})
+        if isinstance(result, tuple):
+            return tuple(each.to(dtype) if is_inexact(each) else each for each in result)
+        return result.to(dtype) if is_inexact(result) else result
+
+
+_compositions: dict[str, list[Composition]] = {}
+
+
+def composes(
+    names: str = "", *, above: bool = False, integers: bool = False, widens: bool = True
+) -> Callable[[F], F]:
+    """The function is each overload of these ops whose arguments it names; by default, of its namesake.
+
+    With `above`, autograd differentiates the function, so the op needs no backward op. With
+    `integers`, it also takes the calls that have no floats. With `widens`, 16-bit floats come as f32,
+    and results are rounded at the end.
+    """
+
+    def add(function: F) -> F:
+        for name in names.split() or [function.__name__]:
+            _compositions.setdefault(name, []).append(Composition(function, above, integers, widens))
+        return function
+
+    return add
+
+
+def composition_of(name: str, given: Sequence[str]) -> Composition | None:
+    return next((each for each in _compositions.get(name, []) if each.serves(given)), None)
+
+
+def widened(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype in HALVES else value
+
+
+def defaults_of(op: Op) -> dict[str, Any]:
+    return {each.name: each.default_value for each in keys.arguments_of(op)}
+
+
+def kernel(op: Op, composition: Composition) -> Callable[..., Any]:
+    defaults = defaults_of(op)
+    # The schema gives enumerations as numbers, and calls give them as objects.
+    defaults |= dict.fromkeys(defaults.keys() & {"dtype", "memory_format"})
+
+    def composed(*arguments: Any, **keywords: Any) -> Any:
+        given = defaults | dict(zip(defaults, arguments, strict=False)) | keywords
+        tensors = list(tensors_in(*given.values()))
+        is_ours = composition.integers or any(map(is_inexact, [*tensors, given.get("dtype")]))
+        if not is_ours or oddity(tensors) or any(each.is_meta for each in tensors):
+            return unlisted(op, *arguments, **keywords)
+        try:
+            return composition.run(given)
+        except Missing as missing:
+            detail = f" {missing}"
+        except Refused as refused:
+            raise Refused(f"in {op._schema.name}: {refused}") from None
+        return refuse(op, arguments, keywords, detail)
+
+    return composed

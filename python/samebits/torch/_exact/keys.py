@@ -1,0 +1,147 @@
+"""All that `exact` uses of PyTorch's dispatcher, whose Python interface is private.
+
+It borrows two dispatch keys that PyTorch leaves unused. A thread is in a scope while it has both.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+import torch
+
+_C: Any = torch._C
+Op: TypeAlias = Any
+"""One overload, such as `torch.ops.aten.add.Tensor`."""
+
+ABOVE = "DeferredInit"
+"""Before autocast and autograd."""
+BELOW = "CustomRNGKeyId"
+"""After them, and after tensor subclasses: the last stop before a device's kernel."""
+_LAYOUTS = "Sparse", "SparseCsr", "MkldnnCPU", "NestedTensor"
+"""Their kernels come before `BELOW`, so a scope switches them off."""
+_SLOT = "samebits.exact"
+
+key: Callable[[str], Any] = _C._parse_dispatch_key
+is_autocasting: Callable[[], bool] = _C._is_any_autocast_enabled
+to_capsule, from_capsule = _C._to_dlpack, _C._from_dlpack
+
+
+def _set(*names: str) -> Any:
+    keys = _C.DispatchKeySet(key(names[0]))
+    return keys | _set(*names[1:]) if names[1:] else keys
+
+
+_OURS, _AUTOCAST = _set(ABOVE, BELOW), _set("AutocastCPU", "AutocastCUDA")
+_BELOW = key(BELOW)
+
+
+def is_inside() -> bool:
+    return bool(_C._dispatch_tls_is_dispatch_key_included(_BELOW))
+
+
+scope: Callable[[], Any] = functools.partial(_C._get_obj_in_tls, _SLOT)
+"""That of a thread which is inside one. Autograd's threads inherit it with the keys."""
+
+
+def switch(new: object | None) -> None:
+    """Puts this thread in a scope, or in none."""
+    for name in ABOVE, BELOW:
+        _C._dispatch_tls_set_dispatch_key_included(key(name), new is not None)
+    for name in _LAYOUTS:
+        _C._dispatch_tls_set_dispatch_key_excluded(key(name), new is not None)
+    if new is not None or not hasattr(_C, "_remove_obj_from_tls"):
+        _C._stash_obj_in_tls(_SLOT, new)
+    elif _C._is_key_in_tls(_SLOT):
+        _C._remove_obj_from_tls(_SLOT)
+
+
+def by_pytorch(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    with _C._ExcludeDispatchKeyGuard(_OURS):
+        return function(*arguments, **keywords)
+
+
+@contextlib.contextmanager
+def outside() -> Iterator[None]:
+    """Like `by_pytorch`, for tensors of any layout."""
+    inner = scope()
+    switch(None)
+    try:
+        yield
+    finally:
+        switch(inner)
+
+
+def without_autocast() -> Any:
+    return _C._ExcludeDispatchKeyGuard(_AUTOCAST)
+
+
+def onward(op: Op) -> Callable[..., Any]:
+    """Calls the op's kernel for the dispatch keys that it is given first."""
+    return op._handle.redispatch_boxed  # type: ignore[no-any-return]
+
+
+def every_op() -> Iterator[Op]:
+    for name in _C._dispatch_get_all_op_names():
+        library, _, rest = name.partition("::")
+        packet, _, overload = rest.partition(".")
+        # An op whose library has been deleted can still be listed.
+        with contextlib.suppress(AttributeError):
+            yield getattr(getattr(getattr(torch.ops, library), packet), overload or "default")
+
+
+def has_kernel(op: Op, *names: str) -> bool:
+    return any(_C._dispatch_has_kernel_for_dispatch_key(op.name(), name) for name in names)
+
+
+def arguments_of(op: Op) -> list[Any]:
+    """Without those that only take results."""
+    return [each for each in op._schema.arguments if not each.is_out]
+
+
+def outs_of(op: Op) -> list[str]:
+    return [each.name for each in op._schema.arguments if each.is_out]
+
+
+def name_of(op: Op) -> str:
+    """Without its library and overload."""
+    return str(op._schema.name.partition("::")[2])
+
+
+def compile_nothing_inside() -> None:
+    """Makes `torch.compile` run its function as written, in threads that are in a scope."""
+    from torch._dynamo.eval_frame import DynamoStance
+
+    def read(stance: object) -> str:
+        return "force_eager" if is_inside() else str(vars(stance)["stance"])
+
+    def write(stance: object, value: str) -> None:
+        vars(stance)["stance"] = value
+
+    DynamoStance.stance = property(read, write)  # type: ignore[assignment]
+
+
+def is_in_compiled_function() -> bool:
+    return _C._dynamo.eval_frame.get_eval_frame_callback() not in (None, False)
+
+
+def optimize_scripts(enabled: bool) -> bool:
+    """Whether this thread's TorchScript may fuse ops. It gives the setting before."""
+    return bool(_C._get_graph_executor_optimize(enabled))
+
+
+@contextlib.contextmanager
+def without_vendor_libraries() -> Iterator[None]:
+    had = _C._get_mkldnn_enabled(), _C._get_cudnn_enabled()
+    _C._set_mkldnn_enabled(False)
+    _C._set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        _C._set_mkldnn_enabled(had[0])
+        _C._set_cudnn_enabled(had[1])
+
+
+def decomposed(op: Op, *arguments: Any) -> Any:
+    """PyTorch's own composition of other ops."""
+    return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *arguments)

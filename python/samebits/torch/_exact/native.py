@@ -1,0 +1,86 @@
+"""The kernels that are written in Rust."""
+
+import functools
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import _arrays, _native
+from ..._errors import BadType
+from . import keys
+from .refusal import oddity, tensors_in
+
+_TYPES = {
+    torch.float64: "f64",
+    torch.float32: "f32",
+    torch.bfloat16: "bf16",
+    torch.float16: "f16",
+    torch.int64: "i64",
+    torch.int32: "i32",
+    torch.int16: "i16",
+    torch.int8: "i8",
+    torch.uint8: "u8",
+    torch.bool: "bool",
+}
+_HOST = SimpleNamespace(
+    tensor=Tensor,
+    types=_TYPES,
+    default_type=torch.get_default_dtype,
+    to_capsule=keys.to_capsule,
+    from_capsule=keys.from_capsule,
+    scope=keys.scope,
+)
+_SIGNATURES: dict[str, tuple[int, list[str]]] = {
+    name: (index, arguments.split())
+    for index, (name, arguments) in enumerate(_native.kernel_signatures())
+}
+
+
+def serves(name: str, given: Sequence[str]) -> bool:
+    """Whether a kernel understands all these arguments, and needs no other."""
+    known = _SIGNATURES[name][1] if name in _SIGNATURES else ["?", ""]
+    needed = {each for each in known if not each.endswith("?")}
+    return needed <= set(given) <= {each.rstrip("?") for each in known}
+
+
+def _is_elsewhere(tensors: list[Tensor]) -> bool:
+    """Whether a kernel could take them, but not by itself."""
+    is_readable = not oddity(tensors) and all(each.dtype in _TYPES for each in tensors)
+    is_real = not any(each.is_meta for each in tensors)
+    return is_readable and is_real and any(each.is_neg() or not each.is_cpu for each in tensors)
+
+
+def kernel(
+    name: str, defaults: dict[str, Any], otherwise: Callable[..., Any], in_place: bool = False
+) -> Callable[..., Any]:
+    """`defaults` has every argument, in order. `otherwise` takes the calls that the kernel cannot."""
+
+    def elsewhere(*arguments: Any, **keywords: Any) -> Any:
+        values = list((defaults | dict(zip(defaults, arguments, strict=False)) | keywords).values())
+        tensors = list(tensors_in(*values))
+        is_plain = not any(isinstance(each, torch.device | torch.layout | torch.memory_format) for each in values)
+        if not in_place and is_plain and _is_elsewhere(tensors):
+            call = _arrays.Call(next((each for each in tensors if not each.is_cpu), tensors[0]))
+            lent = [_arrays.capsule(it)[0] if isinstance(it, Tensor) else it for it in values]
+            engine = _native.Engine(call.device, keys.scope().accumulate)
+            if results := direct.compute(engine, tuple(lent)):
+                return tuple(map(call.give, results)) if results[1:] else call.give(results[0])
+        return otherwise(*arguments, **keywords)
+
+    direct = _native.Kernel(_SIGNATURES[name][0], list(defaults.items()), in_place, _HOST, elsewhere)
+    return direct
+
+
+@functools.cache
+def primitive(name: str) -> Callable[..., Tensor]:
+    """A kernel for compositions to call, with the arguments that it needs."""
+
+    def unfit(*arguments: Any) -> Any:
+        types = ", ".join(str(each.dtype) for each in tensors_in(*arguments))
+        raise BadType(f"{name} cannot take tensors of {types}")
+
+    needed = [each for each in _SIGNATURES[name][1] if not each.endswith("?")]
+    return kernel(name, dict.fromkeys(needed), unfit)

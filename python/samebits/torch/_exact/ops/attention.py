@@ -1,0 +1,78 @@
+"""`scaled_dot_product_attention`, on the kernels of our own layers."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...._errors import BadType, BadValue
+from ..._attention_op import Arguments, attention
+from .. import keys
+from ..compose import Missing, composes
+from .draws import draw_key
+
+
+def _as_batch(x: Tensor, leading: Any) -> Tensor:
+    """[batch, heads, rows, columns]"""
+    x = x if x.ndim > 2 else x[None]
+    return x.expand(*leading, *x.shape[-3:]).reshape(math.prod(leading), *x.shape[-3:])
+
+
+def _padding(is_hidden: Tensor, batch: int, lengths: tuple[int, int]) -> list[Tensor]:
+    """The queries that see nothing, and the keys that nothing sees. Sums start at the first of the others."""
+    is_hidden = is_hidden.all(1)
+    sides = zip([is_hidden.all(2), is_hidden.all(1)], lengths, strict=True)
+    return [side.expand(batch, length) for side, length in sides]
+
+
+@composes(above=True, widens=False)
+def scaled_dot_product_attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, dropout_p: float, is_causal: bool,
+    scale: float | None, enable_gqa: bool,
+) -> Tensor:
+    if not query.dtype == key.dtype == value.dtype:
+        raise BadType(f"attention: query, key and value are {query.dtype}, {key.dtype} and {value.dtype}")
+    if query.dtype == torch.float64:
+        raise Missing("for torch.float64")
+    if min(query.ndim, key.ndim, value.ndim) < 2 or not 0 <= dropout_p <= 1:
+        raise BadValue("attention needs tensors of 2 dimensions or more, and dropout_p from 0 to 1")
+    given = query, key, value
+    leading = query.shape[:-3]
+    if not leading == key.shape[:-3] == value.shape[:-3]:
+        leading = torch.broadcast_shapes(*[each.shape[:-3] for each in given])
+    q, k, v = (_as_batch(each, leading) for each in given)
+    heads = max(each.shape[1] for each in (q, k, v))
+    if not enable_gqa and any(each.shape[1] not in (1, heads) for each in (q, k, v)):
+        raise BadValue("attention: the numbers of heads differ, which needs enable_gqa=True")
+    groups = math.lcm(k.shape[1], v.shape[1])
+    k, v = (it if it.shape[1] == groups else it.repeat_interleave(groups // it.shape[1], 1) for it in (k, v))
+    q = q.expand(-1, heads, -1, -1)
+
+    if is_causal and attn_mask is not None:
+        # Padding would move the diagonal, so the mask takes it in.
+        is_later = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).triu(1)
+        attn_mask = torch.where(is_later, False if attn_mask.dtype == torch.bool else -math.inf, attn_mask)
+        is_causal = False
+    bias, mask, paddings = None, None, [None, None]
+    if attn_mask is not None:
+        laid = _as_batch(torch.atleast_2d(attn_mask), leading if attn_mask.ndim > 3 else [1])
+        if laid.dtype == torch.bool:
+            mask = is_hidden = ~laid
+        else:
+            # Models hide a key with the least number of its type.
+            is_hidden = laid <= torch.finfo(laid.dtype).min
+            bias = laid.masked_fill(is_hidden, -math.inf)
+        paddings = _padding(is_hidden, len(q), (q.shape[2], k.shape[2]))  # type: ignore[assignment]
+    arguments = Arguments(
+        bias=bias, mask=mask, slopes=None, seed=draw_key() if dropout_p else None,
+        query_padding=paddings[0], query_ends=None, query_starts=None,
+        key_padding=paddings[1], key_ends=None, key_starts=None,
+        query_format="bshd", key_format="bshd", before=-1, after=0 if is_causal else -1,
+        bottom_right=False, is_causal=False, scale=scale, bias_type="post_scale_bias",
+        needs_dbias=bias is not None and bias.requires_grad and torch.is_grad_enabled(),
+        accumulate=keys.scope().accumulate, probability=dropout_p,
+    )
+    y = attention(*[each.transpose(1, 2) for each in (q, k, v)], *arguments).transpose(1, 2)
+    y = y.view(*leading, *y.shape[1:])
+    return y if max(each.ndim for each in given) > 2 else y[0]

@@ -1,0 +1,210 @@
+"""Gives every op its kernel in a scope: one of ours, PyTorch's own for a move, or a refusal."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.library import Library, fallthrough_kernel
+
+from ... import _native
+from ..._errors import BadType, BadValue
+from . import autocast, compose, keys, kinds, native, ops
+from .keys import ABOVE, BELOW, Op
+from .refusal import Refused, is_inexact, oddity, refuse, tensors_in, unlisted
+
+__all__ = ["Refused", "kind_of", "ops", "register"]
+
+Kernel = Callable[..., Any]
+Kind = Literal["native", "composed", "variant", "move", "loop", "decomposed", "refused"]
+
+_libraries: dict[tuple[str, str], Library] = {}
+
+
+def _library(name: str, key: str) -> Library:
+    if (name, key) not in _libraries:
+        _libraries[name, key] = Library(name, "IMPL", key)
+    return _libraries[name, key]
+
+
+def _signature(op: Op) -> list[tuple[str, str]]:
+    return [(each.name, str(each.type)) for each in keys.arguments_of(op)]
+
+
+def _names(op: Op) -> list[str]:
+    return [each.name for each in keys.arguments_of(op)]
+
+
+def _twin(op: Op, name: str) -> Op | None:
+    """The overload of `name` that takes the same arguments, and has no `out`."""
+    packet: Any = getattr(torch.ops.aten, name, None)
+    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
+    twins = [each for each in overloads if each is not op and not keys.outs_of(each)]
+    return next((each for each in twins if _signature(each) == _signature(op)), None)
+
+
+def _own_composition(op: Op) -> compose.Composition | None:
+    return compose.composition_of(keys.name_of(op), _names(op) + keys.outs_of(op))
+
+
+def _is_in_place(op: Op) -> bool:
+    return keys.name_of(op).endswith("_") and not keys.name_of(op).endswith("__")
+
+
+@functools.cache
+def _original(op: Op) -> Op | None:
+    """The op of which this is a variant: with `out`, in place, or not in place."""
+    name = keys.name_of(op)
+    if keys.outs_of(op):
+        return _twin(op, name)
+    if _is_in_place(op):
+        return _twin(op, name[:-1])
+    return _twin(op, f"{name}_") if compose.composition_of(f"{name}_", _names(op)) else None
+
+
+def _is_closed(name: str) -> bool:
+    return name.startswith(kinds.CLOSED_PREFIXES) or any(it in name for it in kinds.CLOSED_WORDS)
+
+
+@functools.cache
+def kind_of(op: Op) -> Kind:
+    name = keys.name_of(op)
+    if kinds.is_move(name):
+        return "move"
+    if not keys.outs_of(op) and native.serves(name.removesuffix("_"), _names(op)):
+        return "native"
+    if _own_composition(op):
+        return "composed"
+    is_loop = name.startswith("_foreach_") or name.removesuffix("_") in kinds.LOOPS
+    if is_loop and keys.has_kernel(op, "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"):
+        return "loop"
+    if keys.has_kernel(op, "CompositeImplicitAutograd") and not keys.has_kernel(op, "CPU"):
+        return "refused" if name.startswith(kinds.CLOSED_PREFIXES) or "choose_qparams" in name else "decomposed"
+    original = _original(op)
+    return "variant" if original is not None and kind_of(original) != "refused" else "refused"
+
+
+def _write(op: Op, target: Tensor, result: Tensor) -> Tensor:
+    if not torch.can_cast(result.dtype, target.dtype):
+        raise BadType(f"{op._schema.name}: a result of {result.dtype} can't be cast to {target.dtype}")
+    if target.shape != result.shape:
+        if _is_in_place(op):
+            shapes = f"{list(result.shape)}, and the tensor is {list(target.shape)}"
+            raise BadValue(f"{op._schema.name}: the result is {shapes}")
+        ops.conversions.resize_(target, result.shape)
+    return target.copy_(result)
+
+
+def _variant(op: Op, original: Op) -> Kernel:
+    outs = keys.outs_of(op)
+
+    def variant(*arguments: Any, **keywords: Any) -> Any:
+        tensors = list(tensors_in(*arguments, *keywords.values()))
+        if oddity(tensors) or any(each.is_meta for each in tensors):
+            return unlisted(op, *arguments, **keywords)
+        if outs:
+            targets = [keywords.pop(name) for name in outs]
+            results = tensors_in(original(*arguments, **keywords))
+            written = tuple(_write(op, *pair) for pair in zip(targets, results, strict=False))
+            return written if outs[1:] else written[0]
+        first, *rest = arguments
+        # Autograd may save the input, which is about to change.
+        is_kept = _is_in_place(original) or (first.requires_grad and torch.is_grad_enabled())
+        if kind_of(original) == "native" and not any(map(is_inexact, tensors)):
+            return unlisted(op, *arguments, **keywords)
+        result = original(first.clone() if is_kept else first, *rest, **keywords)
+        return result if _is_in_place(original) else _write(op, first, result)
+
+    return variant
+
+
+def _native_kernel(op: Op) -> Kernel:
+    name, defaults = keys.name_of(op), compose.defaults_of(op)
+    otherwise: Kernel = functools.partial(unlisted, op)
+    if composition := _own_composition(op):
+        otherwise = compose.kernel(op, composition)
+    elif _is_in_place(op) and (original := _original(op)):
+        otherwise = _variant(op, original)
+    return native.kernel(name.removesuffix("_"), defaults, otherwise, _is_in_place(op))
+
+
+def _is_above(op: Op) -> bool:
+    if kind_of(op) == "variant" or (kind_of(op) == "decomposed" and _is_in_place(op)):
+        return _original(op) is not None and not keys.outs_of(op) and _is_above(_original(op))
+    composition = _own_composition(op)
+    return composition is not None and composition.above
+
+
+def _kernel(op: Op) -> Kernel | None:
+    """`None` leaves the op to a kernel of PyTorch that calls other ops."""
+    kind, name = kind_of(op), keys.name_of(op)
+    if kind == "move":
+        return ops.conversions.resize_ if op is torch.ops.aten.resize_.default else fallthrough_kernel
+    if kind == "native":
+        return _native_kernel(op)
+    if composition := _own_composition(op):
+        return compose.kernel(op, composition)
+    if kind == "variant" or _is_above(op):
+        return _variant(op, _original(op))
+    return functools.partial(unlisted, op) if kind == "refused" else None
+
+
+def _skips_below(op: Op) -> bool:
+    """Whether it can reach a kernel of PyTorch without passing `BELOW`."""
+    return _is_closed(keys.name_of(op)) or keys.has_kernel(op, "BackendSelect", "CompositeImplicitAutograd")
+
+
+def _register_aten(op: Op) -> None:
+    kernel, is_refused = _kernel(op), kind_of(op) == "refused"
+    is_decomposed = keys.has_kernel(op, "CompositeImplicitAutograd") and not keys.has_kernel(op, "CPU")
+    if kernel is not None and not is_decomposed:
+        _library("aten", BELOW).impl(op, kernel)
+    above = kernel if _is_above(op) or (is_refused and _skips_below(op)) else None
+    if op is torch.ops.aten.linear.default:
+        above = _native.linear
+    if not is_refused and (casting := autocast.kernel(op)):
+        onward = keys.onward(op) if above is None else functools.partial(_without_keys, above)
+        switch = _native.Switch(keys.is_autocasting, casting, onward, keys.key(ABOVE))
+        _library("aten", ABOVE).impl(op, switch, with_keyset=True)
+    else:
+        _library("aten", ABOVE).impl(op, above or fallthrough_kernel)
+
+
+def _without_keys(kernel: Kernel, _: object, /, *arguments: Any, **keywords: Any) -> Any:
+    return kernel(*arguments, **keywords)
+
+
+def _is_allowed(op: Op) -> bool:
+    name = op._schema.name.removesuffix("_")
+    return not kinds.OTHER_LIBRARIES.isdisjoint([name, op.namespace])
+
+
+def _has_no_order(op: Op, arguments: Any) -> bool:
+    """Ranks may combine integers in any way, and floats by their maximum or minimum."""
+    if op.namespace not in ("c10d", "_c10d_functional"):
+        return False
+    extremes = [torch.distributed.ReduceOp.MAX.value, torch.distributed.ReduceOp.MIN.value]
+    for declared, value in zip(op._schema.arguments, arguments, strict=False):
+        if declared.name == "reduce_op":
+            if value in ("max", "min") if isinstance(value, str) else value.op() in extremes:
+                return True
+    return not any(map(is_inexact, tensors_in(*arguments)))
+
+
+def _custom(key: str, op: Op, given: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    if _is_allowed(op) or _has_no_order(op, arguments):
+        return keys.onward(op)(given.remove(keys.key(key)), *arguments, **keywords)
+    return refuse(op, arguments, keywords)
+
+
+def register() -> None:
+    """An op that is defined later has no kernel under `ABOVE`, and so meets the fallback."""
+    for op in keys.every_op():
+        if op.namespace == "aten":
+            _register_aten(op)
+        elif op.namespace == "samebits":
+            _library(op.namespace, ABOVE).impl(op, fallthrough_kernel)
+    for key in ABOVE, BELOW:
+        fallback = functools.partial(_custom, key)
+        _library("_", key).fallback(fallback, with_keyset=True)

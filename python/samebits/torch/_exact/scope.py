@@ -1,0 +1,161 @@
+"""The scope, and how it follows work into threads and processes."""
+
+import copy
+import functools
+import os
+import re
+import threading
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import torch
+
+from ... import _backend, _native, _scopes
+from ..._errors import BadType, Error, Unsupported, warn
+from ..._scopes import P, T
+from . import keys, optimizers, routing
+
+_OLDEST, _NEWEST = (2, 8), (2, 16)
+"""The versions of PyTorch whose ops have been sorted into kinds."""
+
+
+class Scope:
+    def __init__(self, backend: str | None, accumulate: str, strict: bool) -> None:
+        self.backend, self.accumulate, self.strict = backend, accumulate, strict
+        self.warned: set[str] = set()
+
+    def backend_for(self, card: int | None) -> str:
+        """`auto` computes where the tensors are. Any other choice would move them for each op."""
+        return "cpu" if self.backend == "auto" and card is None else str(self.backend)
+
+    def opened(self) -> "Scope":
+        scope = copy.copy(self)
+        scope.backend = self.backend or _backend.default()
+        scope.engine = _native.Engine(_backend.choose(scope.backend_for(None)), self.accumulate)
+        return scope
+
+    engine: _native.Engine
+    """For tensors on the host."""
+
+    def __reduce__(self) -> Any:
+        return Scope, (self.backend, self.accumulate, self.strict)
+
+    def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
+        return _scopes.decorated(function, lambda: self)
+
+    def __enter__(self) -> None:
+        if keys.is_in_compiled_function():
+            raise Unsupported("exact() cannot begin inside torch.compile; enter it outside")
+        _check_version(self.strict)
+        with _preparing:
+            _prepare()
+        _enter(self.opened())
+
+    def __exit__(self, *error: object) -> None:
+        _leave()
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.outer: list[tuple[Scope | None, bool]] = []
+
+
+_thread, _preparing = _Thread(), threading.RLock()
+
+
+def _current() -> Scope | None:
+    return keys.scope() if keys.is_inside() else None
+
+
+def _enter(scope: Scope | None) -> None:
+    _thread.outer.append((_current(), keys.optimize_scripts(scope is None)))
+    keys.switch(scope)
+
+
+def _leave() -> None:
+    scope, optimizes = _thread.outer.pop()
+    keys.switch(scope)
+    keys.optimize_scripts(optimizes)
+
+
+def _run_in(scope: Scope | None, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    _enter(scope)
+    try:
+        return function(*arguments, **keywords)
+    finally:
+        _leave()
+
+
+def _run_in_new_process(scope: Scope, function: Callable[[], None]) -> None:
+    if keys.is_inside():
+        return function()
+    with scope:
+        return function()
+
+
+def _start_process(start: Callable[[Any], None], process: Any) -> None:
+    if (scope := _current()) is not None:
+        process.run = functools.partial(_run_in_new_process, scope, process.run)
+    start(process)
+
+
+def _after_fork() -> None:
+    """A child cannot use its parent's GPU, and `cpu` has the same bits."""
+    if (scope := _current()) is not None and scope.backend != "reference":
+        keys.switch(Scope("cpu", scope.accumulate, scope.strict).opened())
+
+
+def _check_version(strict: bool) -> None:
+    found = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+    if not _OLDEST <= found <= _NEWEST:
+        known = " to ".join(".".join(map(str, each)) for each in (_OLDEST, _NEWEST))
+        message = f"exact() knows the ops of PyTorch {known}, and this is {torch.__version__}"
+        if strict:
+            raise Unsupported(f"{message}; upgrade samebits, or pass strict=False")
+        warn(message)
+
+
+def _test_the_keys() -> None:
+    """They are borrowed, so a build of PyTorch might ignore them."""
+    x = torch.ones(2, 2, device="cpu")
+    for probe in (lambda: x.lgamma(), lambda: torch.kaiser_window(2, device="cpu")):
+        try:
+            _run_in(Scope("cpu", "f32", True).opened(), probe)
+        except routing.Refused:
+            continue
+        raise Error(f"exact() cannot take over the ops of this PyTorch, {torch.__version__}")
+
+
+@functools.cache
+def _install() -> None:
+    """Each change stays, and does nothing for a thread that is in no scope."""
+    keys.compile_nothing_inside()
+    routing.register()
+    optimizers.take_over()
+    _backend.of_scope = lambda card: (scope := _current()) and scope.backend_for(card)
+    _scopes.follow(_current, _run_in)
+    _scopes.wrap(BaseProcess, "start", _start_process)
+    _scopes.wrap(torch.backends.mha, "get_fastpath_enabled", lambda get: get() and not _current())
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_after_fork)
+
+
+@functools.cache
+def _prepare() -> None:
+    _install()
+    _test_the_keys()
+
+
+def exact(backend: str | None = None, *, accumulate: str = "f32", strict: bool = True) -> Scope:
+    """A scope in which any PyTorch code gives the same bits on every machine.
+
+    Each op that rounds, orders or draws runs in samebits, on `backend`; by default, where its
+    tensors are. `accumulate` is the profile of PyTorch's own 16-bit matrix products. An op that
+    samebits lacks is an error that names it. With `strict=False` PyTorch runs it, and it warns.
+
+    Threads and processes that start in the scope have it too. It can also decorate a function.
+    """
+    if not isinstance(backend, str | None):
+        raise BadType(f"backend is {backend!r}; expected a name. To decorate, write @exact()")
+    return Scope(backend, accumulate, bool(strict))

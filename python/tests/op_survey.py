@@ -1,0 +1,117 @@
+"""Runs PyTorch's own samples of its ops, with and without `exact()`.
+
+python python/tests/op_survey.py [DTYPE] [NAME...]
+"""
+
+import itertools
+import sys
+import warnings
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import samebits
+import samebits.torch as te
+
+ASIDE = {"linalg", "fft", "special", "sparse", "signal", "masked"}
+UNWRITTEN = "empty empty_like empty_permuted empty_strided new_empty new_empty_strided".split()
+# Where PyTorch leaves open which of equal elements it takes.
+TIED = "sort topk kthvalue median nanmedian mode max_unpool".split()
+
+
+def entries(dtype=torch.float32):
+    chosen = [it for it in op_db if it.name.partition(".")[0] not in ASIDE]
+    return {it.full_name: it for it in chosen if dtype in it.supported_dtypes("cpu")}
+
+
+def outcome(entry, sample, dtype=None):
+    """The results, the gradients, and whether it drew random numbers."""
+
+    def own(tensor):
+        copy = tensor.detach()
+        if copy.layout == torch.strided and "as_strided" not in entry.name:
+            copy = copy.clone()
+        if dtype and copy.is_floating_point():
+            copy = copy.to(dtype)
+        return copy.requires_grad_(tensor.requires_grad)
+
+    given = tree_map_only(torch.Tensor, own, (sample.input, sample.args, sample.kwargs))
+    draws = []
+
+    def call(*arguments, **keywords):
+        state = torch.get_rng_state()
+        result = entry.op(*arguments, **keywords)
+        # PyTorch's own wrapper would hide the draws, by restoring the generator.
+        draws.append("wrapper_set_seed" in getattr(getattr(entry.op, "__code__", None), "co_names", ()))
+        draws.append(not torch.equal(state, torch.get_rng_state()))
+        return result
+
+    results = tree_leaves(call(given[0], *given[1], **given[2]))
+    inputs = [it for it in tree_leaves(given) if getattr(it, "requires_grad", False)]
+    ends = [it for it in results if getattr(it, "requires_grad", False)]
+    gradients = []
+    if inputs and ends:
+        weights = [(torch.arange(it.numel()) % 5 - 1.5).to(it.dtype).view(it.shape) / 4 for it in ends]
+        gradients = torch.autograd.grad(ends, inputs, weights, allow_unused=True, materialize_grads=True)
+    is_dropping = sample.kwargs.get("dropout_p") or "dropout" in entry.name
+    is_plain = not is_dropping and ("attention" in entry.name or "embedding" in entry.name)
+    return results, gradients, any(draws) and not is_plain
+
+
+def assert_near(found, expected, tolerance):
+    """Sums may cancel, so the absolute tolerance goes by the largest result."""
+    if isinstance(expected, torch.Tensor) and expected.is_floating_point() and expected.numel():
+        size = float(expected.detach().nan_to_num(0, 0, 0).abs().max())
+        atol = max(1e-5, tolerance * size)
+        return torch.testing.assert_close(found, expected, rtol=tolerance, atol=atol, equal_nan=True)
+    if isinstance(expected, torch.Tensor | float):
+        return torch.testing.assert_close(found, expected, equal_nan=True)
+    assert found == expected
+
+
+def agrees(entry, dtype=torch.float32, limit=None):
+    """True if every sample agrees, and False if some are refused. Any other outcome raises."""
+    is_whole, has_gradients = True, dtype in entry.supported_backward_dtypes("cpu") and entry.supports_autograd
+    torch.manual_seed(0)
+    samples = list(entry.sample_inputs("cpu", dtype, requires_grad=has_gradients))
+    tolerance = {torch.float32: 1.3e-6, torch.float16: 4e-3, torch.bfloat16: 3e-2}[dtype]
+    for sample in itertools.islice(samples, 0, None, -(-len(samples) // limit) or 1 if limit else 1):
+        try:
+            expected, expected_gradients, is_random = outcome(entry, sample)
+        except (RuntimeError, NotImplementedError):
+            continue
+        try:
+            with te.exact():
+                found, gradients, _ = outcome(entry, sample)
+        except samebits.Error as error:
+            if "exact() has no " not in str(error):
+                raise
+            is_whole = False
+            continue
+        try:
+            for index, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+                is_open = is_random or entry.name in UNWRITTEN or (index and entry.name in TIED)
+                if is_open:
+                    assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+                else:
+                    assert_near(ours, theirs, tolerance)
+            for pair in [] if is_random else zip(gradients, expected_gradients, strict=True):
+                assert_near(*pair, 10 * tolerance)
+        except AssertionError as error:
+            raise AssertionError(f"{entry.full_name}: {error}\n{sample.summary()}") from None
+    return is_whole
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    dtype, names = getattr(torch, (sys.argv[1:] or ["float32"])[0]), sys.argv[2:]
+    verdicts = {True: [], False: [], None: []}
+    for name, entry in entries(dtype).items():
+        if name in names or not names:
+            try:
+                verdicts[agrees(entry, dtype)].append(name)
+            except Exception as error:
+                verdicts[None].append(name)
+                print(f"{name}: {type(error).__name__}: {' '.join(str(error).split())[:420]}", flush=True)
+    print(f"{len(verdicts[True])} agree, {len(verdicts[None])} differ; refused:", *verdicts[False])
