@@ -6,9 +6,10 @@ python python/tests/op_survey.py [DTYPE] [NAME...]
 import itertools
 import sys
 import warnings
+from unittest import mock
 
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal import common_methods_invocations as listing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import samebits
@@ -17,11 +18,11 @@ import samebits.torch as te
 ASIDE = {"linalg", "fft", "special", "sparse", "signal", "masked"}
 UNWRITTEN = "empty empty_like empty_permuted empty_strided new_empty new_empty_strided".split()
 # Where PyTorch leaves open which of equal elements it takes.
-TIED = "sort topk kthvalue median nanmedian mode max_unpool".split()
+TIED = "sort topk kthvalue median nanmedian mode".split()
 
 
 def entries(dtype=torch.float32):
-    chosen = [it for it in op_db if it.name.partition(".")[0] not in ASIDE]
+    chosen = [it for it in listing.op_db if it.name.partition(".")[0] not in ASIDE]
     return {it.full_name: it for it in chosen if dtype in it.supported_dtypes("cpu")}
 
 
@@ -37,26 +38,18 @@ def outcome(entry, sample, dtype=None):
         return copy.requires_grad_(tensor.requires_grad)
 
     given = tree_map_only(torch.Tensor, own, (sample.input, sample.args, sample.kwargs))
-    draws = []
-
-    def call(*arguments, **keywords):
-        state = torch.get_rng_state()
-        result = entry.op(*arguments, **keywords)
-        # PyTorch's own wrapper would hide the draws, by restoring the generator.
-        draws.append("wrapper_set_seed" in getattr(getattr(entry.op, "__code__", None), "co_names", ()))
-        draws.append(not torch.equal(state, torch.get_rng_state()))
-        return result
-
-    results = tree_leaves(call(given[0], *given[1], **given[2]))
+    state = torch.get_rng_state()
+    # PyTorch's own wrapper would hide the draws, by restoring the generator.
+    with mock.patch.object(listing, "wrapper_set_seed", lambda op, *rest, **named: op(*rest, **named)):
+        results = tree_leaves(entry.op(given[0], *given[1], **given[2]))
+    is_random = not torch.equal(state, torch.get_rng_state())
     inputs = [it for it in tree_leaves(given) if getattr(it, "requires_grad", False)]
     ends = [it for it in results if getattr(it, "requires_grad", False)]
     gradients = []
     if inputs and ends:
         weights = [(torch.arange(it.numel()) % 5 - 1.5).to(it.dtype).view(it.shape) / 4 for it in ends]
         gradients = torch.autograd.grad(ends, inputs, weights, allow_unused=True, materialize_grads=True)
-    is_dropping = sample.kwargs.get("dropout_p") or "dropout" in entry.name
-    is_plain = not is_dropping and ("attention" in entry.name or "embedding" in entry.name)
-    return results, gradients, any(draws) and not is_plain
+    return results, gradients, is_random
 
 
 def assert_near(found, expected, tolerance):
@@ -70,16 +63,27 @@ def assert_near(found, expected, tolerance):
     assert found == expected
 
 
+def compare(entry, found, expected, is_random, tolerance):
+    for index, (ours, theirs) in enumerate(zip(found[0], expected[0], strict=True)):
+        if is_random or entry.name in UNWRITTEN or (index and entry.name in TIED):
+            assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        else:
+            assert_near(ours, theirs, tolerance)
+    for pair in [] if is_random else zip(found[1], expected[1], strict=True):
+        assert_near(*pair, 10 * tolerance)
+
+
 def agrees(entry, dtype=torch.float32, limit=None):
     """True if every sample agrees, and False if some are refused. Any other outcome raises."""
-    is_whole, has_gradients = True, dtype in entry.supported_backward_dtypes("cpu") and entry.supports_autograd
+    is_whole, has_gradients = None, dtype in entry.supported_backward_dtypes("cpu") and entry.supports_autograd
     torch.manual_seed(0)
     samples = list(entry.sample_inputs("cpu", dtype, requires_grad=has_gradients))
     tolerance = {torch.float32: 1.3e-6, torch.float16: 4e-3, torch.bfloat16: 3e-2}[dtype]
     for sample in itertools.islice(samples, 0, None, -(-len(samples) // limit) or 1 if limit else 1):
         try:
             expected, expected_gradients, is_random = outcome(entry, sample)
-        except (RuntimeError, NotImplementedError):
+        except (RuntimeError, AssertionError):
+            # PyTorch cannot run it on a CPU.
             continue
         try:
             with te.exact():
@@ -89,18 +93,17 @@ def agrees(entry, dtype=torch.float32, limit=None):
                 raise
             is_whole = False
             continue
+        is_whole = is_whole is not False
         try:
-            for index, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
-                is_open = is_random or entry.name in UNWRITTEN or (index and entry.name in TIED)
-                if is_open:
-                    assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-                else:
-                    assert_near(ours, theirs, tolerance)
-            for pair in [] if is_random else zip(gradients, expected_gradients, strict=True):
-                assert_near(*pair, 10 * tolerance)
+            compare(entry, (found, gradients), (expected, expected_gradients), is_random, tolerance)
         except AssertionError as error:
-            raise AssertionError(f"{entry.full_name}: {error}\n{sample.summary()}") from None
-    return is_whole
+            # PyTorch's own error may be the larger one.
+            precise = tree_map_only(torch.Tensor, lambda it: it.to(dtype) if it.is_floating_point() else it, outcome(entry, sample, torch.float64)[:2])
+            try:
+                compare(entry, (found, gradients), precise, is_random, tolerance)
+            except AssertionError:
+                raise AssertionError(f"{entry.full_name}: {error}\n{sample.summary()}") from None
+    return bool(is_whole)
 
 
 if __name__ == "__main__":

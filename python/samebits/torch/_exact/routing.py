@@ -192,7 +192,7 @@ def _has_no_order(op: Op, arguments: Any) -> bool:
     return not any(map(is_inexact, tensors_in(*arguments)))
 
 
-def _custom(key: str, op: Op, given: Any, /, *arguments: Any, **keywords: Any) -> Any:
+def _custom(key: str, given: Any, op: Op, /, *arguments: Any, **keywords: Any) -> Any:
     if _is_allowed(op) or _has_no_order(op, arguments):
         return keys.onward(op)(given.remove(keys.key(key)), *arguments, **keywords)
     return refuse(op, arguments, keywords)

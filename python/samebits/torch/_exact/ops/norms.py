@@ -43,7 +43,7 @@ def native_group_norm(
     centred, mean, variance = _centred(widened(input).reshape(N, group, C // group * HxW), [2])
     factor = (variance + eps).rsqrt()
     y = _affine((centred * factor).view(input.shape), weight, bias)
-    return y.to(input.dtype), mean.detach()[..., 0], factor.detach()[..., 0]
+    return y.to(input.dtype), mean[..., 0], factor[..., 0]
 
 
 @composes("native_batch_norm _native_batch_norm_legit", above=True, widens=False)
@@ -72,6 +72,8 @@ def batch_norm(
     input: Tensor, weight: Any, bias: Any, running_mean: Any, running_var: Any, training: bool,
     momentum: float, eps: float, cudnn_enabled: bool,
 ) -> Tensor:
+    if input.numel() == 0:
+        return input * sum(each.sum() for each in (weight, bias) if each is not None)
     return native_batch_norm(input, weight, bias, training, momentum, eps, running_mean, running_var)[0]
 
 

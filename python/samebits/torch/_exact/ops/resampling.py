@@ -100,12 +100,17 @@ for kind in "reflection", "replication":
     composes(f"{kind}_pad1d {kind}_pad2d {kind}_pad3d", above=True)(partial(_padded, kind == "reflection"))
 
 
+def _reflected(distance: Tensor, span: int) -> Tensor:
+    rest, turns = distance.fmod(span), (distance.detach() / span).long()
+    return torch.where(turns % 2 == 0, rest, span - rest)
+
+
 def _coordinates(grid: Tensor, size: int, padding_mode: int, aligned: bool) -> Tensor:
     """From -1 to 1 as places. Past the border they stay (0), stop there (1) or are reflected (2)."""
     places = (grid + 1) / 2 * (size - 1) if aligned else ((grid + 1) * size - 1) / 2
     if padding_mode == 2:
         start, span = (0, size - 1) if aligned else (-0.5, size)
-        places = span - ((places - start).abs().fmod(2 * span) - span).abs() + start if span else places * 0
+        places = _reflected((places - start).abs(), span) + start if span else places * 0
     return torch.nn.functional.hardtanh(places, 0, size - 1) if padding_mode else places
 
 
