@@ -61,12 +61,11 @@ macro_rules! steps {
 
             /// The same at each position, in a loop that vectorises.
             #[inline(always)]
-            pub fn compute_each(self, [a, b, c]: [&[u32]; 3], out: &mut [u32]) {
-                let positions = out.iter_mut().zip(a).zip(b).zip(c);
+            pub fn compute_each<const N: usize>(self, [a, b, c]: [&[u32; N]; 3], out: &mut [u32; N]) {
                 match self {
-                    $(Self::$variant => for (((out, &a), &b), &c) in positions {
-                        let [$($operand),+, ..] = [a, b, c];
-                        *out = $value;
+                    $(Self::$variant => for at in 0..N {
+                        let [$($operand),+, ..] = [a[at], b[at], c[at]];
+                        out[at] = $value;
                     })+
                 }
             }

@@ -30,8 +30,8 @@ pub(in crate::cpu) fn fold(level: Level, op: Fold<'_>) -> Result<()> {
     let tasks = host::slice_mut::<u8>(op.out)?.par_chunks_mut(lines_per_task * size_of::<f32>());
     tasks.enumerate().for_each(|(task, out)| {
         let lines = task * lines_per_task..task * lines_per_task + out.len() / size_of::<f32>();
-        let (mut totals, scratch) = ([combine.identity(); STRIP], &mut Scratch::new());
-        match op.per {
+        let mut totals = [combine.identity(); STRIP];
+        Scratch::with(|scratch| match op.per {
             _ if rows == 0 || cols == 0 => {}
             Per::Row if cols <= RUN => job.short_rows(lines.clone(), cols, scratch, &mut totals),
             Per::Row => lines
@@ -39,7 +39,7 @@ pub(in crate::cpu) fn fold(level: Level, op: Fold<'_>) -> Result<()> {
                 .zip(&mut totals)
                 .for_each(|(row, total)| *total = job.long_row(row, 0..cols, scratch)),
             Per::Column => totals = job.columns(0..rows, &lines, scratch),
-        }
+        });
         let totals = &mut totals[..lines.len()];
         totals.iter_mut().for_each(|total| *total = (0.0 + *total) / op.divisor);
         store(level, totals, DType::F32, out);
@@ -62,7 +62,7 @@ fn on_halves<T: Send>(
 ) -> (T, T) {
     let [first, second] = halves(range);
     if terms > 2 * TASK {
-        rayon::join(|| work(first, scratch), || work(second, &mut Box::new(Scratch::new())))
+        rayon::join(|| work(first, scratch), || Scratch::with(|scratch| work(second, scratch)))
     } else {
         (work(first, scratch), work(second, scratch))
     }

@@ -1,11 +1,26 @@
-//! Runs a fused formula a step at a time, on runs that stay in the L1 cache.
+//! Runs a fused formula a step at a time, on strips so short that all its registers stay in the L1 cache.
 
+use bytemuck::{cast_slice, cast_slice_mut};
 use fearless_simd::{Level, dispatch};
 use samebits_core::formula::{Instruction, MAX_INPUTS, PARAMETERS, Program};
 
+const STRIP: usize = 256;
+
+/// Aligned, so that no vector lies across two cache lines.
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+struct Register([u32; STRIP]);
+
+/// A task's memory for one formula. Its constants are written once.
+#[derive(Default)]
+pub(super) struct Registers {
+    values: Vec<Register>,
+    pub has_constants: bool,
+}
+
 pub(super) struct Interpreter<'a> {
     instructions: &'a [Instruction],
-    /// The register of each value. One is used again when its value has been read for the last time.
+    /// The register of each value. That of a step is used again after the value's last read.
     homes: Vec<usize>,
     registers: usize,
 }
@@ -17,12 +32,14 @@ impl<'a> Interpreter<'a> {
         for (index, instruction) in instructions.iter().enumerate() {
             instruction.operands().iter().for_each(|&operand| last_use[operand] = index);
         }
+        let is_step = |index: usize| matches!(instructions[index], Instruction::Step(..));
         let (mut homes, mut free, mut registers) = (Vec::new(), Vec::new(), 0);
         for (index, instruction) in instructions.iter().enumerate() {
-            homes.push(free.pop().unwrap_or(registers));
+            homes.push(free.pop_if(|_| is_step(index)).unwrap_or(registers));
             registers = registers.max(homes[index] + 1);
             for &operand in instruction.operands() {
-                if last_use[operand] == index && !free.contains(&homes[operand]) {
+                if is_step(operand) && last_use[operand] == index && !free.contains(&homes[operand])
+                {
                     free.push(homes[operand]);
                 }
             }
@@ -35,30 +52,48 @@ impl<'a> Interpreter<'a> {
         level: Level,
         (parameters, random): ([u32; PARAMETERS], &[u16]),
         inputs: &[&[f32]; MAX_INPUTS],
-        registers: &mut Vec<Vec<u32>>,
+        registers: &mut Registers,
         out: &mut [f32],
     ) {
-        registers.resize_with(self.registers, Vec::new);
-        for (index, instruction) in self.instructions.iter().enumerate() {
-            let mut own = std::mem::take(&mut registers[self.homes[index]]);
-            own.resize(out.len(), 0);
-            let is_last = index + 1 == self.instructions.len();
-            let to = if is_last { bytemuck::cast_slice_mut(out) } else { &mut own[..] };
-            let value = |index: usize| match self.instructions[index] {
-                Instruction::Input(input) => bytemuck::cast_slice(inputs[input]),
-                _ => &registers[self.homes[index]][..],
-            };
-            dispatch!(level, _simd => match *instruction {
-                Instruction::Input(_) if is_last => to.copy_from_slice(&value(index)[..to.len()]),
-                Instruction::Input(_) => {}
-                Instruction::Parameter(which) => to.fill(parameters[which]),
-                Instruction::Constant(bits) => to.fill(bits),
-                Instruction::Random => for (to, &bits) in to.iter_mut().zip(random) {
-                    *to = bits.into();
-                },
-                Instruction::Step(step, operands) => step.compute_each(operands.map(value), to),
-            });
-            registers[self.homes[index]] = own;
+        if !std::mem::replace(&mut registers.has_constants, true) {
+            self.load_constants(parameters, &mut registers.values);
+        }
+        let registers = &mut registers.values[..];
+        dispatch!(level, _simd => for (strip, out) in cast_slice_mut::<_, u32>(out).chunks_mut(STRIP).enumerate() {
+            let span = strip * STRIP..strip * STRIP + out.len();
+            for (&instruction, &home) in self.instructions.iter().zip(&self.homes) {
+                let Some((before, [own, after @ ..])) = registers.split_at_mut_checked(home) else { continue };
+                match instruction {
+                    Instruction::Input(input) => own.0[..out.len()].copy_from_slice(cast_slice(&inputs[input][span.clone()])),
+                    Instruction::Random => for (to, &bits) in own.0.iter_mut().zip(&random[span.clone()]) {
+                        *to = bits.into();
+                    },
+                    Instruction::Step(step, [a, b, c]) => {
+                        let [a, b, c] = [self.homes[a], self.homes[b], self.homes[c]];
+                        let operands = [other(before, after, a), other(before, after, b), other(before, after, c)];
+                        step.compute_each(operands, &mut own.0);
+                    }
+                    Instruction::Parameter(_) | Instruction::Constant(_) => {}
+                }
+            }
+            out.copy_from_slice(&registers[self.homes[self.homes.len() - 1]].0[..out.len()]);
+        });
+    }
+
+    fn load_constants(&self, parameters: [u32; PARAMETERS], registers: &mut Vec<Register>) {
+        registers.resize(registers.len().max(self.registers), Register([0; STRIP]));
+        for (instruction, &home) in self.instructions.iter().zip(&self.homes) {
+            match *instruction {
+                Instruction::Parameter(which) => registers[home].0.fill(parameters[which]),
+                Instruction::Constant(bits) => registers[home].0.fill(bits),
+                _ => {}
+            }
         }
     }
+}
+
+/// A register other than the one between `before` and `after`, which is being written.
+#[inline(always)]
+fn other<'r>(before: &'r [Register], after: &'r [Register], home: usize) -> &'r [u32; STRIP] {
+    &before.get(home).unwrap_or_else(|| &after[home - before.len() - 1]).0
 }

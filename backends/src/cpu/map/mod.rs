@@ -62,22 +62,23 @@ impl Job<'_> {
             );
             return;
         }
-        let scratch = &mut Scratch::new();
         let strips = cols.clone().step_by(RUN).map(|start| start..cols.end.min(start + RUN));
-        for patch in strips.flat_map(|strip| self.terms.patches(rows.clone(), strip)) {
-            let (terms, width) = (self.terms.evaluate(&patch, scratch), patch.cols.len());
-            let (start, run) = (
-                start_of(patch.rows.start, patch.cols.start),
-                if self.strides[2] == width { terms.len() } else { width },
-            );
-            for (row, terms) in terms.chunks_exact(run).enumerate() {
-                let out = &mut out[start + row * self.strides[2] * size..][..run * size];
-                if self.dtype.is_integer() {
-                    loose::store(terms, self.dtype, out);
-                } else {
-                    store(self.terms.level, terms, self.dtype, out);
+        Scratch::with(|scratch| {
+            for patch in strips.flat_map(|strip| self.terms.patches(rows.clone(), strip)) {
+                let (terms, width) = (self.terms.evaluate(&patch, scratch), patch.cols.len());
+                let (start, run) = (
+                    start_of(patch.rows.start, patch.cols.start),
+                    if self.strides[2] == width { terms.len() } else { width },
+                );
+                for (row, terms) in terms.chunks_exact(run).enumerate() {
+                    let out = &mut out[start + row * self.strides[2] * size..][..run * size];
+                    if self.dtype.is_integer() {
+                        loose::store(terms, self.dtype, out);
+                    } else {
+                        store(self.terms.level, terms, self.dtype, out);
+                    }
                 }
             }
-        }
+        });
     }
 }

@@ -1,6 +1,7 @@
 //! Evaluates a formula on a patch of positions. Each input is first laid out flat, in the L1 cache, so
 //! that one vector loop serves every stride and type.
 
+use std::cell::Cell;
 use std::ops::Range;
 
 use fearless_simd::{Level, dispatch};
@@ -8,7 +9,7 @@ use samebits_core::formula::{PARAMETERS, Site, Word, layers};
 use samebits_core::op::Terms;
 use samebits_core::{Formula, Function, MAX_INPUTS, Result, host, with_functions};
 
-use super::fused::Interpreter;
+use super::fused::{Interpreter, Registers};
 use super::loose;
 use super::noise::Noise;
 use crate::cpu::RUN;
@@ -36,22 +37,30 @@ pub(super) struct Evaluator<'a> {
     inputs: [Option<(Values<'a>, [usize; 4])>; MAX_INPUTS],
 }
 
-/// A task's own memory.
+/// A task's own memory, for one formula.
+#[repr(C, align(64))]
 pub(super) struct Scratch {
     inputs: [[f32; RUN]; MAX_INPUTS],
-    noise: Noise,
-    registers: Vec<Vec<u32>>,
     pub terms: [f32; RUN],
+    noise: Noise,
+    registers: Registers,
+}
+
+thread_local! {
+    /// Kept between tasks, since clearing a new one costs as much as a short formula.
+    static SPARE: Cell<Option<Box<Scratch>>> = const { Cell::new(None) };
 }
 
 impl Scratch {
-    pub fn new() -> Self {
-        Self {
-            inputs: [[0.0; RUN]; MAX_INPUTS],
-            noise: Noise::default(),
-            registers: Vec::new(),
-            terms: [0.0; RUN],
-        }
+    pub fn with<T>(work: impl FnOnce(&mut Self) -> T) -> T {
+        let mut scratch = SPARE.take().unwrap_or_else(|| {
+            let (noise, registers) = Default::default();
+            Box::new(Self { inputs: [[0.0; RUN]; MAX_INPUTS], terms: [0.0; RUN], noise, registers })
+        });
+        scratch.registers.has_constants = false;
+        let result = work(&mut scratch);
+        SPARE.set(Some(scratch));
+        result
     }
 }
 

@@ -74,14 +74,21 @@ def oddity(tensors: list[Tensor]) -> str:
     return ""
 
 
+def has_no_values(arguments: Any, keywords: Any) -> bool:
+    given = [*arguments, *keywords.values()]
+    devices = [each for each in given if isinstance(each, torch.device)]
+    return any(each.type == "meta" for each in devices + [it.device for it in tensors_in(*given)])
+
+
 def unlisted(op: Op, /, *arguments: Any, **keywords: Any) -> Any:
     """PyTorch may work out shapes, and compute on integers."""
     tensors = list(tensors_in(*arguments, *keywords.values()))
-    if any(each.is_meta for each in tensors) or str(keywords.get("device")) == "meta":
+    if has_no_values(arguments, keywords):
         return pass_on(op, arguments, keywords)
     odd, floats = oddity(tensors), {str(each.dtype) for each in tensors if is_inexact(each)}
-    if tensors and not (odd or floats or torch.Tag.nondeterministic_seeded in op.tags):
+    if not (odd or floats or torch.Tag.nondeterministic_seeded in op.tags):
         result = pass_on(op, arguments, keywords)
-        if not any(is_inexact(each) or each.is_quantized for each in tensors_in(result)):
+        made = list(tensors_in(result))
+        if not (any(map(is_inexact, made)) or oddity(made)):
             return result
     return refuse(op, arguments, keywords, odd or (f" for {', '.join(sorted(floats))}" * bool(floats)))

@@ -12,7 +12,7 @@ from ... import _native
 from ..._errors import BadType, BadValue
 from . import autocast, compose, keys, kinds, native, ops
 from .keys import ABOVE, BELOW, Op
-from .refusal import Refused, is_inexact, oddity, refuse, tensors_in, unlisted
+from .refusal import Refused, has_no_values, is_inexact, oddity, refuse, tensors_in, unlisted
 
 __all__ = ["Refused", "kind_of", "ops", "register"]
 
@@ -193,7 +193,7 @@ def _has_no_order(op: Op, arguments: Any) -> bool:
 
 
 def _custom(key: str, given: Any, op: Op, /, *arguments: Any, **keywords: Any) -> Any:
-    if _is_allowed(op) or _has_no_order(op, arguments):
+    if _is_allowed(op) or _has_no_order(op, arguments) or has_no_values(arguments, keywords):
         return keys.onward(op)(given.remove(keys.key(key)), *arguments, **keywords)
     return refuse(op, arguments, keywords)
 

@@ -2,11 +2,11 @@
 
 import copy
 import functools
+import multiprocessing.spawn
 import os
 import re
 import threading
 from collections.abc import Callable
-from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
@@ -37,9 +37,6 @@ class Scope:
 
     engine: _native.Engine
     """For tensors on the host."""
-
-    def __reduce__(self) -> Any:
-        return Scope, (self.backend, self.accumulate, self.strict)
 
     def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
         return _scopes.decorated(function, lambda: self)
@@ -87,17 +84,20 @@ def _run_in(scope: Scope | None, function: Any, /, *arguments: Any, **keywords: 
         _leave()
 
 
-def _run_in_new_process(scope: Scope, function: Callable[[], None]) -> None:
-    if keys.is_inside():
-        return function()
-    with scope:
-        return function()
+def _enter_for_good(backend: str, accumulate: str, strict: bool) -> None:
+    Scope(backend, accumulate, strict).__enter__()
 
 
-def _start_process(start: Callable[[Any], None], process: Any) -> None:
-    if (scope := _current()) is not None:
-        process.run = functools.partial(_run_in_new_process, scope, process.run)
-    start(process)
+class _Inherited:
+    """A spawned process enters the scope as it unpickles this, before it imports the main module."""
+
+    def __reduce__(self) -> Any:
+        scope = keys.scope()
+        return _enter_for_good, (scope.backend, scope.accumulate, scope.strict)
+
+
+def _for_new_process(prepare: Callable[[str], dict[str, Any]], name: str) -> dict[str, Any]:
+    return prepare(name) | ({"samebits": _Inherited()} if keys.is_inside() else {})
 
 
 def _after_fork() -> None:
@@ -135,7 +135,7 @@ def _install() -> None:
     optimizers.take_over()
     _backend.of_scope = lambda card: (scope := _current()) and scope.backend_for(card)
     _scopes.follow(_current, _run_in)
-    _scopes.wrap(BaseProcess, "start", _start_process)
+    _scopes.wrap(multiprocessing.spawn, "get_preparation_data", _for_new_process)
     _scopes.wrap(torch.backends.mha, "get_fastpath_enabled", lambda get: get() and not _current())
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_after_fork)

@@ -74,6 +74,21 @@ def linalg_cross(self: Tensor, other: Tensor, dim: int) -> Tensor:
     return self.roll(-1, dim) * other.roll(1, dim) - self.roll(1, dim) * other.roll(-1, dim)
 
 
+@composes()
+def linalg_solve_triangular(self: Tensor, B: Tensor, upper: bool, left: bool, unitriangular: bool) -> Tensor:
+    """By substitution, a row at a time. Models with linear attention use it."""
+    if not left:
+        return linalg_solve_triangular(self.mT, B.mT, not upper, True, unitriangular).mT
+    if min(self.ndim, B.ndim) < 2 or not self.shape[-1] == self.shape[-2] == B.shape[-2]:
+        raise BadValue(f"solve_triangular: {list(self.shape)} and {list(B.shape)} are no system")
+    size, x = B.shape[-2], B.expand(*torch.broadcast_shapes(self.shape[:-2], B.shape[:-2]), -1, -1).clone()
+    for at in reversed(range(size)) if upper else range(size):
+        row, known = slice(at, at + 1), slice(at + 1, size) if upper else slice(at)
+        rest = x[..., row, :] - self[..., row, known] @ x[..., known, :]
+        x[..., row, :] = rest if unitriangular else rest / self[..., row, row]
+    return x
+
+
 @composes(above=True, integers=True, widens=False)
 def einsum(equation: str, tensors: list[Tensor], path: Any) -> Any:
     """From left to right. `path` depends on whether opt_einsum is installed."""
