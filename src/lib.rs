@@ -1,5 +1,9 @@
 #![doc = include_str!("../README.md")]
 
+// Not stable. It is here so that the Python package can run the command too.
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
 pub mod debug;
 pub mod nn;
 pub mod recipe;

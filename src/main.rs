@@ -1,7 +1,5 @@
 //! The `samebits` command.
 
-mod cli;
-
 fn main() -> std::process::ExitCode {
-    cli::main()
+    samebits::cli::run(None, std::env::args_os().collect()).into()
 }

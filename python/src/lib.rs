@@ -1,6 +1,7 @@
 //! `samebits._native`. It is private to the package, and `_native.pyi` describes it.
 
 mod attention;
+mod command;
 mod context;
 mod debug;
 mod device;
@@ -24,6 +25,7 @@ mod _native {
     #[pymodule_export]
     use super::{
         attention::{Attention, Rotary, alibi_slopes, attention_geometry, through_fp8},
+        command::run_command,
         context::{Live, Setting},
         debug::Session,
         device::{Device, device_names, ensure_available},

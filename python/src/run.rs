@@ -8,7 +8,7 @@ use samebits_backends::fork::PerProcess;
 use samebits_core::host::lock;
 use samebits_engine::{Error, Result};
 
-use crate::float_mode;
+use crate::{command, float_mode};
 
 thread_local! {
     /// Those of the call that this thread is in, if it is in one.
@@ -29,6 +29,7 @@ pub fn collect_warnings() {
                 let warning = record.args().to_string();
                 WARNINGS.with_borrow_mut(|warnings| match warnings {
                     Some(warnings) => warnings.push(warning),
+                    None if command::is_running() => samebits::cli::warn(&warning),
                     None => lock(UNCLAIMED.get()).push(warning),
                 });
             }

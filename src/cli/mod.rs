@@ -13,13 +13,16 @@ mod report;
 mod terminal;
 mod train;
 
+use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::path::Path;
-use std::process::ExitCode;
+use std::sync::OnceLock;
 
 use clap::{Args, Parser, Subcommand};
 use samebits_core::{Error, Result};
 use samebits_engine::Device;
+
+pub use self::terminal::warn;
 
 /// An FP8 engine that gives the same bits on every machine.
 #[derive(Parser)]
@@ -58,6 +61,32 @@ enum Command {
     Dequantize(checkpoint::rewrite::Dequantize),
     /// Show what each FP8 scheme would cost each tensor of a checkpoint
     Inspect(checkpoint::inspect::Options),
+    /// Run a Python script with the same bits on every machine
+    // The Python package answers this before the arguments come here.
+    #[command(disable_help_flag = true)]
+    Run {
+        /// The script, and its arguments
+        #[arg(value_name = "SCRIPT", trailing_var_arg = true, allow_hyphen_values = true)]
+        _words: Vec<OsString>,
+    },
+}
+
+/// A program and its first arguments, which together start the command.
+pub type Launcher = (OsString, Vec<OsString>);
+
+/// What [`run`] was given.
+static STARTED: OnceLock<(Option<Launcher>, Vec<OsString>)> = OnceLock::new();
+
+/// Another process of the running subcommand, with `flags` before the options that this one has.
+fn again(flags: impl Iterator<Item = String>) -> std::io::Result<std::process::Command> {
+    let (launcher, words) = STARTED.get().expect("a subcommand is running");
+    let (program, first) = match launcher {
+        Some(launcher) => launcher.clone(),
+        None => (std::env::current_exe()?.into(), Vec::new()),
+    };
+    let mut command = std::process::Command::new(program);
+    command.args(first).arg(&words[1]).args(flags).args(&words[2..]);
+    Ok(command)
 }
 
 /// How a command ended, as its exit status.
@@ -123,15 +152,15 @@ fn create_folder(path: &Path) -> Result<()> {
     std::fs::create_dir_all(path).map_err(|error| describe(error).in_file(path))
 }
 
-/// Runs the command that the process was started with.
-pub fn main() -> ExitCode {
+/// Runs a command line, whose first word is the command's name, and gives the exit status. It takes
+/// over the process's signals, so it is called once. Without a `launcher`, the executable is the command.
+pub fn run(launcher: Option<Launcher>, words: Vec<OsString>) -> u8 {
+    let (_, words) = STARTED.get_or_init(|| (launcher, words));
     terminal::show_warnings();
     interrupt::survive_file_size_limit();
-    let command = match Cli::try_parse() {
+    let command = match Cli::try_parse_from(words) {
         Ok(cli) => cli.command,
-        Err(error) if error.use_stderr() => {
-            return ExitCode::from(terminal::report_usage(&error) as u8);
-        }
+        Err(error) if error.use_stderr() => return terminal::report_usage(&error) as u8,
         Err(help) => help.exit(),
     };
     let outcome = match command {
@@ -147,6 +176,10 @@ pub fn main() -> ExitCode {
         Command::Quantize(options) => checkpoint::rewrite::quantize(&options),
         Command::Dequantize(options) => checkpoint::rewrite::dequantize(&options),
         Command::Inspect(options) => checkpoint::inspect::run(&options),
+        Command::Run { .. } => Err(Error::Malformed(
+            "`run` is part of the Python package; install that, and use `python -m samebits run`"
+                .into(),
+        )),
     };
-    ExitCode::from(outcome.unwrap_or_else(|error| terminal::report(&error)) as u8)
+    outcome.unwrap_or_else(|error| terminal::report(&error)) as u8
 }

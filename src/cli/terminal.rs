@@ -127,6 +127,11 @@ fn bar(steps: usize, template: &str) -> ProgressBar {
         .with_finish(ProgressFinish::AndClear)
 }
 
+/// For a process that has a logger of its own.
+pub fn warn(warning: &str) {
+    to_standard_error(&format!("warning: {warning}"));
+}
+
 /// Shows our own warnings. Those of wgpu are about drivers that were looked for and not needed.
 pub(super) fn show_warnings() {
     struct Warnings;
@@ -137,7 +142,7 @@ pub(super) fn show_warnings() {
 
         fn log(&self, record: &log::Record<'_>) {
             if self.enabled(record.metadata()) {
-                to_standard_error(&format!("warning: {}", record.args()));
+                warn(&record.args().to_string());
             }
         }
 

@@ -428,3 +428,10 @@ fn bench_reports_each_kernel_beside_its_baseline() {
         );
     }
 }
+
+#[test]
+fn run_points_to_the_python_package() {
+    for arguments in ["run", "run --help", "run train.py --steps 3"] {
+        Folder::new().run(arguments).assert_refused(&["python -m samebits run"]);
+    }
+}

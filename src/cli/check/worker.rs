@@ -1,6 +1,5 @@
 //! The child that does one task. It is this program with the same options, and it speaks in lines of JSON.
 
-use std::process::Command;
 use std::time::Instant;
 
 use clap::Args;
@@ -14,7 +13,7 @@ use super::process::{End, Process};
 use super::report::{Backend, Refusal};
 use super::steps::Step;
 use super::{Options, trials};
-use crate::cli::{Status, terminal};
+use crate::cli::{Status, again, terminal};
 
 /// The last is an answer or an error.
 #[derive(Serialize, Deserialize)]
@@ -66,8 +65,7 @@ impl Task {
             self.worker_backend.as_ref().map(|name| format!("--worker-backend={name}")),
             self.worker_from.map(|from| format!("--worker-from={from}")),
         ];
-        let mut command = Command::new(std::env::current_exe().map_err(End::NotStarted)?);
-        command.arg("check").args(flags.into_iter().flatten()).args(std::env::args_os().skip(2));
+        let mut command = again(flags.into_iter().flatten()).map_err(End::NotStarted)?;
         Process::start(&mut command).map(Worker)
     }
 
