@@ -1,4 +1,4 @@
-"""Makes a model's own linear layers multiply in FP8."""
+"""Makes a model's own linear layers and stacked experts multiply in FP8."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -13,12 +13,13 @@ from torch.nn.utils import parametrize
 
 from .._errors import BadType, BadValue, Unsupported, warn
 from ..recipe import Recipe
-from . import _autocast, _op, _upstream
+from . import _autocast, _context, _op, _private, _stacks, _upstream
 from ._attention import DotProductAttention
 from ._context import Plan
 from ._layers import Linear
 from ._linear_op import UNSCOPED
 from ._scaled import Scaled
+from ._stack_products import StackProducts
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -30,7 +31,7 @@ class _Conversion:
     has_trained_in_a_scope: bool = False
 
 
-class _Converted(Linear):
+class _Converted(Scaled):
     """It comes before a layer's own class, so the layer stays what it was to other libraries."""
 
     _original: ClassVar[type[Any]]
@@ -41,17 +42,7 @@ class _Converted(Linear):
 
     def _take_over(self, name: str | None, conversion: _Conversion) -> None:
         self._adopt(vars(self).pop("name", name))
-        self._add_products("")
-        self._scaling.is_transposed = not isinstance(self, nn.Linear)
         self._conversion = conversion
-
-    def forward(  # type: ignore[override]
-        self, input: torch.Tensor, is_first_microbatch: bool | None = None, **upstream: Any
-    ) -> Any:
-        _upstream.check("forward", upstream)
-        _op.check_input(input)
-        weight = self.weight.T if self._scaling.is_transposed else self.weight
-        return self._multiply(input, weight, self.bias, is_first_microbatch)
 
     def _plan_without_scope(self) -> Plan:
         return Plan("" if self._conversion.has_trained_in_a_scope else UNSCOPED)
@@ -67,24 +58,74 @@ class _Converted(Linear):
             self.set_extra_state(None)
 
     def extra_repr(self) -> str:
-        return f"{self._original.extra_repr(self)}, converted"
+        return ", ".join(filter(None, [self._original.extra_repr(self), "converted"]))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _blank, (self._original,), self.__getstate__()  # type: ignore[no-untyped-call]
 
 
+class _ConvertedLinear(_Converted, Linear):
+    def _take_over(self, name: str | None, conversion: _Conversion) -> None:
+        super()._take_over(name, conversion)
+        self._add_products("")
+        self._scaling.is_transposed = not isinstance(self, nn.Linear)
+
+    def forward(  # type: ignore[override]
+        self, input: torch.Tensor, is_first_microbatch: bool | None = None, **upstream: Any
+    ) -> Any:
+        _upstream.check("forward", upstream)
+        _op.check_input(input)
+        weight = self.weight.T if self._scaling.is_transposed else self.weight
+        return self._multiply(input, weight, self.bias, is_first_microbatch)
+
+
+class _ConvertedExperts(_Converted):
+    """It has a product for each expert of each stack."""
+
+    def _take_over(self, name: str | None, conversion: _Conversion) -> None:
+        super()._take_over(name, conversion)
+        self._stack_sizes = {key: len(stack) for key, stack in _stacks.stacks_of(self).items()}
+        experts = [(key, each) for key, size in self._stack_sizes.items() for each in range(size)]
+        self._add_products(*[f"{key}_{each}_" for key, each in experts], experts=experts)
+
+    def forward(self, *arguments: Any, **keywords: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            return self._forward_eagerly(*arguments, **keywords)
+        if _context.ambient().is_exported or _private.is_compiling_one_graph():
+            raise Unsupported(
+                "converted experts do not work with fullgraph=True or torch.export; "
+                "use plain torch.compile, or name them in convert's skip"
+            )
+        return torch.compiler.disable(self._forward_eagerly)(*arguments, **keywords)
+
+    def _forward_eagerly(self, *arguments: Any, **keywords: Any) -> Any:
+        def multiply(x: torch.Tensor, weight: Any, bias: Any, product: int) -> torch.Tensor:
+            return self._multiply(x, weight, bias, None, product)
+
+        owner, first, stacks = self.name or type(self).__name__, 0, []
+        # A parametrized stack, as LoRA makes, must be the same tensor each time that it is read.
+        with parametrize.cached():
+            for name, size in self._stack_sizes.items():
+                if len(stack := getattr(self, name)) > size:
+                    raise BadValue(f"{owner}.{name} has more than the {size} converted experts")
+                stacks.append((stack, first))
+                first += size
+            with StackProducts(owner, stacks, multiply):
+                return _stacks.plain_forward(self._original)(self, *arguments, **keywords)
+
+
 @functools.cache
 def _converted(original: Any) -> type[_Converted]:
-    return type(original.__name__, (_Converted, original), {"_original": original})
+    base = _ConvertedLinear if _is_linear(original) else _ConvertedExperts
+    return type(original.__name__, (base, original), {"_original": original})
 
 
 def _blank(original: Any) -> _Converted:
     return object.__new__(_converted(original))
 
 
-def _is_linear(module: nn.Module) -> bool:
-    kind = type(module)
-    return isinstance(module, nn.Linear) or (
+def _is_linear(kind: type[Any]) -> bool:
+    return issubclass(kind, nn.Linear) or (
         kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
     )
 
@@ -97,7 +138,10 @@ def _is_plain(layer: Any, parent: nn.Module | None) -> bool:
     has_own_forward = (method and getattr(method, "__func__", None) is not kind.forward) or (
         isinstance(layer, nn.Linear) and kind.forward is not nn.Linear.forward
     )
-    is_ordinary = type(layer.weight) in (nn.Parameter, torch.Tensor) and hasattr(layer, "bias")
+    if _is_linear(kind):
+        is_ordinary = type(layer.weight) in (nn.Parameter, torch.Tensor) and hasattr(layer, "bias")
+    else:
+        is_ordinary = _stacks.can_be_followed(layer)
     is_ordinary &= kind.get_extra_state is nn.Module.get_extra_state
     return is_ordinary and not has_own_forward and not isinstance(parent, nn.MultiheadAttention)
 
@@ -110,7 +154,7 @@ def _convert_layer(layer: Any, path: str, conversion: _Conversion) -> None:
     else:
         layer.__class__ = _converted(kind)
     if name := next((each for each in ("_old_forward", "forward") if each in vars(layer)), None):
-        setattr(layer, name, MethodType(_Converted.forward, layer))
+        setattr(layer, name, MethodType(type(layer).forward, layer))
     layer._take_over(path or None, conversion)
 
 
@@ -123,6 +167,19 @@ def _avoid_fused_paths(model: nn.Module) -> None:
             setattr(module, "use_nested_tensor" if is_whole else "activation_relu_or_gelu", False)
 
 
+def _is_skipped(skip: Callable[[str, nn.Module], bool], path: str, layer: nn.Module) -> bool:
+    if _is_linear(type(layer)):
+        return skip(path, layer)
+    if isinstance(layer, Scaled | DotProductAttention) and not isinstance(layer, _ConvertedExperts):
+        return False
+    try:
+        return skip(path, layer)
+    except AttributeError as error:
+        # It was written for linear layers, and asks for `in_features` or the like.
+        warn(f"the experts {path} stay, since skip fails on them: {error}")
+        return True
+
+
 def _chosen(model: nn.Module, skip: Any) -> dict[nn.Module, str]:
     """The layers that are not skipped, with their first paths."""
     patterns = (
@@ -132,11 +189,12 @@ def _chosen(model: nn.Module, skip: Any) -> dict[nn.Module, str]:
         raise BadType(f"skip is {skip!r}; expected names, or a function of a path and its layer")
     unused, chosen, skipped = set(patterns), {}, set()  # type: ignore[var-annotated]
     for path, layer in model.named_modules(remove_duplicate=False):
-        if not (_is_linear(layer) or isinstance(layer, Scaled | DotProductAttention)):
+        is_known = _is_linear(type(layer)) or isinstance(layer, Scaled | DotProductAttention)
+        if not (is_known or _stacks.holds_experts(layer, path)):
             continue
         matching = {pattern for pattern in patterns if fnmatchcase(f".{path}.", f"*.{pattern}.*")}
         unused -= matching
-        if matching or (callable(skip) and _is_linear(layer) and skip(path, layer)):
+        if matching or (callable(skip) and _is_skipped(skip, path, layer)):
             skipped.add(layer)
         chosen.setdefault(layer, path)
     if unused:
@@ -149,7 +207,10 @@ def convert(
     skip: str | Iterable[str] | Callable[[str, nn.Module], bool] | None = None,
     recipe: Recipe | None = None,
 ) -> M:
-    """Makes each `nn.Linear` and Hugging Face `Conv1D` of `model` use FP8, and returns the model.
+    """Makes the linear layers of `model` use FP8, and returns the model.
+
+    These are each `nn.Linear`, each Hugging Face `Conv1D`, and the experts that a module holds in
+    3-D parameters.
 
     With a `recipe` they need no scope, and neither do the model's `samebits.torch` modules. Without
     one, they use FP8 inside `autocast`. Debug configs know them by their paths.

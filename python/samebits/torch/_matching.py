@@ -29,7 +29,7 @@ def _is_whole(weight: torch.Tensor) -> bool:
     """Sharding leaves a subclass, a flat piece, or a matrix without storage."""
     return (
         type(weight) in (torch.Tensor, torch.nn.Parameter)
-        and weight.ndim == 2
+        and weight.ndim >= 2
         and not weight.is_meta
         and weight.untyped_storage().nbytes() > 0
     )

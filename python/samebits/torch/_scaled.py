@@ -1,6 +1,7 @@
 """The base of the modules that multiply in FP8, and hold the scaling state for that."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,8 +21,8 @@ class Scaled(Module):
     _has_fp8_weights = False
     """For `torch.export`, which puts ordinary tensors in their place."""
 
-    def _add_products(self, *prefixes: str) -> None:
-        self._scaling = Scaling(self, prefixes, self._name)
+    def _add_products(self, *prefixes: str, experts: Sequence[tuple[str, int]] = ()) -> None:
+        self._scaling = Scaling(self, prefixes, self._name, experts)
         self._own_plan: Plan | None = None
         # From the start, since loaders and DDP go by what a new module has.
         self._scaling.load({})
@@ -184,8 +185,8 @@ class Scaled(Module):
         if prefix + EXTRA_STATE in state_dict:
             return
         # Scales belong to the weights that they were taken with. A tied one has another key.
-        is_loaded = any(
-            key.startswith(prefix) and "weight" in key[len(prefix) :] for key in state_dict
-        )
+        names = {stack for stack, _ in self._scaling.experts} or {"weight"}
+        own = [key[len(prefix) :] for key in state_dict if key.startswith(prefix)]
+        is_loaded = any(name in key for name in names for key in own)
         is_kept = self._scaling.has_state and not is_loaded and self._scaling.fits_weights()
         state_dict[prefix + EXTRA_STATE] = self._scaling.saved() if is_kept else None

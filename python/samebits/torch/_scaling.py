@@ -4,6 +4,7 @@ import itertools
 import weakref
 import zlib
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -76,14 +77,22 @@ class Scaling:
     _serials: ClassVar[Counter[tuple[int, ...]]] = Counter()
     is_grouped = False
     """Whether the products are a `GroupedLinear`'s, whose weights are numbered."""
+    experts: Sequence[tuple[str, int]] = ()
+    """If the weights are stacked: each product's parameter, and its place in that."""
 
-    def __init__(self, module: nn.Module, prefixes: tuple[str, ...], name: Name) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        prefixes: tuple[str, ...],
+        name: Name,
+        experts: Sequence[tuple[str, int]] = (),
+    ) -> None:
         """The module has its parameters. Each prefix starts the names of one product's."""
         # Not the module itself, which would then outlive its last use until a collection.
         self._parameters, self._buffers = module._parameters, module._buffers
         self._unsaved_buffers = module._non_persistent_buffers_set
         self._state: torch.Tensor | None = None
-        self.prefixes, self.name = prefixes, name
+        self.prefixes, self.name, self.experts = prefixes, name, experts
         self.recipe: Recipe | None = None
         """The module's own, for when no scope names one."""
         self.is_transposed = False
@@ -112,7 +121,7 @@ class Scaling:
 
     def __getstate__(self) -> dict[str, Any]:
         names = """_parameters _buffers _unsaved_buffers _state prefixes name recipe is_transposed
-        rows serial _frozen is_grouped"""
+        rows serial _frozen is_grouped experts"""
         return {name: getattr(self, name) for name in names.split()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -120,7 +129,8 @@ class Scaling:
         self._start(self.serial)
 
     def weights(self) -> list[torch.Tensor]:
-        return [each for each in self._parameters.values() if each is not None and each.ndim == 2]
+        ndim = 3 if self.experts else 2
+        return [it for it in self._parameters.values() if it is not None and it.ndim == ndim]
 
     def forget_weights(self) -> None:
         self.kept: dict[int, _native.KeptWeight] = {}
@@ -172,7 +182,10 @@ class Scaling:
         return _state_file.read(self.saved() if self.has_state else None)
 
     def _parts(self, product: int) -> list[torch.Tensor]:
-        """The product's weight, or the groups of rows that `parameters_split` has made of it."""
+        """The product's weight, its stack, or the groups of rows from `parameters_split`."""
+        if self.experts:
+            stack = self._parameters.get(self.experts[product][0])
+            return [stack] if stack is not None and stack.ndim == 3 else []
         if (weight := self._parameters.get(self._weight_name(product))) is not None:
             return [weight] if weight.ndim == 2 else []
         named = self._parameters.items() if len(self.prefixes) == 1 else []
@@ -186,6 +199,8 @@ class Scaling:
         for product in range(len(self.prefixes) if self.has_state and self._has_history() else 0):
             parts = self._parts(product)
             if parts and all(_holds_values(each) for each in parts):
+                if self.experts:
+                    parts = list(parts[0].detach()[self.experts[product][1] :][:1])
                 amaxes[product] = _amax(*parts)
         return amaxes
 

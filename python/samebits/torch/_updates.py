@@ -25,6 +25,9 @@ def _news(
     scaling: Scaling, recipe: DelayedScaling, amaxes: list[torch.Tensor]
 ) -> dict[int, torch.Tensor]:
     """By product. The engine ignores an empty group's amax of 0, but a user's function may not."""
+    if scaling.experts:
+        # One that got no token did not run.
+        return {product: each for product, each in enumerate(amaxes) if each.any()}
     is_custom = callable(recipe.amax_compute_algo) or recipe.scaling_factor_compute_algo
     skips = scaling.is_grouped and is_custom
     return {product: each for product, each in enumerate(amaxes) if not skips or each[0] != 0}
