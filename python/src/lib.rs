@@ -2,6 +2,7 @@
 
 mod aten;
 mod attention;
+mod command;
 mod context;
 mod debug;
 mod device;
@@ -26,6 +27,7 @@ mod _native {
     use super::{
         aten::{Engine, Kernel, Switch, kernel_signatures, linear},
         attention::{Attention, Rotary, alibi_slopes, attention_geometry, through_fp8},
+        command::run_command,
         context::{Live, Setting},
         debug::Session,
         device::{Device, device_names, ensure_available},
