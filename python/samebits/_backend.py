@@ -8,7 +8,7 @@ from . import _native
 
 _chosen: str | None = None
 of_scope: Callable[[int | None], str | None] | None = None
-"""Set by `samebits.torch.exact`: this thread's backend for an input on that card, if it is in a scope."""
+"""Set by `exact`: this thread's backend for an input on that card, if it is in a scope."""
 
 
 def devices() -> list[str]:

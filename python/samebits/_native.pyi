@@ -14,7 +14,12 @@ class Engine:
 @final
 class Kernel:
     def __new__(
-        cls, index: int, arguments: Sequence[tuple[str, Any]], in_place: bool, host: object, otherwise: Callable[..., Any]
+        cls,
+        index: int,
+        arguments: Sequence[tuple[str, Any]],
+        in_place: bool,
+        host: object,
+        otherwise: Callable[..., Any],
     ) -> Kernel: ...
     def __call__(self, *given: Any, **keywords: Any) -> Any: ...
     def compute(self, engine: Engine, given: tuple[Any, ...]) -> list[Tensor] | None: ...
@@ -22,7 +27,11 @@ class Kernel:
 @final
 class Switch:
     def __new__(
-        cls, condition: Callable[[], bool], then: Callable[..., Any], onward: Callable[..., Any], key: object
+        cls,
+        condition: Callable[[], bool],
+        then: Callable[..., Any],
+        onward: Callable[..., Any],
+        key: object,
     ) -> Switch: ...
     def __call__(self, keys: object, *given: Any, **keywords: Any) -> Any: ...
 

@@ -13,11 +13,18 @@ def _parser() -> argparse.ArgumentParser:
     about = "Run a Python script with the same bits on every machine"
     parser = argparse.ArgumentParser(prog="samebits run", description=about, allow_abbrev=False)
     parser.add_argument("--backend", metavar="B", help="by default, where the tensors are")
-    parser.add_argument("--accumulate", metavar="P", default="f32", help="the profile of 16-bit products")
     parser.add_argument(
-        "--no-strict", dest="strict", action="store_false", help="let PyTorch run the ops that samebits lacks"
+        "--accumulate", metavar="P", default="f32", help="the profile of 16-bit products"
     )
-    parser.add_argument("script", nargs=argparse.PARSER, metavar="SCRIPT", help="with its own arguments")
+    parser.add_argument(
+        "--no-strict",
+        dest="strict",
+        action="store_false",
+        help="let PyTorch run the ops that samebits lacks",
+    )
+    parser.add_argument(
+        "script", nargs=argparse.PARSER, metavar="SCRIPT", help="with its own arguments"
+    )
     return parser
 
 
@@ -31,7 +38,9 @@ def main(arguments: list[str]) -> int:
                 raise Error(f"there is no script {given[0]!r}")
             from .torch import exact
 
-            scopes.enter_context(exact(options.backend, accumulate=options.accumulate, strict=options.strict))
+            scopes.enter_context(
+                exact(options.backend, accumulate=options.accumulate, strict=options.strict)
+            )
         except (Error, ImportError) as error:
             print(f"error: {error}", file=sys.stderr)
             return 2

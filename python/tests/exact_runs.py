@@ -20,15 +20,31 @@ _SIZES = dict(hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_att
 _TEXT = dict(_SIZES, vocab_size=96, num_key_value_heads=1, pad_token_id=0)
 MODELS = {
     "llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**_TEXT)),
-    "gpt2": lambda: hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=96, n_embd=32, n_layer=2, n_head=2, bos_token_id=1, eos_token_id=2)),
+    "gpt2": lambda: hf.GPT2LMHeadModel(
+        hf.GPT2Config(vocab_size=96, n_embd=32, n_layer=2, n_head=2, bos_token_id=1, eos_token_id=2)
+    ),
     "mixtral": lambda: hf.MixtralForCausalLM(hf.MixtralConfig(**_TEXT, num_local_experts=4)),
     "t5": lambda: hf.T5ForConditionalGeneration(
-        hf.T5Config(vocab_size=96, d_model=32, d_kv=16, d_ff=64, num_layers=2, num_heads=2, decoder_start_token_id=0)
+        hf.T5Config(
+            vocab_size=96,
+            d_model=32,
+            d_kv=16,
+            d_ff=64,
+            num_layers=2,
+            num_heads=2,
+            decoder_start_token_id=0,
+        )
     ),
-    "vit": lambda: hf.ViTForImageClassification(hf.ViTConfig(**_SIZES, image_size=16, patch_size=4, num_labels=5)),
-    "mamba": lambda: hf.MambaForCausalLM(hf.MambaConfig(vocab_size=96, hidden_size=32, num_hidden_layers=1, state_size=4)),
+    "vit": lambda: hf.ViTForImageClassification(
+        hf.ViTConfig(**_SIZES, image_size=16, patch_size=4, num_labels=5)
+    ),
+    "mamba": lambda: hf.MambaForCausalLM(
+        hf.MambaConfig(vocab_size=96, hidden_size=32, num_hidden_layers=1, state_size=4)
+    ),
     "resnet": lambda: hf.ResNetForImageClassification(
-        hf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], layer_type="basic", num_labels=5)
+        hf.ResNetConfig(
+            embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], layer_type="basic", num_labels=5
+        )
     ),
 }
 
@@ -36,8 +52,13 @@ MODELS = {
 def batch_for(model):
     if model.main_input_name == "pixel_values":
         return dict(pixel_values=torch.randn(3, 3, 16, 16), labels=torch.randint(5, (3,)))
-    tokens, is_real = torch.randint(3, 96, (3, 10)), torch.arange(10) < torch.tensor([[10], [7], [9]])
-    return dict(input_ids=tokens, attention_mask=is_real.long(), labels=tokens.masked_fill(~is_real, -100))
+    tokens, is_real = (
+        torch.randint(3, 96, (3, 10)),
+        torch.arange(10) < torch.tensor([[10], [7], [9]]),
+    )
+    return dict(
+        input_ids=tokens, attention_mask=is_real.long(), labels=tokens.masked_fill(~is_real, -100)
+    )
 
 
 def digest(*tensors):
@@ -65,7 +86,11 @@ def train(run, steps=2):
         scaler.update()
         optimizer.zero_grad()
     if model.can_generate():
-        losses.append(model.eval().generate(torch.tensor([[5, 6, 7]]), max_new_tokens=3, do_sample=True, top_p=0.9))
+        losses.append(
+            model.eval().generate(
+                torch.tensor([[5, 6, 7]]), max_new_tokens=3, do_sample=True, top_p=0.9
+            )
+        )
     return digest(*losses, *model.parameters(), *model.buffers())
 
 

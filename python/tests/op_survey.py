@@ -40,15 +40,21 @@ def outcome(entry, sample, dtype=None):
     given = tree_map_only(torch.Tensor, own, (sample.input, sample.args, sample.kwargs))
     state = torch.get_rng_state()
     # PyTorch's own wrapper would hide the draws, by restoring the generator.
-    with mock.patch.object(listing, "wrapper_set_seed", lambda op, *rest, **named: op(*rest, **named)):
+    with mock.patch.object(
+        listing, "wrapper_set_seed", lambda op, *rest, **named: op(*rest, **named)
+    ):
         results = tree_leaves(entry.op(given[0], *given[1], **given[2]))
     is_random = not torch.equal(state, torch.get_rng_state())
     inputs = [it for it in tree_leaves(given) if getattr(it, "requires_grad", False)]
     ends = [it for it in results if getattr(it, "requires_grad", False)]
     gradients = []
     if inputs and ends:
-        weights = [(torch.arange(it.numel()) % 5 - 1.5).to(it.dtype).view(it.shape) / 4 for it in ends]
-        gradients = torch.autograd.grad(ends, inputs, weights, allow_unused=True, materialize_grads=True)
+        weights = [
+            (torch.arange(it.numel()) % 5 - 1.5).to(it.dtype).view(it.shape) / 4 for it in ends
+        ]
+        gradients = torch.autograd.grad(
+            ends, inputs, weights, allow_unused=True, materialize_grads=True
+        )
     return results, gradients, is_random
 
 
@@ -57,7 +63,9 @@ def assert_near(found, expected, tolerance):
     if isinstance(expected, torch.Tensor) and expected.is_floating_point() and expected.numel():
         size = float(expected.detach().nan_to_num(0, 0, 0).abs().max())
         atol = max(1e-5, tolerance * size)
-        return torch.testing.assert_close(found, expected, rtol=tolerance, atol=atol, equal_nan=True)
+        return torch.testing.assert_close(
+            found, expected, rtol=tolerance, atol=atol, equal_nan=True
+        )
     if isinstance(expected, torch.Tensor | float):
         return torch.testing.assert_close(found, expected, equal_nan=True)
     assert found == expected
@@ -75,11 +83,16 @@ def compare(entry, found, expected, is_random, tolerance):
 
 def agrees(entry, dtype=torch.float32, limit=None):
     """True if every sample agrees, and False if some are refused. Any other outcome raises."""
-    is_whole, has_gradients = None, dtype in entry.supported_backward_dtypes("cpu") and entry.supports_autograd
+    is_whole, has_gradients = (
+        None,
+        dtype in entry.supported_backward_dtypes("cpu") and entry.supports_autograd,
+    )
     torch.manual_seed(0)
     samples = list(entry.sample_inputs("cpu", dtype, requires_grad=has_gradients))
     tolerance = {torch.float32: 1.3e-6, torch.float16: 4e-3, torch.bfloat16: 3e-2}[dtype]
-    for sample in itertools.islice(samples, 0, None, -(-len(samples) // limit) or 1 if limit else 1):
+    for sample in itertools.islice(
+        samples, 0, None, -(-len(samples) // limit) or 1 if limit else 1
+    ):
         try:
             expected, expected_gradients, is_random = outcome(entry, sample)
         except (RuntimeError, AssertionError):
@@ -98,7 +111,11 @@ def agrees(entry, dtype=torch.float32, limit=None):
             compare(entry, (found, gradients), (expected, expected_gradients), is_random, tolerance)
         except AssertionError as error:
             # PyTorch's own error may be the larger one.
-            precise = tree_map_only(torch.Tensor, lambda it: it.to(dtype) if it.is_floating_point() else it, outcome(entry, sample, torch.float64)[:2])
+            precise = tree_map_only(
+                torch.Tensor,
+                lambda it: it.to(dtype) if it.is_floating_point() else it,
+                outcome(entry, sample, torch.float64)[:2],
+            )
             try:
                 compare(entry, (found, gradients), precise, is_random, tolerance)
             except AssertionError:
@@ -116,5 +133,8 @@ if __name__ == "__main__":
                 verdicts[agrees(entry, dtype)].append(name)
             except Exception as error:
                 verdicts[None].append(name)
-                print(f"{name}: {type(error).__name__}: {' '.join(str(error).split())[:420]}", flush=True)
+                print(
+                    f"{name}: {type(error).__name__}: {' '.join(str(error).split())[:420]}",
+                    flush=True,
+                )
     print(f"{len(verdicts[True])} agree, {len(verdicts[None])} differ; refused:", *verdicts[False])

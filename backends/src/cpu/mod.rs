@@ -24,6 +24,7 @@ mod source;
 mod statistics;
 
 use fearless_simd::Level;
+use rayon::prelude::*;
 use samebits_core::host::{self, HostMemory};
 use samebits_core::op::{self, Checked};
 use samebits_core::{Backend, Buffer, DeviceId, DeviceInfo, Pending, Result};
@@ -35,6 +36,15 @@ use crate::threads;
 const RUN: usize = 1024;
 /// Elements in a task; enough to repay waking a thread.
 const TASK: usize = 64 * RUN;
+
+/// Copies between slices of one length, on all threads.
+pub fn copy_bytes(from: &[u8], to: &mut [u8]) -> Result<()> {
+    let pieces = to.par_chunks_mut(4 * TASK).zip(from.par_chunks(4 * TASK));
+    threads::run(|| {
+        pieces.for_each(|(to, from)| to.copy_from_slice(from));
+        Ok(())
+    })
+}
 
 /// The `cpu` backend.
 pub struct Cpu {

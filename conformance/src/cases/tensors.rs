@@ -20,6 +20,41 @@ fn indices(random: &mut Random, len: usize, shape: &[usize]) -> HostTensor {
     from_bits(DType::I64, shape, (0..product(shape)).map(|_| random.below(len) as u64))
 }
 
+/// Values of every size, with the special ones, and then as many where the functions bend.
+fn arguments(random: &mut Random) -> HostTensor {
+    const SPECIAL: [f32; 8] =
+        [0.0, -0.0, 1.0, -1.0, 3.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN];
+    let bits = |index| match index / 64 {
+        0 => random.pick(&SPECIAL).to_bits().into(),
+        1 => random.bits() >> 32,
+        _ => random.in_binades(-3, 6).to_bits().into(),
+    };
+    from_bits(DType::F32, &[256], (0..256).map(bits))
+}
+
+fn add_functions(suite: &mut Suite) {
+    let unary = "exp exp2 expm1 log log2 log10 log1p sinh cosh tanh asinh acosh atanh sin cos tan asin acos erf \
+        erfc erfinv round floor trunc order_key";
+    for (functions, operands) in
+        [(unary, &["a"][..]), ("pow atan2 hypot fmod copysign", &["a", "b"])]
+    {
+        for function in functions.split(' ') {
+            suite.add(format!("elementwise-{function}-f32"), move |random| {
+                let case = Case::new("elementwise").option("function", function);
+                operands.iter().fold(case, |case, name| case.tensor(name, arguments(random)))
+            });
+        }
+    }
+    for function in ["random_bits", "random_uniform", "random_normal", "random_exponential"] {
+        suite.add(format!("elementwise-{function}-i64"), move |random| {
+            Case::new("elementwise")
+                .option("function", function)
+                .tensor("a", values(random, DType::I64, &[]))
+                .tensor("b", values(random, DType::I64, &[256]))
+        });
+    }
+}
+
 pub(super) fn add_cases(suite: &mut Suite) {
     use DType::{Bf16, F16, F32, I16, I32, I64, U8};
     for (function, dtype) in [("division", F16), ("multiplication", I64), ("less", I16)] {
@@ -30,6 +65,7 @@ pub(super) fn add_cases(suite: &mut Suite) {
                 .tensor("b", values(random, dtype, &[5, 1]))
         });
     }
+    add_functions(suite);
     for axis in 0..3 {
         suite.add(format!("reduce-sum-{axis}"), move |random| {
             let x = floats(random, Data::Wide, F32, &[35, 9, 67]);

@@ -117,5 +117,5 @@ steps! {
     /// Whether the bits are the same.
     Same: same(a, b) => u32::from(a == b);
     /// b where a is not 0, and c elsewhere.
-    Select: select(a, b, c) => if a != 0 { b } else { c };
+    Select: select(a, b, c) => std::hint::select_unpredictable(a != 0, b, c);
 }

@@ -155,9 +155,10 @@ impl Kernel {
                 let in_order = result.permute(&sharing::memory_order(result))?;
                 let bytes: &[u8] = host::slice(sharing::elements(&in_order)?)?;
                 // SAFETY: PyTorch has given its tensor to be overwritten, and `call` keeps it alive. It is
-                // dense, and as long as `bytes`. No slice of it is live, and a result that is the same
-                // memory is allowed to overlap.
-                unsafe { std::ptr::copy(bytes.as_ptr(), address as *mut u8, bytes.len()) };
+                // dense, and as long as `bytes`, which are a kernel's own. No slice of it is live.
+                let target =
+                    unsafe { std::slice::from_raw_parts_mut(address as *mut u8, bytes.len()) };
+                samebits_backends::cpu::copy_bytes(bytes, target)?;
                 return Ok(Some(Vec::new()));
             }
         }

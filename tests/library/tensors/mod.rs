@@ -1,6 +1,7 @@
 //! Views, and arithmetic on tensors.
 
 mod exchange;
+mod functions;
 mod oracle;
 mod random;
 

@@ -58,16 +58,18 @@ _compositions: dict[str, list[Composition]] = {}
 def composes(
     names: str = "", *, above: bool = False, integers: bool = False, widens: bool = True
 ) -> Callable[[F], F]:
-    """The function is each overload of these ops whose arguments it names; by default, of its namesake.
+    """The function serves each overload whose arguments it names, of these ops or its namesake.
 
     With `above`, autograd differentiates the function, so the op needs no backward op. With
-    `integers`, it also takes the calls that have no floats. With `widens`, 16-bit floats come as f32,
-    and results are rounded at the end.
+    `integers`, it also takes the calls that have no floats. With `widens`, 16-bit floats come as
+    f32, and results are rounded at the end.
     """
 
     def add(function: F) -> F:
         for name in names.split() or [function.__name__]:
-            _compositions.setdefault(name, []).append(Composition(function, above, integers, widens))
+            _compositions.setdefault(name, []).append(
+                Composition(function, above, integers, widens)
+            )
         return function
 
     return add

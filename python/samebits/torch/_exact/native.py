@@ -56,12 +56,14 @@ def _is_elsewhere(tensors: list[Tensor]) -> bool:
 def kernel(
     name: str, defaults: dict[str, Any], otherwise: Callable[..., Any], in_place: bool = False
 ) -> Callable[..., Any]:
-    """`defaults` has every argument, in order. `otherwise` takes the calls that the kernel cannot."""
+    """`defaults` has every argument, in order. `otherwise` takes the calls that it cannot."""
 
     def elsewhere(*arguments: Any, **keywords: Any) -> Any:
         values = list((defaults | dict(zip(defaults, arguments, strict=False)) | keywords).values())
         tensors = list(tensors_in(*values))
-        is_plain = not any(isinstance(each, torch.device | torch.layout | torch.memory_format) for each in values)
+        is_plain = not any(
+            isinstance(each, torch.device | torch.layout | torch.memory_format) for each in values
+        )
         if not in_place and is_plain and _is_elsewhere(tensors):
             call = _arrays.Call(next((each for each in tensors if not each.is_cpu), tensors[0]))
             lent = [_arrays.capsule(it)[0] if isinstance(it, Tensor) else it for it in values]
@@ -70,7 +72,9 @@ def kernel(
                 return tuple(map(call.give, results)) if results[1:] else call.give(results[0])
         return otherwise(*arguments, **keywords)
 
-    direct = _native.Kernel(_SIGNATURES[name][0], list(defaults.items()), in_place, _HOST, elsewhere)
+    direct = _native.Kernel(
+        _SIGNATURES[name][0], list(defaults.items()), in_place, _HOST, elsewhere
+    )
     return direct
 
 

@@ -17,7 +17,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ... import _scopes
 from . import keys
 
-_SCHEDULES = ("torch.optim.", "torch.nn.init", "transformers.optimization", "diffusers.optimization", "timm.scheduler.")
+_SCHEDULES = (
+    "torch.optim.",
+    "torch.nn.init",
+    "transformers.optimization",
+    "diffusers.optimization",
+    "timm.scheduler.",
+)
 _FUNCTIONS = "cos", "erf", "exp", "log", "pow", "sin", "tanh"
 _HELPER = "_samebits_scalar"
 
@@ -95,7 +101,9 @@ def _rewrite_new_modules(*unused: Any) -> None:
             _rewritten.update(names)
 
 
-def _one_by_one(single: Callable[..., Any], usual: Callable[..., Any], *lists: Any, **options: Any) -> Any:
+def _one_by_one(
+    single: Callable[..., Any], usual: Callable[..., Any], *lists: Any, **options: Any
+) -> Any:
     """PyTorch picks the `foreach` and `fused` forms by device, and they round differently."""
     if torch.compiler.is_compiling() or not keys.is_inside():
         return usual(*lists, **options)

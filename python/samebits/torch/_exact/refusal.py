@@ -56,7 +56,9 @@ def pass_on(op: Op, arguments: Any, keywords: Any) -> Any:
     """Lets PyTorch run it. A number that stood for a tensor in the dispatcher becomes one again."""
     if any(isinstance(each, int | float) for each in arguments[:3]):
         arguments, beside = list(arguments), next(tensors_in(*arguments), None)
-        for index, (value, declared) in enumerate(zip(arguments, op._schema.arguments, strict=False)):
+        for index, (value, declared) in enumerate(
+            zip(arguments, op._schema.arguments, strict=False)
+        ):
             if isinstance(value, int | float) and isinstance(declared.type, torch.TensorType):
                 dtype = torch.result_type(value if beside is None else beside, value)
                 dtype = torch.float64 if beside is None and dtype.is_floating_point else dtype
@@ -91,4 +93,6 @@ def unlisted(op: Op, /, *arguments: Any, **keywords: Any) -> Any:
         made = list(tensors_in(result))
         if not (any(map(is_inexact, made)) or oddity(made)):
             return result
-    return refuse(op, arguments, keywords, odd or (f" for {', '.join(sorted(floats))}" * bool(floats)))
+    return refuse(
+        op, arguments, keywords, odd or (f" for {', '.join(sorted(floats))}" * bool(floats))
+    )

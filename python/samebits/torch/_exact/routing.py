@@ -77,17 +77,25 @@ def kind_of(op: Op) -> Kind:
     if _own_composition(op):
         return "composed"
     is_loop = name.startswith("_foreach_") or name.removesuffix("_") in kinds.LOOPS
-    if is_loop and keys.has_kernel(op, "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"):
+    if is_loop and keys.has_kernel(
+        op, "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
+    ):
         return "loop"
     if keys.has_kernel(op, "CompositeImplicitAutograd") and not keys.has_kernel(op, "CPU"):
-        return "refused" if name.startswith(kinds.CLOSED_PREFIXES) or "choose_qparams" in name else "decomposed"
+        return (
+            "refused"
+            if name.startswith(kinds.CLOSED_PREFIXES) or "choose_qparams" in name
+            else "decomposed"
+        )
     original = _original(op)
     return "variant" if original is not None and kind_of(original) != "refused" else "refused"
 
 
 def _write(op: Op, target: Tensor, result: Tensor) -> Tensor:
     if not torch.can_cast(result.dtype, target.dtype):
-        raise BadType(f"{op._schema.name}: a result of {result.dtype} can't be cast to {target.dtype}")
+        raise BadType(
+            f"{op._schema.name}: a result of {result.dtype} can't be cast to {target.dtype}"
+        )
     if target.shape != result.shape:
         if _is_in_place(op):
             shapes = f"{list(result.shape)}, and the tensor is {list(target.shape)}"
@@ -138,9 +146,11 @@ def _is_above(op: Op) -> bool:
 
 def _kernel(op: Op) -> Kernel | None:
     """`None` leaves the op to a kernel of PyTorch that calls other ops."""
-    kind, name = kind_of(op), keys.name_of(op)
+    kind = kind_of(op)
     if kind == "move":
-        return ops.conversions.resize_ if op is torch.ops.aten.resize_.default else fallthrough_kernel
+        return (
+            ops.conversions.resize_ if op is torch.ops.aten.resize_.default else fallthrough_kernel
+        )
     if kind == "native":
         return _native_kernel(op)
     if composition := _own_composition(op):
@@ -152,12 +162,16 @@ def _kernel(op: Op) -> Kernel | None:
 
 def _skips_below(op: Op) -> bool:
     """Whether it can reach a kernel of PyTorch without passing `BELOW`."""
-    return _is_closed(keys.name_of(op)) or keys.has_kernel(op, "BackendSelect", "CompositeImplicitAutograd")
+    return _is_closed(keys.name_of(op)) or keys.has_kernel(
+        op, "BackendSelect", "CompositeImplicitAutograd"
+    )
 
 
 def _register_aten(op: Op) -> None:
     kernel, is_refused = _kernel(op), kind_of(op) == "refused"
-    is_decomposed = keys.has_kernel(op, "CompositeImplicitAutograd") and not keys.has_kernel(op, "CPU")
+    is_decomposed = keys.has_kernel(op, "CompositeImplicitAutograd") and not keys.has_kernel(
+        op, "CPU"
+    )
     if kernel is not None and not is_decomposed:
         _library("aten", BELOW).impl(op, kernel)
     above = kernel if _is_above(op) or (is_refused and _skips_below(op)) else None
@@ -186,9 +200,10 @@ def _has_no_order(op: Op, arguments: Any) -> bool:
         return False
     extremes = [torch.distributed.ReduceOp.MAX.value, torch.distributed.ReduceOp.MIN.value]
     for declared, value in zip(op._schema.arguments, arguments, strict=False):
-        if declared.name == "reduce_op":
-            if value in ("max", "min") if isinstance(value, str) else value.op() in extremes:
-                return True
+        if declared.name == "reduce_op" and (
+            value in ("max", "min") if isinstance(value, str) else value.op() in extremes
+        ):
+            return True
     return not any(map(is_inexact, tensors_in(*arguments)))
 
 

@@ -89,7 +89,7 @@ def _enter_for_good(backend: str, accumulate: str, strict: bool) -> None:
 
 
 class _Inherited:
-    """A spawned process enters the scope as it unpickles this, before it imports the main module."""
+    """A spawned process enters the scope as it unpickles this, before it imports anything."""
 
     def __reduce__(self) -> Any:
         scope = keys.scope()
@@ -133,7 +133,7 @@ def _install() -> None:
     keys.compile_nothing_inside()
     routing.register()
     optimizers.take_over()
-    _backend.of_scope = lambda card: (scope := _current()) and scope.backend_for(card)
+    _backend.of_scope = lambda card: scope.backend_for(card) if (scope := _current()) else None
     _scopes.follow(_current, _run_in)
     _scopes.wrap(multiprocessing.spawn, "get_preparation_data", _for_new_process)
     _scopes.wrap(torch.backends.mha, "get_fastpath_enabled", lambda get: get() and not _current())

@@ -20,7 +20,7 @@ def _as_batch(x: Tensor, leading: Any) -> Tensor:
 
 
 def _padding(is_hidden: Tensor, batch: int, lengths: tuple[int, int]) -> list[Tensor]:
-    """The queries that see nothing, and the keys that nothing sees. Sums start at the first of the others."""
+    """The queries that see nothing, and the keys that nothing sees. Sums start after them."""
     is_hidden = is_hidden.all(1)
     sides = zip([is_hidden.all(2), is_hidden.all(1)], lengths, strict=True)
     return [side.expand(batch, length) for side, length in sides]
@@ -28,11 +28,19 @@ def _padding(is_hidden: Tensor, batch: int, lengths: tuple[int, int]) -> list[Te
 
 @composes(above=True, widens=False)
 def scaled_dot_product_attention(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, dropout_p: float, is_causal: bool,
-    scale: float | None, enable_gqa: bool,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Any,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
 ) -> Tensor:
     if not query.dtype == key.dtype == value.dtype:
-        raise BadType(f"attention: query, key and value are {query.dtype}, {key.dtype} and {value.dtype}")
+        raise BadType(
+            f"attention: query, key and value are {query.dtype}, {key.dtype} and {value.dtype}"
+        )
     if query.dtype == torch.float64:
         raise Missing("for torch.float64")
     if min(query.ndim, key.ndim, value.ndim) < 2 or not 0 <= dropout_p <= 1:
@@ -46,13 +54,18 @@ def scaled_dot_product_attention(
     if not enable_gqa and any(each.shape[1] not in (1, heads) for each in (q, k, v)):
         raise BadValue("attention: the numbers of heads differ, which needs enable_gqa=True")
     groups = math.lcm(k.shape[1], v.shape[1])
-    k, v = (it if it.shape[1] == groups else it.repeat_interleave(groups // it.shape[1], 1) for it in (k, v))
+    k, v = (
+        it if it.shape[1] == groups else it.repeat_interleave(groups // it.shape[1], 1)
+        for it in (k, v)
+    )
     q = q.expand(-1, heads, -1, -1)
 
     if is_causal and attn_mask is not None:
         # Padding would move the diagonal, so the mask takes it in.
         is_later = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).triu(1)
-        attn_mask = torch.where(is_later, False if attn_mask.dtype == torch.bool else -math.inf, attn_mask)
+        attn_mask = torch.where(
+            is_later, False if attn_mask.dtype == torch.bool else -math.inf, attn_mask
+        )
         is_causal = False
     bias, mask, paddings = None, None, [None, None]
     if attn_mask is not None:
@@ -65,13 +78,27 @@ def scaled_dot_product_attention(
             bias = laid.masked_fill(is_hidden, -math.inf)
         paddings = _padding(is_hidden, len(q), (q.shape[2], k.shape[2]))  # type: ignore[assignment]
     arguments = Arguments(
-        bias=bias, mask=mask, slopes=None, seed=draw_key() if dropout_p else None,
-        query_padding=paddings[0], query_ends=None, query_starts=None,
-        key_padding=paddings[1], key_ends=None, key_starts=None,
-        query_format="bshd", key_format="bshd", before=-1, after=0 if is_causal else -1,
-        bottom_right=False, is_causal=False, scale=scale, bias_type="post_scale_bias",
+        bias=bias,
+        mask=mask,
+        slopes=None,
+        seed=draw_key() if dropout_p else None,
+        query_padding=paddings[0],
+        query_ends=None,
+        query_starts=None,
+        key_padding=paddings[1],
+        key_ends=None,
+        key_starts=None,
+        query_format="bshd",
+        key_format="bshd",
+        before=-1,
+        after=0 if is_causal else -1,
+        bottom_right=False,
+        is_causal=False,
+        scale=scale,
+        bias_type="post_scale_bias",
         needs_dbias=bias is not None and bias.requires_grad and torch.is_grad_enabled(),
-        accumulate=keys.scope().accumulate, probability=dropout_p,
+        accumulate=keys.scope().accumulate,
+        probability=dropout_p,
     )
     y = attention(*[each.transpose(1, 2) for each in (q, k, v)], *arguments).transpose(1, 2)
     y = y.view(*leading, *y.shape[1:])

@@ -23,7 +23,11 @@ def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
     """`x`, or its values in a type from which PyTorch has only one way to reach `dtype`."""
     if dtype.is_complex:
         raise Missing(f"to {dtype}")
-    if x.dtype == dtype or dtype == torch.float64 or not (x.is_floating_point() or dtype.is_floating_point):
+    if (
+        x.dtype == dtype
+        or dtype == torch.float64
+        or not (x.is_floating_point() or dtype.is_floating_point)
+    ):
         return x
     if x.dtype in _UNSIGNED or (x.is_floating_point() and x.element_size() == 1):
         return _rounded(by_pytorch(x.double), dtype)
@@ -39,14 +43,16 @@ def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
             return x
         limits = torch.iinfo(dtype if dtype == torch.int32 else torch.int64)
         greatest = min(limits.max, math.nextafter(2.0**63, 0))
-        return by_pytorch(lambda: x.nan_to_num(0.0).clamp(limits.min, greatest).long())  # type: ignore[no-any-return]
+        return by_pytorch(lambda: x.nan_to_num(0.0).clamp(limits.min, greatest).long())
     return primitive("_to_copy")(x, torch.int64 if dtype in _UNSIGNED else dtype)
 
 
 def _tensor(value: Tensor | float) -> Tensor:
     if isinstance(value, Tensor):
         return value
-    return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu")
+    return torch.tensor(
+        value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu"
+    )
 
 
 @composes(integers=True, widens=False)
@@ -56,21 +62,40 @@ def copy_(self: Tensor, src: Tensor, non_blocking: bool) -> Any:
 
 @composes(integers=True, widens=False)
 def _to_copy(
-    self: Tensor, dtype: Any, layout: Any, device: Any, pin_memory: Any, non_blocking: bool, memory_format: Any
+    self: Tensor,
+    dtype: Any,
+    layout: Any,
+    device: Any,
+    pin_memory: Any,
+    non_blocking: bool,
+    memory_format: Any,
 ) -> Any:
     x = _tensor(self)
     y = x if dtype is None or str(device) == "meta" else _rounded(x, dtype)
-    stays = device in (None, y.device) and memory_format in (None, torch.preserve_format) and not pin_memory
+    stays = (
+        device in (None, y.device)
+        and memory_format in (None, torch.preserve_format)
+        and not pin_memory
+    )
     if y is not x and y.dtype == dtype and stays:
         return y
-    options = dict(dtype=dtype, layout=layout, device=device, pin_memory=pin_memory, memory_format=memory_format)
+    options = dict(
+        dtype=dtype,
+        layout=layout,
+        device=device,
+        pin_memory=pin_memory,
+        memory_format=memory_format,
+    )
     return by_pytorch(aten._to_copy.default, y, non_blocking=non_blocking, **options)
 
 
 def resize_(self: Tensor, size: Any, memory_format: Any = None) -> Any:
     """The memory of our results cannot grow, so such a tensor first gets PyTorch's own."""
     storage = self.untyped_storage()
-    if not storage.resizable() and (self.storage_offset() + math.prod(size)) * self.element_size() > storage.nbytes():
+    if (
+        not storage.resizable()
+        and (self.storage_offset() + math.prod(size)) * self.element_size() > storage.nbytes()
+    ):
         by_pytorch(self.set_, storage.clone(), self.storage_offset(), self.shape, self.stride())
     return by_pytorch(aten.resize_.default, self, size, memory_format=memory_format)
 

@@ -20,9 +20,14 @@ from .reductions import pairwise, rows_of
 
 def _step(function: Callable[..., Any], *operands: Any) -> Tensor:
     tensors = list(tensors_in(*operands))
-    if not any(each.dtype == torch.float64 for each in tensors) and torch.get_default_dtype() != torch.float64:
+    if (
+        not any(each.dtype == torch.float64 for each in tensors)
+        and torch.get_default_dtype() != torch.float64
+    ):
         raise Missing(f"for {', '.join(sorted({str(each.dtype) for each in tensors}))}")
-    arrays = [it.double().numpy(force=True) if isinstance(it, Tensor) else float(it) for it in operands]
+    arrays = [
+        it.double().numpy(force=True) if isinstance(it, Tensor) else float(it) for it in operands
+    ]
     with np.errstate(all="ignore"):
         found = np.asarray(function(*arrays))
     device = next((each.device for each in tensors if not each.is_cpu), "cpu")
@@ -53,7 +58,9 @@ def mul(self: Tensor, other: Tensor) -> Tensor:
 def div(self: Tensor, other: Tensor, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode == "floor":
         return _step(np.floor_divide, self, other)
-    return _step(lambda a, b: np.trunc(np.divide(a, b)) if rounding_mode else np.divide(a, b), self, other)
+    return _step(
+        lambda a, b: np.trunc(np.divide(a, b)) if rounding_mode else np.divide(a, b), self, other
+    )
 
 
 @composes(widens=False)
@@ -97,12 +104,24 @@ def _binary(function: Callable[..., Any], self: Tensor, other: Tensor) -> Tensor
 
 
 _UNARY: dict[str, Callable[..., Any]] = {
-    "abs": np.abs, "neg": np.negative, "sqrt": np.sqrt, "reciprocal": np.reciprocal, "floor": np.floor,
-    "ceil": np.ceil, "trunc": np.trunc, "round": np.rint, "sign sgn": lambda x: np.sign(np.nan_to_num(x)),
-    "rsqrt": lambda x: 1 / np.sqrt(x), "relu": lambda x: _larger(x, 0.0),
+    "abs": np.abs,
+    "neg": np.negative,
+    "sqrt": np.sqrt,
+    "reciprocal": np.reciprocal,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "trunc": np.trunc,
+    "round": np.rint,
+    "sign sgn": lambda x: np.sign(np.nan_to_num(x)),
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "relu": lambda x: _larger(x, 0.0),
 }
 _BINARY: dict[str, Callable[..., Any]] = {
-    "maximum": _larger, "minimum": _smaller, "fmod": np.fmod, "remainder": np.remainder, "floor_divide": np.floor_divide,
+    "maximum": _larger,
+    "minimum": _smaller,
+    "fmod": np.fmod,
+    "remainder": np.remainder,
+    "floor_divide": np.floor_divide,
 }
 for names, function in _UNARY.items():
     composes(names, widens=False)(functools.partial(_unary, function))

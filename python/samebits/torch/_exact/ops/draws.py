@@ -1,4 +1,4 @@
-"""Random ops. Each takes one key from PyTorch's generator on the CPU, whatever its tensor's device."""
+"""Random ops. Each takes one key from PyTorch's generator on the CPU, whatever its device."""
 
 import math
 from typing import Any
@@ -20,7 +20,9 @@ _LARGEST = torch.iinfo(torch.int64).max
 def draw_key(generator: torch.Generator | None = None) -> Tensor:
     if generator is not None and generator.device.type != "cpu":
         raise Missing(f"with a generator on {generator.device}; one on the CPU serves every device")
-    key: Tensor = by_pytorch(torch.empty((), dtype=torch.int64, device="cpu").random_, generator=generator)
+    key: Tensor = by_pytorch(
+        torch.empty((), dtype=torch.int64, device="cpu").random_, generator=generator
+    )
     return key
 
 
@@ -62,7 +64,9 @@ def normal_(self: Tensor, mean: float, std: float, generator: Any) -> Tensor:
 def normal(mean: Any, std: Any, generator: Any) -> Tensor:
     _require(torch.as_tensor(std >= 0).all(), "normal expects all elements of std >= 0.0")
     like = mean + std
-    return _spread(_drawn("normal", like, generator), like, widened(std), widened(mean)).to(like.dtype)
+    return _spread(_drawn("normal", like, generator), like, widened(std), widened(mean)).to(
+        like.dtype
+    )
 
 
 @drawing
@@ -114,7 +118,9 @@ def random_(self: Tensor, generator: Any, from_: int = 0, to: int | None = None)
     _require(least <= from_ < to <= most + 1, f"{self.dtype} has no range from {from_} up to {to}")
     bits, count = _drawn("bits", self, generator), to - from_
     if count <= 2**63:
-        return self.copy_((bits & _LARGEST if count == 2**63 else (bits & _LARGEST) % count) + from_)
+        return self.copy_(
+            (bits & _LARGEST if count == 2**63 else (bits & _LARGEST) % count) + from_
+        )
     while (outside := (bits < from_) | (bits > to - 1)).any():
         bits = torch.where(outside, _drawn("bits", self, generator), bits)
     return self.copy_(bits)
@@ -128,9 +134,13 @@ def randperm(n: int, out: Tensor, generator: Any = None) -> Tensor:
 
 @composes()
 def multinomial(self: Tensor, num_samples: int, replacement: bool, generator: Any) -> Tensor:
-    _require(self.ndim in (1, 2) and num_samples > 0, "multinomial needs 1 or 2 dimensions, and a sample")
+    _require(
+        self.ndim in (1, 2) and num_samples > 0, "multinomial needs 1 or 2 dimensions, and a sample"
+    )
     is_valid = ((self >= 0) & (self < math.inf)).all() and (self > 0).any(-1).all()
-    _require(is_valid, "probability tensor contains either `inf`, `nan` or element < 0, or is all zeros")
+    _require(
+        is_valid, "probability tensor contains either `inf`, `nan` or element < 0, or is all zeros"
+    )
     if not replacement or num_samples == 1:
         # The categories race, each with an exponential time at its own rate.
         return (self / _drawn("exponential", self, generator)).topk(num_samples).indices

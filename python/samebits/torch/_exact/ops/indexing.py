@@ -1,4 +1,4 @@
-"""Writes at indices. Where one repeats, its values are taken in order: added so, or the last wins."""
+"""Writes at indices. Where one repeats, its values are added in order, or the last wins."""
 
 import math
 from typing import Any
@@ -45,22 +45,30 @@ def _combined_at(rows: Tensor, places: Tensor, values: Tensor, combine: Combine)
 def added_at(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """`index_add`, for `x` that may repeat its elements."""
     if x.dtype == torch.float64:
-        return _combined_at(x.movedim(dim, 0), index, source.movedim(dim, 0), torch.add).movedim(0, dim)
+        return _combined_at(x.movedim(dim, 0), index, source.movedim(dim, 0), torch.add).movedim(
+            0, dim
+        )
     return primitive("samebits::scatter_add")(x, dim, index, source)
 
 
 def _last_wins(places: Tensor, count: int, values: Tensor) -> Tensor:
     """Gives all writes to one place the same value, so that their order cannot matter."""
     turns = _places(places.shape, places)
-    last = places.new_empty(count).scatter_reduce_(0, places, turns, "amax", include_self=False)[places]
+    last = places.new_empty(count).scatter_reduce_(0, places, turns, "amax", include_self=False)[
+        places
+    ]
     return values if torch.equal(last, turns) else values[last]
 
 
 @composes(integers=True, widens=False)
-def _index_put_impl_(self: Tensor, indices: Any, values: Tensor, accumulate: bool, unsafe: bool) -> Any:
+def _index_put_impl_(
+    self: Tensor, indices: Any, values: Tensor, accumulate: bool, unsafe: bool
+) -> Any:
     is_mask = [it is not None and it.dtype in (torch.bool, torch.uint8) for it in indices]
     is_summed = accumulate and self.is_floating_point()
-    if is_summed or not (accumulate or all(it or each is None for it, each in zip(is_mask, indices, strict=True))):
+    if is_summed or not (
+        accumulate or all(it or each is None for it, each in zip(is_mask, indices, strict=True))
+    ):
         depth = sum(each.ndim if it else 1 for it, each in zip(is_mask, indices, strict=True))
         count, rest = math.prod(self.shape[:depth]), self.shape[depth:]
         places = aten.index(_places(self.shape[:depth], self), indices)
@@ -82,7 +90,9 @@ def put_(self: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tenso
     return self.copy_(flat.view(self.shape))
 
 
-def _slices(op: str, x: Tensor, dim: int, index: Tensor, source: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _slices(
+    op: str, x: Tensor, dim: int, index: Tensor, source: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     """The three with at least one dimension, checked."""
     _check_types(op, x, source)
     x, index, source = torch.atleast_1d(x, index, source)
@@ -108,7 +118,9 @@ def index_add(self: Tensor, dim: int, index: Tensor, source: Tensor, alpha: floa
 
 
 @composes(widens=False)
-def index_reduce(self: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool) -> Tensor:
+def index_reduce(
+    self: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool
+) -> Tensor:
     x, index, source = _slices("index_reduce", self, dim, index, source)
     each = index.long().view(-1, *[1] * (~dim % x.ndim)).expand(source.shape)
     return x.scatter_reduce(dim, each, source, reduce, include_self=include_self).view(self.shape)
@@ -121,36 +133,58 @@ def _elements(op: str, x: Tensor, dim: int, index: Tensor, src: Tensor) -> tuple
     if index.numel() == 0:
         return index.flatten().long(), src.new_empty(0)
     if index.ndim != src.ndim or any(a > b for a, b in zip(index.shape, src.shape, strict=True)):
-        raise BadValue(f"{op}: the indices are {list(index.shape)}, and the source is {list(src.shape)}")
-    return _places(x.shape, x).gather(dim, index).flatten(), src[tuple(map(slice, index.shape))].flatten()
+        raise BadValue(
+            f"{op}: the indices are {list(index.shape)}, and the source is {list(src.shape)}"
+        )
+    return _places(x.shape, x).gather(dim, index).flatten(), src[
+        tuple(map(slice, index.shape))
+    ].flatten()
 
 
 @composes(widens=False)
 def scatter_add(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
-    others = [[it.shape[axis] for axis in range(it.ndim) if axis != dim % max(it.ndim, 1)] for it in (self, index)]
+    others = [
+        [it.shape[axis] for axis in range(it.ndim) if axis != dim % max(it.ndim, 1)]
+        for it in (self, index)
+    ]
     is_whole = self.ndim == index.ndim > 0 and others[0] == others[1] and index.shape == src.shape
     if is_whole and self.dtype == src.dtype != torch.float64:
         return added_at(self, dim, index, src)
-    return added_at(self.flatten(), 0, *_elements("scatter_add", self, dim, index, src)).view(self.shape)
+    return added_at(self.flatten(), 0, *_elements("scatter_add", self, dim, index, src)).view(
+        self.shape
+    )
 
 
 @composes()
-def scatter_reduce(self: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, include_self: bool) -> Tensor:
+def scatter_reduce(
+    self: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, include_self: bool
+) -> Tensor:
     if reduce not in _REDUCTIONS:
         raise BadValue(f"reduce is {reduce!r}; expected one of {', '.join(_REDUCTIONS)}")
-    (places, values), (combine, identity) = _elements("scatter_reduce", self, dim, index, src), _REDUCTIONS[reduce]
+    (places, values), (combine, identity) = (
+        _elements("scatter_reduce", self, dim, index, src),
+        _REDUCTIONS[reduce],
+    )
     flat = self.flatten() if include_self else self.flatten().index_fill(0, places, identity)
-    flat = added_at(flat, 0, places, values) if combine is torch.add else _combined_at(flat, places, values, combine)
+    flat = (
+        added_at(flat, 0, places, values)
+        if combine is torch.add
+        else _combined_at(flat, places, values, combine)
+    )
     if reduce == "mean":
         flat = flat / (places.bincount(minlength=len(flat)) + include_self).clamp_min(1)
     return flat.view(self.shape)
 
 
 @composes(integers=True, widens=False)
-def scatter_(self: Tensor, dim: int, index: Tensor, src: Any = None, value: Any = None, reduce: Any = None) -> Any:
+def scatter_(
+    self: Tensor, dim: int, index: Tensor, src: Any = None, value: Any = None, reduce: Any = None
+) -> Any:
     if reduce is not None:
         source = self.new_full(index.shape, value) if src is None else src
-        return self.scatter_reduce_(dim, index, source, {"add": "sum", "multiply": "prod"}.get(reduce, reduce))
+        return self.scatter_reduce_(
+            dim, index, source, {"add": "sum", "multiply": "prod"}.get(reduce, reduce)
+        )
     if src is not None and index.numel() > 1:
         places, values = _elements("scatter", self, dim, index, src)
         src = _last_wins(places, self.numel(), values).view(index.shape)
@@ -159,7 +193,11 @@ def scatter_(self: Tensor, dim: int, index: Tensor, src: Any = None, value: Any 
 
 @composes(widens=False)
 def embedding_dense_backward(
-    grad_output: Tensor, indices: Tensor, num_weights: int, padding_idx: int, scale_grad_by_freq: bool
+    grad_output: Tensor,
+    indices: Tensor,
+    num_weights: int,
+    padding_idx: int,
+    scale_grad_by_freq: bool,
 ) -> Tensor:
     tokens, width = indices.flatten().long(), grad_output.shape[-1]
     rows = grad_output.reshape(len(tokens), width)
@@ -179,15 +217,24 @@ def embedding_renorm_(self: Tensor, indices: Tensor, max_norm: float, norm_type:
 
 @composes(above=True)
 def embedding_bag(
-    weight: Tensor, indices: Tensor, offsets: Tensor, scale_grad_by_freq: bool, mode: int, sparse: bool,
-    per_sample_weights: Tensor | None, include_last_offset: bool, padding_idx: int | None = None,
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool,
+    mode: int,
+    sparse: bool,
+    per_sample_weights: Tensor | None,
+    include_last_offset: bool,
+    padding_idx: int | None = None,
 ) -> tuple[Tensor, ...]:
     count, tokens = len(offsets) - include_last_offset, indices.long()
     bags = torch.searchsorted(offsets.long(), _places(tokens.shape, tokens), right=True) - 1
     rows = torch.embedding(weight, tokens, -1, scale_grad_by_freq, sparse)
     if per_sample_weights is not None:
         rows = rows * per_sample_weights[:, None]
-    is_used = (bags < count) & (tokens != (-1 if padding_idx is None else padding_idx % len(weight)))
+    is_used = (bags < count) & (
+        tokens != (-1 if padding_idx is None else padding_idx % len(weight))
+    )
     bags, rows, reduce = bags[is_used], rows[is_used], ("sum", "mean", "amax")[mode]
     empty, each = rows.new_zeros(count, weight.shape[1]), bags[:, None].expand(rows.shape)
     sizes = bags.bincount(minlength=count)
@@ -195,9 +242,16 @@ def embedding_bag(
 
 
 @composes(widens=False)
-def unfold_backward(grad_in: Tensor, input_sizes: list[int], dim: int, size: int, step: int) -> Tensor:
+def unfold_backward(
+    grad_in: Tensor, input_sizes: list[int], dim: int, size: int, step: int
+) -> Tensor:
     if not input_sizes:
         return grad_in.sum()
     dim %= len(input_sizes)
     places = _places([input_sizes[dim]], grad_in).unfold(0, size, step).flatten()
-    return added_at(grad_in.new_zeros(input_sizes), dim, places, grad_in.movedim(-1, dim + 1).flatten(dim, dim + 1))
+    return added_at(
+        grad_in.new_zeros(input_sizes),
+        dim,
+        places,
+        grad_in.movedim(-1, dim + 1).flatten(dim, dim + 1),
+    )

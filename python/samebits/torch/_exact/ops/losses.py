@@ -47,7 +47,9 @@ def soft_margin_loss(self: Tensor, target: Tensor, reduction: int) -> Tensor:
 
 
 @loss
-def multi_margin_loss(self: Tensor, target: Tensor, p: int, margin: float, weight: Any, reduction: int) -> Tensor:
+def multi_margin_loss(
+    self: Tensor, target: Tensor, p: int, margin: float, weight: Any, reduction: int
+) -> Tensor:
     x, classes = torch.atleast_2d(self), target.reshape(-1, 1)
     losses = (margin - x.gather(1, classes) + x).relu().pow(p).scatter(1, classes, 0).mean(1)
     losses = losses if weight is None else losses * weight.flatten()[classes[:, 0]]
@@ -55,8 +57,14 @@ def multi_margin_loss(self: Tensor, target: Tensor, p: int, margin: float, weigh
 
 
 @loss
-def binary_cross_entropy_with_logits(self: Tensor, target: Tensor, weight: Any, pos_weight: Any, reduction: int) -> Tensor:
-    logs = logsigmoid(self) if pos_weight is None else logsigmoid(self) * ((pos_weight - 1) * target + 1)
+def binary_cross_entropy_with_logits(
+    self: Tensor, target: Tensor, weight: Any, pos_weight: Any, reduction: int
+) -> Tensor:
+    logs = (
+        logsigmoid(self)
+        if pos_weight is None
+        else logsigmoid(self) * ((pos_weight - 1) * target + 1)
+    )
     return _reduced((1 - target) * self - logs, reduction, weight)
 
 
@@ -69,16 +77,26 @@ def binary_cross_entropy(self: Tensor, target: Tensor, weight: Any, reduction: i
 
 
 @composes()
-def binary_cross_entropy_backward(grad_output: Tensor, self: Tensor, target: Tensor, weight: Any, reduction: int) -> Tensor:
+def binary_cross_entropy_backward(
+    grad_output: Tensor, self: Tensor, target: Tensor, weight: Any, reduction: int
+) -> Tensor:
     slopes = grad_output * (self - target) / ((1 - self) * self).clamp_min(1e-12)
     return _reduced(slopes / self.numel() if reduction == _MEAN else slopes, _NONE, weight)
 
 
-def _classes(x: Tensor, target: Tensor, weight: Any, ignore_index: int) -> tuple[Tensor, Tensor, Tensor]:
+def _classes(
+    x: Tensor, target: Tensor, weight: Any, ignore_index: int
+) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's class, whether it is ignored, and its weight."""
     count, target = x.shape[-1], target.flatten().long()
-    if x.ndim > 2 or len(target) != x.shape[:-1].numel() or (weight is not None and weight.shape != (count,)):
-        raise BadValue(f"nll_loss: {len(target)} targets, or the weights, do not fit an input of {list(x.shape)}")
+    if (
+        x.ndim > 2
+        or len(target) != x.shape[:-1].numel()
+        or (weight is not None and weight.shape != (count,))
+    ):
+        raise BadValue(
+            f"nll_loss: {len(target)} targets, or the weights, do not fit {list(x.shape)}"
+        )
     is_ignored = target == ignore_index
     classes = target.masked_fill(is_ignored, 0)
     if (outside := (classes < 0) | (classes >= count)).any():
@@ -88,18 +106,32 @@ def _classes(x: Tensor, target: Tensor, weight: Any, ignore_index: int) -> tuple
 
 
 @composes(widens=False)
-def nll_loss_forward(self: Tensor, target: Tensor, weight: Any, reduction: int, ignore_index: int) -> tuple[Tensor, Tensor]:
+def nll_loss_forward(
+    self: Tensor, target: Tensor, weight: Any, reduction: int, ignore_index: int
+) -> tuple[Tensor, Tensor]:
     classes, is_ignored, weights = _classes(self, target, weight, ignore_index)
     wide = torch.promote_types(self.dtype, torch.float32)
     chosen, weights = torch.atleast_2d(self).gather(1, classes)[:, 0].to(wide), weights.to(wide)
     losses, total = (-chosen * weights).masked_fill(is_ignored, 0), weights.sum()
-    found = losses.view(self.shape[:-1]) if reduction == _NONE else losses.sum() / total if reduction == _MEAN else losses.sum()
+    found = (
+        losses.view(self.shape[:-1])
+        if reduction == _NONE
+        else losses.sum() / total
+        if reduction == _MEAN
+        else losses.sum()
+    )
     return found.to(self.dtype), total
 
 
 @composes(widens=False)
 def nll_loss_backward(
-    grad_output: Tensor, self: Tensor, target: Tensor, weight: Any, reduction: int, ignore_index: int, total_weight: Tensor
+    grad_output: Tensor,
+    self: Tensor,
+    target: Tensor,
+    weight: Any,
+    reduction: int,
+    ignore_index: int,
+    total_weight: Tensor,
 ) -> Tensor:
     classes, is_ignored, weights = _classes(self, target, weight, ignore_index)
     share = grad_output.to(total_weight.dtype) / (total_weight if reduction == _MEAN else 1)
@@ -112,13 +144,19 @@ def nll_loss_backward(
 @composes(above=True, widens=False)
 def nll_loss2d(self: Tensor, target: Tensor, weight: Any, reduction: int, ignore_index: int) -> Any:
     if target.shape != (len(self), *self.shape[2:]):
-        raise BadValue(f"nll_loss: the input is {list(self.shape)}, and the targets are {list(target.shape)}")
-    found = torch.ops.aten.nll_loss(self.movedim(1, -1).flatten(0, -2), target.flatten(), weight, reduction, ignore_index)
+        raise BadValue(
+            f"nll_loss: the input is {list(self.shape)}, and the targets are {list(target.shape)}"
+        )
+    found = torch.ops.aten.nll_loss(
+        self.movedim(1, -1).flatten(0, -2), target.flatten(), weight, reduction, ignore_index
+    )
     return found.view(target.shape) if reduction == _NONE else found
 
 
 @composes(widens=False)
-def _amp_foreach_non_finite_check_and_unscale_(self: list[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
+def _amp_foreach_non_finite_check_and_unscale_(
+    self: list[Tensor], found_inf: Tensor, inv_scale: Tensor
+) -> None:
     for gradient in self:
         found_inf.masked_fill_(~gradient.isfinite().all(), 1)
         gradient.mul_(inv_scale.reshape(()))
@@ -126,8 +164,12 @@ def _amp_foreach_non_finite_check_and_unscale_(self: list[Tensor], found_inf: Te
 
 @composes(widens=False)
 def _amp_update_scale_(
-    self: Tensor, growth_tracker: Tensor, found_inf: Tensor, scale_growth_factor: float,
-    scale_backoff_factor: float, growth_interval: int,
+    self: Tensor,
+    growth_tracker: Tensor,
+    found_inf: Tensor,
+    scale_growth_factor: float,
+    scale_backoff_factor: float,
+    growth_interval: int,
 ) -> Tensor:
     if found_inf.item():
         growth_tracker.zero_()

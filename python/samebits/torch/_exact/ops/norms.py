@@ -27,13 +27,23 @@ def _centred(x: Tensor, dims: list[int]) -> tuple[Tensor, Tensor, Tensor]:
 
 
 @composes(above=True, widens=False)
-def rms_norm(input: Tensor, normalized_shape: list[int], weight: Tensor | None, eps: float | None) -> Tensor:
-    shapes = [input.shape[-len(normalized_shape) :], normalized_shape if weight is None else weight.shape]
+def rms_norm(
+    input: Tensor, normalized_shape: list[int], weight: Tensor | None, eps: float | None
+) -> Tensor:
+    shapes = [
+        input.shape[-len(normalized_shape) :],
+        normalized_shape if weight is None else weight.shape,
+    ]
     if any(list(each) != normalized_shape for each in shapes):
         raise BadValue(f"rms_norm: the input or the weight does not end in {normalized_shape}")
     x, dims = widened(input), list(range(-len(normalized_shape), 0))
-    y = x * (x.square().mean(dims, keepdim=True) + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt()
-    return (y if weight is None else y * weight).to(input.dtype)  # type: ignore[no-any-return]
+    y = (
+        x
+        * (
+            x.square().mean(dims, keepdim=True) + (torch.finfo(x.dtype).eps if eps is None else eps)
+        ).rsqrt()
+    )
+    return (y if weight is None else y * weight).to(input.dtype)
 
 
 @composes(above=True, widens=False)
@@ -48,8 +58,14 @@ def native_group_norm(
 
 @composes("native_batch_norm _native_batch_norm_legit", above=True, widens=False)
 def native_batch_norm(
-    input: Tensor, weight: Any, bias: Any, training: bool, momentum: float, eps: float,
-    running_mean: Any = None, running_var: Any = None,
+    input: Tensor,
+    weight: Any,
+    bias: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
+    running_mean: Any = None,
+    running_var: Any = None,
 ) -> tuple[Tensor, ...]:
     x = widened(input)
     if not training:
@@ -69,12 +85,21 @@ def native_batch_norm(
 
 @composes(above=True, widens=False)
 def batch_norm(
-    input: Tensor, weight: Any, bias: Any, running_mean: Any, running_var: Any, training: bool,
-    momentum: float, eps: float, cudnn_enabled: bool,
+    input: Tensor,
+    weight: Any,
+    bias: Any,
+    running_mean: Any,
+    running_var: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool,
 ) -> Tensor:
     if input.numel() == 0:
         return input * sum(each.sum() for each in (weight, bias) if each is not None)
-    return native_batch_norm(input, weight, bias, training, momentum, eps, running_mean, running_var)[0]
+    return native_batch_norm(
+        input, weight, bias, training, momentum, eps, running_mean, running_var
+    )[0]
 
 
 @composes(above=True, widens=False)
@@ -85,8 +110,12 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int) -> Tensor:
 @composes(above=True)
 def renorm(self: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     if self.ndim < 2 or p <= 0 or maxnorm < 0:
-        raise BadValue("renorm needs 2 dimensions or more, a positive p, and a maxnorm of 0 or more")
-    norms = torch.linalg.vector_norm(self, p, [it for it in range(self.ndim) if it != dim % self.ndim], True)
+        raise BadValue(
+            "renorm needs 2 dimensions or more, a positive p, and a maxnorm of 0 or more"
+        )
+    norms = torch.linalg.vector_norm(
+        self, p, [it for it in range(self.ndim) if it != dim % self.ndim], True
+    )
     return self * torch.where(norms > maxnorm, maxnorm / (norms + 1e-7), 1.0)
 
 
@@ -102,5 +131,9 @@ def log_sigmoid(self: Tensor) -> Tensor:
 
 
 @composes()
-def _prelu_kernel_backward(grad_output: Tensor, self: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    return torch.where(self > 0, grad_output, grad_output * weight), torch.where(self > 0, 0.0, grad_output * self)
+def _prelu_kernel_backward(
+    grad_output: Tensor, self: Tensor, weight: Tensor
+) -> tuple[Tensor, Tensor]:
+    return torch.where(self > 0, grad_output, grad_output * weight), torch.where(
+        self > 0, 0.0, grad_output * self
+    )

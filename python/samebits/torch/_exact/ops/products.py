@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 def wide_bmm(a: Tensor, b: Tensor) -> Tensor:
     """Not rounded to 16 bits."""
-    return aten.bmm.dtype(a, b, torch.float32) if a.dtype in HALVES else a.bmm(b)  # type: ignore[no-any-return]
+    return aten.bmm.dtype(a, b, torch.float32) if a.dtype in HALVES else a.bmm(b)
 
 
 def _check_vectors(op: str, *vectors: Tensor) -> None:
@@ -57,8 +57,12 @@ def addr(self: Tensor, vec1: Tensor, vec2: Tensor, beta: float, alpha: float) ->
 @composes(widens=False)
 def addbmm(self: Tensor, batch1: Tensor, batch2: Tensor, beta: float, alpha: float) -> Tensor:
     if batch1.ndim != 3 or batch2.ndim != 3 or len(batch1) != len(batch2):
-        raise BadValue(f"addbmm: {list(batch1.shape)} and {list(batch2.shape)} cannot be multiplied")
-    return self.addmm(batch1.transpose(0, 1).flatten(1), batch2.flatten(0, 1), beta=beta, alpha=alpha)
+        raise BadValue(
+            f"addbmm: {list(batch1.shape)} and {list(batch2.shape)} cannot be multiplied"
+        )
+    return self.addmm(
+        batch1.transpose(0, 1).flatten(1), batch2.flatten(0, 1), beta=beta, alpha=alpha
+    )
 
 
 @composes(above=True, widens=False)
@@ -75,13 +79,18 @@ def linalg_cross(self: Tensor, other: Tensor, dim: int) -> Tensor:
 
 
 @composes()
-def linalg_solve_triangular(self: Tensor, B: Tensor, upper: bool, left: bool, unitriangular: bool) -> Tensor:
+def linalg_solve_triangular(
+    self: Tensor, B: Tensor, upper: bool, left: bool, unitriangular: bool
+) -> Tensor:
     """By substitution, a row at a time. Models with linear attention use it."""
     if not left:
         return linalg_solve_triangular(self.mT, B.mT, not upper, True, unitriangular).mT
     if min(self.ndim, B.ndim) < 2 or not self.shape[-1] == self.shape[-2] == B.shape[-2]:
         raise BadValue(f"solve_triangular: {list(self.shape)} and {list(B.shape)} are no system")
-    size, x = B.shape[-2], B.expand(*torch.broadcast_shapes(self.shape[:-2], B.shape[:-2]), -1, -1).clone()
+    size, x = (
+        B.shape[-2],
+        B.expand(*torch.broadcast_shapes(self.shape[:-2], B.shape[:-2]), -1, -1).clone(),
+    )
     for at in reversed(range(size)) if upper else range(size):
         row, known = slice(at, at + 1), slice(at + 1, size) if upper else slice(at)
         rest = x[..., row, :] - self[..., row, known] @ x[..., known, :]
@@ -96,10 +105,14 @@ def einsum(equation: str, tensors: list[Tensor], path: Any) -> Any:
 
 
 @composes(widens=False)
-def _grouped_mm(self: Tensor, mat2: Tensor, offs: Tensor | None, bias: Any, out_dtype: Any) -> Tensor:
-    """`offs` has the end of each group, along the dimension that a matrix among the factors shares out."""
+def _grouped_mm(
+    self: Tensor, mat2: Tensor, offs: Tensor | None, bias: Any, out_dtype: Any
+) -> Tensor:
+    """`offs` has the end of each group, along the dimension of a matrix that they share out."""
     if bias is not None or (offs is None) != (self.ndim == mat2.ndim == 3):
-        raise BadValue("grouped_mm takes no bias, and needs offs unless both factors have 3 dimensions")
+        raise BadValue(
+            "grouped_mm takes no bias, and needs offs unless both factors have 3 dimensions"
+        )
     if offs is None:
         return self.bmm(mat2).to(out_dtype or self.dtype)
     groups = [slice(*ends) for ends in itertools.pairwise([0, *offs.tolist()])]
@@ -115,7 +128,14 @@ def _grouped_mm(self: Tensor, mat2: Tensor, offs: Tensor | None, bias: Any, out_
 
 @composes(widens=False)
 def _scaled_mm(
-    self: Tensor, mat2: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Any, scale_result: Any, out_dtype: Any, use_fast_accum: bool
+    self: Tensor,
+    mat2: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Any,
+    scale_result: Any,
+    out_dtype: Any,
+    use_fast_accum: bool,
 ) -> Tensor:
     given = self, mat2, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum
     return fp8.scaled_mm(*given, accumulate=keys.scope().accumulate)
@@ -125,10 +145,22 @@ def _unfused(name: str) -> None:
     """oneDNN and cuDNN would each take the whole network as one op."""
 
     def network(
-        hx: Any, params: Any, has_biases: bool, num_layers: int, dropout: float, train: bool, bidirectional: bool,
-        input: Any = None, batch_first: Any = None, data: Any = None, batch_sizes: Any = None,
+        hx: Any,
+        params: Any,
+        has_biases: bool,
+        num_layers: int,
+        dropout: float,
+        train: bool,
+        bidirectional: bool,
+        input: Any = None,
+        batch_first: Any = None,
+        data: Any = None,
+        batch_sizes: Any = None,
     ) -> Any:
-        packet, shared = getattr(aten, name), (hx, params, has_biases, num_layers, dropout, train, bidirectional)
+        packet, shared = (
+            getattr(aten, name),
+            (hx, params, has_biases, num_layers, dropout, train, bidirectional),
+        )
         with keys.without_vendor_libraries():
             if data is None:
                 return keys.decomposed(packet.input, input, *shared, batch_first)

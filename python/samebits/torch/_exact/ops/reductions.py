@@ -19,8 +19,12 @@ def rows_of(x: Tensor, dim: Any, keepdim: bool) -> tuple[Tensor, list[int]]:
     given = [dim] if isinstance(dim, int) else dim or range(x.ndim)
     axes = sorted(range(x.ndim)[axis] for axis in given) if x.ndim else []
     others = [axis for axis in range(x.ndim) if axis not in axes]
-    shape = [1 if axis in axes else x.shape[axis] for axis in (range(x.ndim) if keepdim else others)]
-    return x.permute(others + axes).reshape(math.prod(shape), math.prod(x.shape[it] for it in axes)), shape
+    shape = [
+        1 if axis in axes else x.shape[axis] for axis in (range(x.ndim) if keepdim else others)
+    ]
+    return x.permute(others + axes).reshape(
+        math.prod(shape), math.prod(x.shape[it] for it in axes)
+    ), shape
 
 
 def pairwise(rows: Tensor, combine: Combine, identity: float) -> Tensor:
@@ -50,7 +54,11 @@ def _typed(x: Tensor, dtype: Any) -> Tensor:
 @composes()
 def cumsum(self: Tensor, dim: int, dtype: Any) -> Any:
     x = _typed(self, dtype)
-    return _scan(x, dim, torch.add) if x.is_floating_point() else by_pytorch(x.cumsum, dim, dtype=dtype)
+    return (
+        _scan(x, dim, torch.add)
+        if x.is_floating_point()
+        else by_pytorch(x.cumsum, dim, dtype=dtype)
+    )
 
 
 @composes()
@@ -79,7 +87,10 @@ def logsumexp(self: Tensor, dim: Any, keepdim: bool) -> Tensor:
 @composes()
 def var_mean(self: Tensor, dim: Any, correction: Any, keepdim: bool) -> tuple[Tensor, Tensor]:
     rows, shape = rows_of(self, dim, keepdim)
-    mean, freedom = rows.mean(1, keepdim=True), rows.shape[1] - (1 if correction is None else correction)
+    mean, freedom = (
+        rows.mean(1, keepdim=True),
+        rows.shape[1] - (1 if correction is None else correction),
+    )
     return ((rows - mean).square().sum(1) / max(freedom, 0)).view(shape), mean.view(shape)
 
 
@@ -125,7 +136,9 @@ def _cdist_forward(x1: Tensor, x2: Tensor, p: float, compute_mode: Any) -> Any:
 
 @composes(above=True)
 def _euclidean_dist(x1: Tensor, x2: Tensor) -> Tensor:
-    squares = x1.square().sum(-1).unsqueeze(-1) + x2.square().sum(-1).unsqueeze(-2) - 2 * (x1 @ x2.mT)
+    squares = (
+        x1.square().sum(-1).unsqueeze(-1) + x2.square().sum(-1).unsqueeze(-2) - 2 * (x1 @ x2.mT)
+    )
     return squares.clamp_min(0).sqrt()
 
 
@@ -150,4 +163,6 @@ def histc(self: Tensor, bins: int, min: float, max: float) -> Any:
 
 @composes()
 def bincount(self: Tensor, weights: Tensor, minlength: int) -> Tensor:
-    return weights.new_zeros(len(self.bincount(minlength=minlength))).index_add(0, self.long(), weights)
+    return weights.new_zeros(len(self.bincount(minlength=minlength))).index_add(
+        0, self.long(), weights
+    )

@@ -42,10 +42,19 @@ def _linear(results: Tensor, step: float, size: int, aligned: bool) -> Taps:
 
 def _bicubic(results: Tensor, step: float, size: int, aligned: bool) -> Taps:
     sources, offsets = _sources(results, step, aligned), torch.arange(-1, 3, device="cpu")
-    return sources.floor().long() + offsets, _cubic((sources - sources.floor() - offsets).abs(), -0.75)
+    return sources.floor().long() + offsets, _cubic(
+        (sources - sources.floor() - offsets).abs(), -0.75
+    )
 
 
-def _antialiased(reach: int, weigh: Callable[[Tensor], Tensor], results: Tensor, step: float, size: int, aligned: bool) -> Taps:
+def _antialiased(
+    reach: int,
+    weigh: Callable[[Tensor], Tensor],
+    results: Tensor,
+    step: float,
+    size: int,
+    aligned: bool,
+) -> Taps:
     centres, width = (results + 0.5) * step, max(step, 1.0)
     first = (centres - reach * width + 0.5).long().clamp_min(0)
     places = first + torch.arange(2 * math.ceil(reach * width) + 1, device="cpu")
@@ -55,20 +64,40 @@ def _antialiased(reach: int, weigh: Callable[[Tensor], Tensor], results: Tensor,
 
 
 def _resized(
-    taps_of: Callable[..., Taps], self: Tensor, output_size: list[int], align_corners: bool = False,
-    scales: Any = None, scales_d: Any = None, scales_h: Any = None, scales_w: Any = None,
+    taps_of: Callable[..., Taps],
+    self: Tensor,
+    output_size: list[int],
+    align_corners: bool = False,
+    scales: Any = None,
+    scales_d: Any = None,
+    scales_h: Any = None,
+    scales_w: Any = None,
 ) -> Tensor:
     if self.ndim != len(output_size) + 2 or min(*self.shape[2:], *output_size) < 1:
         raise BadValue(f"interpolate: {list(self.shape)} cannot be resized to {output_size}")
     x = self
-    for back, (count, scale) in enumerate(zip(output_size[::-1], [scales or scales_w, scales_h, scales_d], strict=False)):
+    for back, (count, scale) in enumerate(
+        zip(output_size[::-1], [scales or scales_w, scales_h, scales_d], strict=False)
+    ):
         dim = self.ndim - 1 - back
-        size, results = x.shape[dim], torch.arange(count, dtype=torch.float32, device="cpu")[:, None]
-        step = (size - 1) / (count - 1 or math.inf) if align_corners else 1 / scale if scale else size / count
+        size, results = (
+            x.shape[dim],
+            torch.arange(count, dtype=torch.float32, device="cpu")[:, None],
+        )
+        step = (
+            (size - 1) / (count - 1 or math.inf)
+            if align_corners
+            else 1 / scale
+            if scale
+            else size / count
+        )
         places, weights = taps_of(results, step, size, align_corners)
         x = x.index_select(dim, places.clamp(0, size - 1).flatten().to(x.device))
         if weights is not None:
-            x = (x.unflatten(dim, places.shape) * weights.view(*places.shape, *[1] * back).to(x.device)).sum(dim + 1)
+            x = (
+                x.unflatten(dim, places.shape)
+                * weights.view(*places.shape, *[1] * back).to(x.device)
+            ).sum(dim + 1)
     if self.is_floating_point() or not x.is_floating_point():
         return x
     return x.round().clamp(torch.iinfo(self.dtype).min, torch.iinfo(self.dtype).max).to(self.dtype)
@@ -76,7 +105,9 @@ def _resized(
 
 _RESIZERS: dict[str, Callable[..., Taps]] = {
     "upsample_nearest1d upsample_nearest2d upsample_nearest3d": partial(_nearest, 0.0),
-    "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d": partial(_nearest, 0.5),
+    "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d": partial(
+        _nearest, 0.5
+    ),
     "upsample_linear1d upsample_bilinear2d upsample_trilinear3d": _linear,
     "upsample_bicubic2d": _bicubic,
     "_upsample_bilinear2d_aa": partial(_antialiased, 1, _triangle),
@@ -92,12 +123,16 @@ def _padded(reflects: bool, self: Tensor, padding: list[int]) -> Tensor:
         if (reflects and max(before, after) > last) or before + after + last < 0:
             raise BadValue(f"a dimension of {last + 1} cannot be padded by {before} and {after}")
         places = torch.arange(-before, last + 1 + after, device=self.device)
-        self = self.index_select(-back, last - (last - places.abs()).abs() if reflects else places.clamp(0, last))
+        self = self.index_select(
+            -back, last - (last - places.abs()).abs() if reflects else places.clamp(0, last)
+        )
     return self
 
 
 for kind in "reflection", "replication":
-    composes(f"{kind}_pad1d {kind}_pad2d {kind}_pad3d", above=True)(partial(_padded, kind == "reflection"))
+    composes(f"{kind}_pad1d {kind}_pad2d {kind}_pad3d", above=True)(
+        partial(_padded, kind == "reflection")
+    )
 
 
 def _reflected(distance: Tensor, span: int) -> Tensor:
@@ -106,7 +141,7 @@ def _reflected(distance: Tensor, span: int) -> Tensor:
 
 
 def _coordinates(grid: Tensor, size: int, padding_mode: int, aligned: bool) -> Tensor:
-    """From -1 to 1 as places. Past the border they stay (0), stop there (1) or are reflected (2)."""
+    """From -1 to 1 as places. Past the border they go on (0), stop (1) or are reflected (2)."""
     places = (grid + 1) / 2 * (size - 1) if aligned else ((grid + 1) * size - 1) / 2
     if padding_mode == 2:
         start, span = (0, size - 1) if aligned else (-0.5, size)
@@ -115,16 +150,26 @@ def _coordinates(grid: Tensor, size: int, padding_mode: int, aligned: bool) -> T
 
 
 @composes(above=True)
-def grid_sampler(input: Tensor, grid: Tensor, interpolation_mode: int, padding_mode: int, align_corners: bool) -> Tensor:
+def grid_sampler(
+    input: Tensor, grid: Tensor, interpolation_mode: int, padding_mode: int, align_corners: bool
+) -> Tensor:
     if interpolation_mode == 2:
         raise Missing("in bicubic mode")
     if grid.shape[-1] != input.ndim - 2 or grid.ndim != input.ndim or len(grid) != len(input):
-        raise BadValue(f"grid_sample: the input is {list(input.shape)}, and the grid is {list(grid.shape)}")
+        raise BadValue(
+            f"grid_sample: the input is {list(input.shape)}, and the grid is {list(grid.shape)}"
+        )
     sides = []
-    for size, along in zip(input.shape[2:], grid.flatten(1, -2)[:, None].unbind(-1)[::-1], strict=True):
+    for size, along in zip(
+        input.shape[2:], grid.flatten(1, -2)[:, None].unbind(-1)[::-1], strict=True
+    ):
         at = _coordinates(along, size, padding_mode, align_corners)
         low = at.detach().floor()
-        taps = [(at.detach().round(), at * 0 + 1)] if interpolation_mode else [(low, low + 1 - at), (low + 1, at - low)]
+        taps = (
+            [(at.detach().round(), at * 0 + 1)]
+            if interpolation_mode
+            else [(low, low + 1 - at), (low + 1, at - low)]
+        )
         sides.append([(size, place.long(), weight) for place, weight in taps])
     flat, total = input.flatten(2), input.new_zeros(())
     for corner in itertools.product(*sides):

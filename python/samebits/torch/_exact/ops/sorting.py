@@ -95,7 +95,9 @@ def kthvalue(self: Tensor, k: int, dim: int, keepdim: bool) -> tuple[Tensor, Ten
 
 def _median(x: Tensor, dim: int | None, keepdim: bool, skips_nan: bool) -> Any:
     if dim is None:
-        return _median(x.flatten(), 0, False, skips_nan)[0] if x.numel() else x.new_full((), torch.nan)
+        return (
+            _median(x.flatten(), 0, False, skips_nan)[0] if x.numel() else x.new_full((), torch.nan)
+        )
     numbers, is_tainted = (~x.isnan()).sum(dim, True), x.isnan().any(dim, True)
     middle = ((numbers - 1) // 2).clamp_min(0)
     place = middle if skips_nan else torch.where(is_tainted, numbers, middle)

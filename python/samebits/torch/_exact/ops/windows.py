@@ -23,15 +23,24 @@ def each_axis(values: Sequence[int], rank: int) -> list[int]:
 
 
 def sliding(
-    sizes: Sequence[int], kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int],
-    dilation: Sequence[int] = (1,), ceil_mode: bool = False,
+    sizes: Sequence[int],
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int] = (1,),
+    ceil_mode: bool = False,
 ) -> list[Axis]:
-    options = [each_axis(each, len(sizes)) for each in (kernel, stride or kernel, padding, dilation)]
+    options = [
+        each_axis(each, len(sizes)) for each in (kernel, stride or kernel, padding, dilation)
+    ]
     axes = []
     for size, taps, step, pad, gap in zip(sizes, *options, strict=True):
         room = size + 2 * pad - gap * (taps - 1) - 1 + (step - 1) * ceil_mode
         if min(taps, step, gap) < 1 or min(pad, room) < 0:
-            raise BadValue(f"a kernel of {taps} with stride {step}, padding {pad} and dilation {gap} does not fit {size} elements")
+            raise BadValue(
+                f"a kernel of {taps} with stride {step}, padding {pad} and dilation {gap} "
+                f"does not fit {size} elements"
+            )
         count = room // step + 1
         count -= ceil_mode and (count - 1) * step >= size + pad
         starts, offsets = torch.arange(count, device="cpu"), torch.arange(taps, device="cpu")
@@ -55,7 +64,10 @@ def counts_of(axes: list[Axis]) -> list[int]:
 
 def flat_places(axes: list[Axis], device: torch.device) -> Tensor:
     """[windows, taps], into the flattened dimensions. Padding is the place after their last."""
-    flat, is_real = torch.zeros(1, 1, dtype=torch.int64, device="cpu"), torch.ones(1, 1, dtype=torch.bool, device="cpu")
+    flat, is_real = (
+        torch.zeros(1, 1, dtype=torch.int64, device="cpu"),
+        torch.ones(1, 1, dtype=torch.bool, device="cpu"),
+    )
     for size, places in axes:
         flat = (flat[:, None, :, None] * size + places[:, None]).flatten(2).flatten(0, 1)
         is_inside = (places >= 0) & (places < size)
