@@ -1,10 +1,44 @@
 //! Every kernel compiles to machine code for every target, and that code is what we meant.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use rayon::prelude::*;
 use samebits_backends::cuda::{Compiler, Image, Target, Variant};
+use sha2::{Digest, Sha256};
+
+/// nvdisasm. It is slow to start, so its output is kept under a hash of the program and of all its input.
+struct Disassembler {
+    path: PathBuf,
+    hash: Sha256,
+}
+
+impl Disassembler {
+    const FLAGS: [&str; 2] = ["--print-code", "--no-dataflow"];
+
+    fn new() -> Self {
+        let path = crate::sdk().join("bin/nvdisasm");
+        let hash = Sha256::new_with_prefix(std::fs::read(&path).unwrap());
+        Self { path, hash: hash.chain_update(Self::FLAGS.join(" ")) }
+    }
+
+    fn text_of(&self, cubin: &[u8]) -> String {
+        let hash = self.hash.clone().chain_update(cubin).finalize();
+        let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("listings");
+        let kept = folder.join(String::from_iter(hash.iter().map(|byte| format!("{byte:02x}"))));
+        if !kept.exists() {
+            std::fs::create_dir_all(&folder).unwrap();
+            let file = tempfile::NamedTempFile::new_in(folder).unwrap();
+            std::fs::write(&file, cubin).unwrap();
+            let output =
+                Command::new(&self.path).args(Self::FLAGS).arg(file.path()).output().unwrap();
+            assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+            std::fs::write(&file, output.stdout).unwrap();
+            file.persist(&kept).unwrap();
+        }
+        std::fs::read_to_string(kept).unwrap()
+    }
+}
 
 struct Listing {
     target: Target,
@@ -14,18 +48,10 @@ struct Listing {
 }
 
 impl Listing {
-    fn new(nvdisasm: &Path, variant: Variant, target: Target) -> Self {
+    fn new(nvdisasm: &Disassembler, variant: Variant, target: Target) -> Self {
         let cubin =
             Compiler::find(13, target).unwrap().compile(&variant, target, Image::Cubin).unwrap();
-        let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, cubin).unwrap();
-        let output = Command::new(nvdisasm)
-            .args(["--print-code", "--no-dataflow"])
-            .arg(file.path())
-            .output()
-            .unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        let text = String::from_utf8(output.stdout).unwrap();
+        let text = nvdisasm.text_of(&cubin);
         let instructions = text.lines().filter_map(|line| {
             let words =
                 line.trim_start().strip_prefix("/*")?.split_once("*/")?.1.split_whitespace();
@@ -123,7 +149,7 @@ impl Listing {
 
 #[test]
 fn every_kernel_has_the_instructions_that_it_should() {
-    let nvdisasm = crate::sdk().join("bin/nvdisasm");
+    let nvdisasm = Disassembler::new();
     let others: &[u32] = if crate::common::full() { &[75, 86, 100, 121] } else { &[] };
     let targets = [80, 89, 90, 120].iter().chain(others).map(|&sm| Target(sm));
     let kernels: Vec<_> = targets
