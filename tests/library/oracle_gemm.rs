@@ -23,10 +23,12 @@ struct Side {
     least_exponent: i32,
     /// Whether it has E8M0 scales for every 32 values of k.
     is_mx: bool,
+    /// Each row's values with their scales, by item. Every output reads two rows, so they are found once.
+    rows: Vec<Vec<Vec<(f64, f64)>>>,
 }
 
 impl Side {
-    fn new(case: &Case, name: &str) -> Self {
+    fn new(case: &Case, name: &str, items: usize, rows: usize) -> Self {
         let (tensor, scale) = (&case.tensors[name], case.tensors.get(&format!("scale_{name}")));
         let format = option(case, &format!("format_{name}"), Format::E4m3);
         let codes = || tensor.bytes.iter().map(|&code| fp8_value(format, code)).collect();
@@ -34,7 +36,7 @@ impl Side {
         let transposed = option(case, &format!("transpose_{name}"), false);
         let has_mx_block =
             block == if transposed { Block::Tile(32, 1) } else { Block::Tile(1, 32) };
-        Self {
+        let side = Self {
             values: if tensor.dtype == DType::U8 { codes() } else { doubles(tensor) },
             scales: scale.map_or(Vec::new(), doubles),
             shape: tensor.shape.clone(),
@@ -47,7 +49,13 @@ impl Side {
                 _ => -126,
             },
             is_mx: has_mx_block && scale.is_some_and(|scale| scale.dtype == DType::U8),
-        }
+            rows: Vec::new(),
+        };
+        let row = |item, i| {
+            (0..side.k()).map(|k| (side.value(item, i, k), side.scale(item, i, k))).collect()
+        };
+        let rows = (0..items).map(|item| (0..rows).map(|i| row(item, i)).collect()).collect();
+        Self { rows, ..side }
     }
 
     fn k(&self) -> usize {
@@ -89,11 +97,12 @@ fn each_case(
 ) {
     for (name, case) in cases_of(&["gemm"]) {
         let d = &run(&case, &reference())["d"];
-        let (_, &[m, n]) = d.shape.split_last_chunk().unwrap();
+        let (leading, &[m, n]) = d.shape.split_last_chunk().unwrap();
         let bias = case.tensors.get("bias").map_or(vec![0.0; n], doubles);
         let mut outputs = (0..d.shape.iter().product())
             .map(|i: usize| ([i / n / m, i / n % m, i % n], bias[i % n]));
-        check(&name, &case, [&Side::new(&case, "a"), &Side::new(&case, "b")], d, &mut outputs);
+        let side = |name, rows| Side::new(&case, name, leading.iter().product(), rows);
+        check(&name, &case, [&side("a", m), &side("b", n)], d, &mut outputs);
     }
 }
 
@@ -109,7 +118,8 @@ fn chain(
         let exponent = ((value.to_bits() >> 52 & 0x7FF) as i32 - 1023).max(least);
         ((value * 2f64.powi(30 - exponent)) as i128, exponent + scale)
     };
-    let toward_zero = |integer: i128, bits: i32| integer / (1 << bits.clamp(0, 100));
+    let toward_zero =
+        |integer: i128, bits: i32| integer.signum() * (integer.abs() >> bits.clamp(0, 100));
     products.chunks(block as usize).fold(c, |c, products| {
         let specials =
             products.iter().map(|[a, b]| a.0 * b.0).chain([c.into()]).filter(|x| !x.is_finite());
@@ -159,37 +169,35 @@ fn every_result_is_the_contracts() {
         let c = case.tensors.get("c").map_or(vec![0.0], doubles);
 
         let expected = outputs.enumerate().map(|(index, ([item, i, j], bias))| {
-            let scale =
-                |k| if is_mx { 1.0 } else { (a.scale(item, i, k) * b.scale(item, j, k)) as f32 };
-            let factor = |side: &Side, row, k| match side.scale(item, row, k) {
-                scale if is_mx && scale.is_nan() => (scale, 0, 0),
-                scale => (
-                    side.value(item, row, k),
-                    side.least_exponent,
-                    if is_mx { scale.log2() as i32 } else { 0 },
-                ),
+            let (x, y) = (&a.rows[item][i], &b.rows[item][j]);
+            let scale = |k: usize| if is_mx { 1.0 } else { (x[k].1 * y[k].1) as f32 };
+            let factor = |side: &Side, (value, scale): (f64, f64)| match is_mx {
+                true if scale.is_nan() => (scale, 0, 0),
+                true => (value, side.least_exponent, scale.log2() as i32),
+                false => (value, side.least_exponent, 0),
             };
             let (mut total, mut parts) = (0.0f32, 0.0f32);
             for start in (0..a.k()).step_by(span) {
                 let end = a.k().min(start + span);
-                let products: Vec<_> =
-                    (start..end).map(|k| [factor(a, i, k), factor(b, j, k)]).collect();
+                let pairs = x[start..end].iter().zip(&y[start..end]);
                 let t = match rule {
                     Some(rule) => chain(
                         rule,
                         if start == 0 { c[index % c.len()] as f32 } else { 0.0 },
-                        &products,
+                        &Vec::from_iter(pairs.map(|(&x, &y)| [factor(a, x), factor(b, y)])),
                     ),
-                    None => {
-                        products.iter().fold(0.0, |t, [a, b]| (a.0 as f32).mul_add(b.0 as f32, t))
-                    }
+                    None => pairs.fold(0.0, |t, (x, y)| (x.0 as f32).mul_add(y.0 as f32, t)),
                 };
                 total = if has_blocks { t.mul_add(scale(start), total) } else { total + t };
                 if end % part == 0 || end == a.k() {
                     (parts, total) = (parts + total, 0.0);
                 }
             }
-            if has_blocks { parts + bias as f32 } else { parts.mul_add(scale(0), bias as f32) }
+            if has_blocks {
+                parts + bias as f32
+            } else {
+                parts.mul_add((a.scale(item, i, 0) * b.scale(item, j, 0)) as f32, bias as f32)
+            }
         });
         assert_same(name, &stored(&expected.collect::<Vec<_>>(), out_dtype(case), &d.shape), d);
     });
@@ -233,12 +241,8 @@ fn the_f32_profile_is_within_f32_rounding_of_the_real_product() {
             return;
         }
         for (found, ([item, i, j], bias)) in doubles(d).into_iter().zip(outputs) {
-            let terms = (0..a.k()).map(|k| {
-                a.value(item, i, k)
-                    * a.scale(item, i, k)
-                    * b.value(item, j, k)
-                    * b.scale(item, j, k)
-            });
+            let pairs = a.rows[item][i].iter().zip(&b.rows[item][j]);
+            let terms = pairs.map(|(x, y)| x.0 * x.1 * y.0 * y.1);
             let (exact, size) =
                 terms.fold((bias, bias.abs()), |(sum, size), term| (sum + term, size + term.abs()));
             let last_rounding = match d.dtype {
