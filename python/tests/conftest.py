@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -11,6 +12,15 @@ os.environ["SAMEBITS_BACKEND"] = os.environ.get("SAMEBITS_TEST_GPU", "cpu")
 # Modules start on a card if PyTorch sees one, so it sees none unless the tensors are to be there.
 if os.environ.setdefault("SAMEBITS_TEST_TENSORS", "cpu") == "cpu":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_collection_finish():
+    # Each full garbage collection would otherwise walk all that the imports have made.
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

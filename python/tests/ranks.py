@@ -492,6 +492,8 @@ SUITES = {
 
 def main(suite, store, rank, ranks, folder):
     torch.set_num_threads(1)
+    # Each collection would otherwise walk all that the imports have made.
+    gc.freeze()
     dist.init_process_group(
         "gloo",
         timeout=datetime.timedelta(seconds=120),
@@ -503,6 +505,7 @@ def main(suite, store, rank, ranks, folder):
         check(rank, ranks, folder)
         print(check.__name__, flush=True)
         gc.collect()
+    gc.unfreeze()
     if dist.is_initialized():
         dist.destroy_process_group()
 
