@@ -6,7 +6,8 @@
 # rust is the lints and the CPU and WGSL tests, arm the NEON kernels under qemu, cuda the tests on the
 # emulated driver, python the wheel and its tests, web the page in Chromium, and release scripts/guard.sh.
 # With none named, these run.
-# --full adds the long sweeps: all 2^32 casts, tensors larger than a WebGPU binding, and the oldest PyTorch.
+# --full adds the long sweeps: all 2^32 casts, tensors larger than a WebGPU binding, the oldest PyTorch,
+# and the whole of each sweep that CONTRIBUTING.md lists as sampled.
 # With no part named it also adds compilers, which gives every WGSL kernel to real GPU compilers.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -102,11 +103,15 @@ test_rust() {
     step "a Vulkan driver that drops and damages work"
     with_an_adapter cargo test --locked --test vulkan
     step "WGSL on SwiftShader"
-    # Every test runs again, so that none that uses a GPU is missed, but for the long ones that use none,
-    # and for the benchmark, the GPU check and training in the integer form, whose kernels other tests compare.
-    SAMEBITS_FULL=0 on_vulkan_driver "$swiftshader" cargo test --locked --tests -- \
-      --skip={cpu_conforms,the_heap_,kernels_need_,within_f32_rounding,every_result_is_the,threads_change_no,with_the_defaults,exported_cases,the_integer_form_of} \
+    # It compiles every shader afresh for each device. Chromium runs the suite's native form on it.
+    local tests=(conforms_in_the_integer_form the_float_module the_short_cut demo_gives_one_known_digest)
+    [ "${SAMEBITS_FULL:-}" != 1 ] || tests=(
+      # Every test, so that none that uses a GPU is missed, but for the long ones that use none, and for
+      # the benchmark, the GPU check and training in the integer form, whose kernels other tests compare.
+      --skip={cpu_conforms,the_heap_,kernels_need_,within_f32_rounding,every_result_is_the,threads_change_no,with_the_defaults,exported_cases,the_integer_form_of}
       --skip={bench_,check_replaces_,attention_needs_}
+    )
+    SAMEBITS_FULL=0 on_vulkan_driver "$swiftshader" cargo test --locked --tests -- "${tests[@]}"
   fi
 
   step "demos"
@@ -146,8 +151,11 @@ test_cuda() {
   # The hardware results have just run, with a check of the kernel that gave them.
   SAMEBITS_FULL=0 SAMEBITS_TEST_GPU=cuda,cuda:1,cuda:2 emulated 90,89,120 \
     --test library -- bad_input:: edge_cases:: tensor_cores:: --skip layers:: --skip all_hardware_results
-  SAMEBITS_TEST_GPU=cuda emulated 90 --test command --test library -- backend \
-    --skip={integer_form,cli::,conformance::,wrong_backends::,tensor_cores::,edge_cases::,oracle_}
+  local skipped=(integer_form threads_change_no a_warm_step_on_wgpu cli:: conformance:: wrong_backends::
+    tensor_cores:: edge_cases:: oracle_)
+  # The run that moves between backends takes steps of every recipe on the card too, and has the same digests.
+  [ "${SAMEBITS_FULL:-}" = 1 ] || skipped+=(every_recipe_has_one_digest)
+  SAMEBITS_TEST_GPU=cuda emulated 90 --test command --test library -- backend "${skipped[@]/#/--skip=}"
 }
 
 rehearse_gpu_check() {
@@ -262,6 +270,8 @@ wheels="$CARGO_TARGET_DIR/wheels"
 # Tests start many interpreters, and each would compile PyTorch again.
 export PYTHONPYCACHEPREFIX="$cache/bytecode"
 unset PYTHONDONTWRITEBYTECODE
+# PyTorch's idle threads would spin on cores that other tests need.
+export OMP_WAIT_POLICY=PASSIVE
 
 # Why a part cannot run on this machine, if it cannot.
 obstacle() {

@@ -1,5 +1,9 @@
 """The `samebits` command against transformers and compressed-tensors."""
 
+import json
+import os
+import re
+import shutil
 from unittest import mock
 
 import httpx2
@@ -19,7 +23,7 @@ from helpers import assert_same
 from hub import download
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from loading import samebits
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 TOKENS = torch.arange(1, 9)[None]
 SMALL = dict(
@@ -40,6 +44,22 @@ def loaded(folder, dtype, kind=transformers.AutoModelForCausalLM):
     return model.state_dict()
 
 
+@pytest.fixture(scope="module")
+def first_layers(real_model, tmp_path_factory):
+    """The real model, with two of its 30 layers."""
+    folder = tmp_path_factory.mktemp("first-layers")
+    skipped = shutil.ignore_patterns("model.safetensors")
+    shutil.copytree(real_model, folder, ignore=skipped, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 2}))
+    weights = load_file(f"{real_model}/model.safetensors")
+    kept = {
+        name: each for name, each in weights.items() if not re.search(r"\.([2-9]|\d\d)\.", name)
+    }
+    save_file(kept, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
 @pytest.mark.parametrize(
     ("scheme", "layout"),
     [
@@ -48,18 +68,22 @@ def loaded(folder, dtype, kind=transformers.AutoModelForCausalLM):
         ("mxfp8", "fp8"),
     ],
 )
-def test_transformers_loads_a_real_model_to_our_very_weights(real_model, scheme, layout, tmp_path):
+def test_transformers_loads_a_real_model_to_our_very_weights(
+    real_model, first_layers, scheme, layout, tmp_path
+):
+    is_whole = os.environ.get("SAMEBITS_FULL") == "1" or (scheme, layout) == ("mxfp8", "fp8")
+    model, matrices = (real_model, 210) if is_whole else (first_layers, 14)
     name, dtype = ("bf16", torch.bfloat16) if scheme == "mxfp8" else ("f32", torch.float32)
-    samebits("quantize", real_model, "-o", tmp_path / "fp8", "--scheme", scheme, "--layout", layout)
+    samebits("quantize", model, "-o", tmp_path / "fp8", "--scheme", scheme, "--layout", layout)
     samebits("dequantize", tmp_path / "fp8", "-o", tmp_path / "back", "--dtype", name)
     theirs, ours = loaded(tmp_path / "fp8", dtype), load_file(tmp_path / "back/model.safetensors")
-    original = load_file(f"{real_model}/model.safetensors")
+    original = load_file(f"{model}/model.safetensors")
     assert all(torch.equal(theirs[name], weight.to(dtype)) for name, weight in ours.items())
     errors = [
         ((ours[name].float() - each).norm() / each.float().norm()).item()
         for name, each in original.items()
     ]
-    assert sum(error > 0 for error in errors) == 210 and max(errors) < 0.04
+    assert sum(error > 0 for error in errors) == matrices and max(errors) < 0.04
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "fp8")("Hello").input_ids
     # Each case would otherwise leave 700 MB behind.
     for file in tmp_path.glob("*/*.safetensors"):

@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -14,8 +15,9 @@ def test_a_real_model_is_measured_tuned_and_the_same_on_cpu_and_wgpu(real_model)
         "--model",
         real_model,
     ]
+    tokens = "192" if os.environ.get("SAMEBITS_FULL") == "1" else "64"
     ran = subprocess.run(
-        [*command, "--tokens", "192", "--steps", "2"], capture_output=True, text=True
+        [*command, "--tokens", tokens, "--steps", "2"], capture_output=True, text=True
     )
     assert ran.returncode == 0, ran.stderr
     plain, *fp8 = map(float, re.findall(r"^  .* (\S+)$", ran.stdout, re.MULTILINE))

@@ -255,7 +255,13 @@ fn a_resumed_run_adds_to_its_logs_in_its_way() {
 fn check_replaces_its_report_with_one_that_has_its_keys() {
     let folder = released();
     let mut old = parse(&text(&folder, "check.json"));
-    let steps = "--only kernels --only large_cases --only bench";
+    let mut steps = String::from("--only kernels --only large_cases");
+    // Timing every kernel takes 25 s at any size.
+    if crate::common::full() {
+        steps += " --only bench";
+    } else {
+        old["backends"][0].as_object_mut().unwrap().remove("bench").unwrap();
+    }
     done(&folder, &format!("check --backend cpu --size 32 {steps} --report check.json"));
     // That step is long, and reports as `large_cases` does.
     old["backends"][0].as_object_mut().unwrap().remove("conformance").unwrap();

@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 
 use rayon::prelude::*;
-use samebits::Device;
+use samebits::{Accumulate, Device};
 use samebits_backends::cuda::{Card, Cuda, Options, Target, cards};
 use samebits_backends::retrial;
 use samebits_core::Formula;
 use samebits_engine::device::Internals;
 
-use crate::common::hardware;
 use crate::common::suite::{Answered, CASES, answered, assert_conforms, failure};
+use crate::common::{full, hardware, option};
 
 fn on_every_card(check: impl Fn(&Card) + Sync + Send) {
     cards().unwrap().par_iter().for_each(check);
@@ -48,11 +48,27 @@ fn assert_gemms_conform(device: &Device) {
     assert_eq!(gemms.filter_map(|case| failure(device, case)).collect::<Vec<_>>(), [""; 0]);
 }
 
+/// All but three in four of the GEMMs under other profiles than the card's. Their kernels have one source
+/// for every card, and are slow to emulate.
+fn assert_sample_conforms(device: &Device) {
+    let is_foreign = |(_, case, _): &&Answered| {
+        case.op == "gemm"
+            && Some(option(case, "accumulate", Accumulate::F32)) != device.info().native_profile
+    };
+    let (foreign, rest): (Vec<_>, Vec<_>) = CASES.iter().partition(is_foreign);
+    let cases = foreign.into_iter().step_by(4).chain(rest);
+    assert_eq!(cases.filter_map(|case| failure(device, case)).collect::<Vec<_>>(), [""; 0]);
+}
+
 #[test]
 fn the_suite_passes_and_reaches_every_kernel() {
     on_every_card(|card| {
         let device = open(card, |options| options.wide_tiles = Some(false));
-        assert_conforms(&device);
+        if full() || !device.info().software_adapter || card.target() == Target(90) {
+            assert_conforms(&device);
+        } else {
+            assert_sample_conforms(&device);
+        }
         assert_launches_are_listed(&device, card);
         let reached: BTreeSet<_> =
             cuda(&device).launches().iter().map(|(variant, _)| variant.entry).collect();
