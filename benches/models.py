@@ -32,7 +32,9 @@ def prepare(side: str, options: argparse.Namespace, threads: int) -> None:
     transformers.logging.disable_progress_bar()
     if side != "PyTorch":
         _scopes.enter_context(te.exact("cpu"))
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        options.model, dtype=torch.float32
+    )
     model.model.layers = model.model.layers[: options.layers]
     if side.endswith("MXFP8"):
         te.convert(model, skip="lm_head", recipe=MXFP8BlockScaling())
@@ -58,7 +60,9 @@ def turn(work: str) -> tuple[float, float, int]:
     """Its seconds and its result, and the most bytes that the process has held."""
     start = time.perf_counter()
     result = _jobs[work]()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
     return time.perf_counter() - start, result, peak
 
 
@@ -69,12 +73,19 @@ def measure(options: argparse.Namespace, threads: int) -> list[dict[str, Any]]:
         for pool, side in zip(pools, SIDES, strict=True):
             pool.submit(prepare, side, options, threads).result()
         for work in "step", "decode":
-            turns = [[pool.submit(turn, work).result() for pool in pools] for _ in range(options.rounds + 1)]
+            turns = [
+                [pool.submit(turn, work).result() for pool in pools]
+                for _ in range(options.rounds + 1)
+            ]
             (_, theirs, _), (_, ours, _), _ = turns[0]
             if abs(ours / theirs - 1) > 1e-4:
                 sys.exit(f"error: PyTorch gives {theirs}, and exact() gives {ours}")
             for side, own in zip(SIDES, zip(*turns[1:], strict=True), strict=True):
-                rows.append(dict(threads=threads, work=work, side=side, seconds=min(own)[0], bytes=own[-1][2]))
+                rows.append(
+                    dict(
+                        threads=threads, work=work, side=side, seconds=min(own)[0], bytes=own[-1][2]
+                    )
+                )
     return rows
 
 
@@ -95,7 +106,9 @@ def main() -> None:
         for row in rows:
             plain = next(each for each in rows if each["work"] == row["work"])
             ratios = [f"{row[it] / plain[it]:.2f}" for it in ("seconds", "bytes")]
-            line = f"{threads} thread(s)  {row['work']:<7}{row['side']:<14}{row['seconds']:7.2f} s   "
+            line = (
+                f"{threads} thread(s)  {row['work']:<7}{row['side']:<14}{row['seconds']:7.2f} s   "
+            )
             line += f"{ratios[0]} of PyTorch's time, {ratios[1]} of its memory"
             print(json.dumps(row) if options.json else line, flush=True)
 

@@ -1,5 +1,6 @@
 //! Buffers in host memory, for the backends that compute there.
 
+use std::any::Any;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -124,10 +125,15 @@ impl HostMemory {
 /// Bytes that another library keeps alive.
 pub type LentBytes = Box<dyn AsRef<[u8]> + Send + Sync>;
 
+/// Bytes that another library has allocated for a result. They are aligned for every type.
+pub trait Granted: Any + Send + Sync + AsRef<[u8]> + AsMut<[u8]> {}
+
 /// The elements of a host buffer.
 pub fn slice<'a, T: Pod>(input: Input<'a>) -> Result<&'a [T]> {
     let bytes: &[u8] = if input.buffer.is_lent() {
         (**input.buffer.storage::<LentBytes>()?).as_ref()
+    } else if let Some(granted) = input.buffer.storage_as::<Box<dyn Granted>>() {
+        (**granted).as_ref()
     } else {
         bytemuck::cast_slice(&input.buffer.storage::<Storage>()?.words)
     };
@@ -137,6 +143,10 @@ pub fn slice<'a, T: Pod>(input: Input<'a>) -> Result<&'a [T]> {
 /// The elements of a host buffer, to write.
 pub fn slice_mut<'a, T: Pod>(output: Output<'a>) -> Result<&'a mut [T]> {
     let range = output.as_input().byte_range();
-    let words = &mut output.buffer.storage_mut::<Storage>()?.words;
-    Ok(bytemuck::cast_slice_mut(&mut bytemuck::cast_slice_mut::<_, u8>(words)[range]))
+    let bytes: &mut [u8] = if output.buffer.storage_as::<Storage>().is_some() {
+        bytemuck::cast_slice_mut(&mut output.buffer.storage_mut::<Storage>()?.words)
+    } else {
+        (**output.buffer.storage_mut::<Box<dyn Granted>>()?).as_mut()
+    };
+    Ok(bytemuck::cast_slice_mut(&mut bytes[range]))
 }

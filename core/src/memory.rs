@@ -57,7 +57,12 @@ impl Buffer {
 
     /// The backend's own storage.
     pub fn storage<T: Any>(&self) -> Result<&T> {
-        self.storage.downcast_ref().ok_or_else(foreign_storage)
+        self.storage_as().ok_or_else(foreign_storage)
+    }
+
+    /// The same, if it is a `T`.
+    pub fn storage_as<T: Any>(&self) -> Option<&T> {
+        self.storage.downcast_ref()
     }
 
     /// The backend's own storage, to write to.

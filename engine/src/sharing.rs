@@ -104,6 +104,13 @@ pub fn leading(tensor: &Tensor, shape: &[usize]) -> Result<Tensor> {
     tensor.slice(0, shape)
 }
 
+/// Its memory, if it fills that in row-major order.
+pub fn whole_buffer(tensor: &Tensor) -> Option<&Buffer> {
+    let buffer = tensor.storage().buffer;
+    (tensor.layout().is_dense() && buffer.bytes() == tensor.len() * tensor.dtype().size())
+        .then_some(buffer)
+}
+
 /// Where its elements start in the host's memory, if they are row-major.
 pub fn host_address(tensor: &Tensor) -> Result<Option<usize>> {
     let start = || host::slice::<u8>(tensor.storage().skip(tensor.layout().offset));

@@ -51,8 +51,6 @@ pub struct Exported {
     given: Arc<Given>,
     address: usize,
     dtype: DLDataType,
-    /// The consumer's axes, among those of the tensor.
-    axes: Vec<usize>,
 }
 
 impl Exported {
@@ -72,24 +70,10 @@ impl Exported {
             .map_or(DLDataTypeCode::UINT, |row| row.1);
         let given = Arc::new(Given { tensor: tensor.clone(), streams: Mutex::default() });
         Ok(Self {
-            axes: (0..tensor.shape().len()).collect(),
             given,
             address,
             dtype: DLDataType { code, bits: 8 * dtype.size() as u8, lanes: 1 },
         })
-    }
-
-    /// The same, but a permuted tensor keeps its order in memory.
-    pub fn permuted(tensor: Tensor) -> Result<Self> {
-        let order = sharing::memory_order(&tensor);
-        let mut dense = tensor.permute(&order)?;
-        drop(tensor);
-        Ok(Self { axes: sharing::inverse(&order), ..Self::new(&mut dense, false)? })
-    }
-
-    /// For a consumer on the host.
-    pub fn capsule(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
-        self.__dlpack__(py, None, None, None, None)
     }
 
     fn managed<M: ManagedTensorBase>(&self) -> PyResult<Managed<M>> {
@@ -97,9 +81,7 @@ impl Exported {
         let strides: Vec<usize> = (1..=shape.len())
             .map(|axis| shape[axis..].iter().map(|&len| len.max(1)).product())
             .collect();
-        let [shape, strides] = [shape, &strides]
-            .map(|values| Vec::from_iter(self.axes.iter().map(|&axis| values[axis])));
-        let prepared = Dynamic::new(&shape[..], &strides[..])
+        let prepared = Dynamic::new(shape, &strides[..])
             .prepare_as::<M>()
             .map_err(|error| PyBufferError::new_err(error.to_string()))?;
         let mut array = prepared.initialize(Arc::clone(&self.given));

@@ -11,9 +11,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import GPU, assert_same, randn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import samebits
 import samebits.torch as te
+
+THREADS = torch.get_num_threads()
 
 
 def is_exact():
@@ -89,6 +92,16 @@ def test_a_custom_op_is_refused_even_if_it_is_defined_in_the_scope():
 
         with refused("mine::twice"):
             twice(torch.ones(2, device="cpu"))
+
+        class Doubling(TorchDispatchMode):
+            def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
+                return twice(arguments[0])
+
+        x = torch.ones(2, device="cpu")
+        with refused("mine::twice"), Doubling():
+            x.neg()
+        with pytest.raises(samebits.Error, match="has no cond"):
+            torch.cond(x[0] > 0, torch.sin, torch.cos, (x,))
     assert twice(torch.ones(2, device="cpu")).tolist() == [2, 2]
 
 
@@ -173,7 +186,22 @@ def test_results_are_ordinary_tensors():
     x = randn(0, 2, 3, 4)
     with te.exact():
         assert (x.permute(2, 0, 1) * 2).stride() == (1, 12, 4)
-        assert (x * 2).resize_(40).shape == (40,)
+        large = randn(0, 200, 300).T * 2
+        assert large.stride() == (1, 300)
+        for result in x * 2, large, large.bfloat16(), large.softmax(0), large.T @ large:
+            result.untyped_storage().resize_(0)
+        assert (
+            x.mT.cumsum(0).is_contiguous()
+            and F.scaled_dot_product_attention(x, x, x).is_contiguous()
+        )
+        with torch.no_grad():
+            unfollowed = [F.linear(x, x[0]), F.max_pool2d(x, 2), F.group_norm(x, 3)]
+        assert all(
+            each.add_(torch.ones((), requires_grad=True)).requires_grad for each in unfollowed
+        )
+        assert torch.sum(torch.full((9,), 6e4).half(), 0, out=torch.empty(())) == 9 * 6e4
+        with pytest.raises(samebits.Error, match="same dtype"):
+            x[0] @ x[0].T.half()
         assert_same(torch.add(x, x, out=torch.empty(0)), x * 2)
         assert_same(torch.mul(x, 2, out=x[0] * 2), x * 2)
         whole = x.clone()
@@ -183,9 +211,48 @@ def test_results_are_ordinary_tensors():
             torch.ones(2, dtype=torch.int64).mul_(0.5)
         with pytest.raises(samebits.Error, match="the result is"):
             x[0].add_(x)
-        assert (torch.ones(2, device="meta").lgamma() * 2).is_meta
+        assert torch.cat([torch.ones(2, device="meta").lgamma() * 2] * 2).flip(0).is_meta
         assert "1.0000e-08" in str(torch.tensor([1e-8, 3.0]))
+
+
+def test_function_transforms_give_the_ordinary_bits():
+    def loss(x):
+        y = F.group_norm(F.avg_pool2d(F.scaled_dot_product_attention(x, x, x), 2), 1)
+        return F.mse_loss(F.linear(y.bfloat16(), weight, weight[0]).float(), y.cos())
+
+    x, weight = randn(0, 2, 1, 3, 4, 8), randn(1, 4, 4).bfloat16()
+    with te.exact():
+        expected = [torch.autograd.grad(loss(each), each)[0] for each in x.clone().requires_grad_()]
+        assert_same(torch.func.grad(loss)(x[0]), expected[0])
         assert_same(torch.func.vmap(torch.func.grad(lambda row: row.sin().sum()))(x), x.cos())
+
+
+def test_pytorch_compiles_as_before_once_a_scope_has_ended():
+    with te.exact():
+        threads = torch.get_num_threads()
+    assert threads <= torch.get_num_threads() == THREADS
+    layer, x = torch.nn.TransformerEncoderLayer(8, 2, 8, dropout=0), randn(0, 3, 2, 8)
+    torch.compile(layer, backend="eager", fullgraph=True)(x).sum().backward()
+    optimizer, graphs = torch.optim.AdamW(layer.parameters(), foreach=True), []
+    torch.compile(optimizer.step, backend=lambda graph, _: graphs.append(graph) or graph)()
+    assert len(graphs) == 1
+
+
+def test_integer_products_and_targets_are_not_taken_on_trust():
+    full, logits = torch.full((32, 64), 127, dtype=torch.int8), randn(0, 2, 3)
+    with te.exact():
+        assert (torch._int_mm(full, full.T) == 64 * 127**2).all()
+        for target in torch.ones(2), torch.ones(2, 1).long(), torch.tensor([0, 3]):
+            with pytest.raises((samebits.Error, IndexError), match=r"[Tt]arget"):
+                F.cross_entropy(logits, target)
+
+
+def test_orthogonal_weights_are_so():
+    x = randn(0, 9, 5)
+    expected = torch.linalg.qr(x)
+    with te.exact():
+        weight, found = torch.nn.init.orthogonal_(torch.empty(5, 9)), torch.linalg.qr(x)
+    torch.testing.assert_close([weight @ weight.T, *found], [torch.eye(5), *expected])
 
 
 def test_a_sum_depends_on_neither_strides_nor_trailing_zeros():
@@ -275,6 +342,11 @@ DRAWS = {
         lambda n: torch.empty(n).log_normal_(0, 1),
         lambda x: torch.special.ndtr(x.log()),
     ),
+    "gamma": (
+        lambda n: torch.distributions.Gamma(0.6, 1).sample([n]),
+        lambda x: torch.igamma(x * 0 + 0.6, x),
+    ),
+    "beta": (lambda n: torch.distributions.Beta(3.0, 1.0).sample([n]), lambda x: x**3),
     "geometric": (lambda n: torch.empty(n).geometric_(0.2), lambda x: 1 - 0.8**x),
     "randint": (lambda n: torch.randint(-3, 4, (n,)), lambda x: (x + 4) / 7),
     "bernoulli": (lambda n: torch.full((n,), 0.3).bernoulli(), lambda x: 0.7 + 0.3 * x),
@@ -334,6 +406,23 @@ def test_an_optimizer_gives_one_result_in_each_form(name):
         found = [trained(**form) for form in forms]
     assert_same(found[1:], found[:-1])
     torch.testing.assert_close(found[0], expected)
+
+
+@pytest.mark.parametrize("decay", [0, 0.1])
+def test_adam_in_three_passes_has_the_bits_of_pytorchs_eight(decay):
+    def trained(sign):
+        weight = randn(0, 100, 300).requires_grad_()
+        optimizer = torch.optim.AdamW([weight], 0.01, weight_decay=decay, maximize=sign < 0)
+        for step in range(4):
+            weight.grad = randn(step, 100, 300) * sign
+            stale = weight.square().sum()
+            optimizer.step()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            stale.backward()
+        return weight
+
+    with te.exact():
+        assert_same(trained(1), trained(-1))
 
 
 def test_schedules_and_bias_corrections_do_not_take_the_c_librarys_word(monkeypatch):

@@ -39,6 +39,10 @@ const TASK: usize = 64 * RUN;
 
 /// Copies between slices of one length, on all threads.
 pub fn copy_bytes(from: &[u8], to: &mut [u8]) -> Result<()> {
+    if from.len() <= 4 * TASK {
+        to.copy_from_slice(from);
+        return Ok(());
+    }
     let pieces = to.par_chunks_mut(4 * TASK).zip(from.par_chunks(4 * TASK));
     threads::run(|| {
         pieces.for_each(|(to, from)| to.copy_from_slice(from));

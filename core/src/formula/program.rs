@@ -1,9 +1,10 @@
 //! A formula as a list of steps. GPU backends print it, and host backends run the fused ones.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 use std::fmt;
 use std::hash::{DefaultHasher, Hash, Hasher};
+
+use rustc_hash::FxHashMap;
 
 use super::{Combine, MAX_INPUTS, PARAMETERS, Site, Step, Word};
 
@@ -30,8 +31,8 @@ impl Instruction {
 }
 
 /// What has been recorded so far. No instruction is in it twice.
-#[derive(Debug, Default)]
-pub struct Tape(RefCell<(Vec<Instruction>, HashMap<Instruction, usize>)>);
+#[derive(Debug)]
+pub struct Tape(RefCell<(Vec<Instruction>, FxHashMap<Instruction, usize>)>);
 
 impl Tape {
     fn index(&self, instruction: Instruction) -> usize {
@@ -110,7 +111,9 @@ impl Program {
         signature: Signature,
         formula: impl for<'a> FnOnce(&Site<Recorded<'a>>, &[Word<Recorded<'a>>]) -> Word<Recorded<'a>>,
     ) -> Self {
-        let tape = Tape::default();
+        // Room for the inputs, the parameters and a short formula.
+        let known = FxHashMap::with_capacity_and_hasher(28, Default::default());
+        let tape = Tape(RefCell::new((Vec::with_capacity(28), known)));
         let site = Site {
             parameters: std::array::from_fn(|index| tape.word(Instruction::Parameter(index))),
             random: tape.word(Instruction::Random),

@@ -1,9 +1,9 @@
 //! Expressions: ops whose types and shapes have been checked, and that have not run yet.
 
-use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
 use samebits_core::op::{FLOATS, ensure_dtype};
 use samebits_core::{DType, Error, Result, ensure};
 
@@ -180,7 +180,7 @@ impl Expr {
     fn graph(&self) -> Result<Graph> {
         let root = self.0.clone()?.typed("eval", None)?;
         let (mut graph, mut waiting) = (Graph::default(), vec![&root]);
-        let (mut placed, mut inputs) = (HashMap::new(), HashMap::new());
+        let (mut placed, mut inputs) = (FxHashMap::default(), FxHashMap::default());
         while let Some(&next) = waiting.last() {
             let place = |term: &Arc<Term>| placed.get(&Arc::as_ptr(term)).copied();
             if let Some(operand) = next.operands.iter().find(|operand| place(operand).is_none()) {

@@ -21,7 +21,7 @@ pub struct Call<'a> {
     pub op: &'a str,
     pub names: &'a [String],
     pub values: Vec<Argument>,
-    pub device: &'a Device,
+    pub device: Device,
     pub accumulate: Accumulate,
     /// What integers become beside a Python float.
     pub default_type: DType,
@@ -54,7 +54,7 @@ impl Call<'_> {
 
     /// On the device that computes.
     pub fn tensor(&self, name: &str) -> Result<Tensor> {
-        sharing::moved(self.lent(name)?, self.device)
+        sharing::moved(self.lent(name)?, &self.device)
     }
 
     pub fn optional(&self, name: &str) -> Result<Option<Tensor>> {

@@ -1,19 +1,19 @@
 //! A kernel as a callable that PyTorch's dispatcher can hold, with no Python frame between the two.
 
-use dlpark::ffi::DLDataTypeCode;
-use dlpark::python::{ImportedDlpack, from_dlpack};
-use pyo3::exceptions::{PyIndexError, PyTypeError};
+use std::sync::Arc;
+
+use pyo3::exceptions::PyIndexError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
-use samebits_core::{ensure, host};
-use samebits_engine::{Accumulate, DType, Result, Tensor, sharing};
+use pyo3::types::{PyDict, PyTuple};
+use samebits_core::ensure;
+use samebits_engine::device::Internals;
+use samebits_engine::{Accumulate, Error, Result, Tensor, sharing};
 
-use super::call::{Argument, Call};
+use super::call::Call;
+use super::torch::{Torch, overwrite};
 use super::{OPS, Op};
 use crate::device::{Device, is_host, open};
-use crate::export::Exported;
-use crate::import;
 use crate::run::run;
 
 /// Where a scope computes, and how it adds products.
@@ -31,65 +31,6 @@ impl Engine {
     }
 }
 
-/// What kernels need of PyTorch. `samebits.torch._exact` fills it in.
-#[derive(FromPyObject)]
-pub struct Host {
-    tensor: Py<PyAny>,
-    /// Our name for each `torch.dtype` that has arithmetic here.
-    types: Py<PyDict>,
-    default_type: Py<PyAny>,
-    to_capsule: Py<PyAny>,
-    from_capsule: Py<PyAny>,
-    /// Gives this thread's scope, which has an `engine`.
-    scope: Py<PyAny>,
-}
-
-impl Host {
-    fn dtype(&self, value: &Bound<'_, PyAny>) -> PyResult<DType> {
-        let name = self.types.bind(value.py()).as_any().get_item(value)?;
-        crate::tensor::dtype_named(&name.extract::<String>()?)
-            .map_err(|error| PyTypeError::new_err(error.to_string()))
-    }
-
-    /// It fails for all that is not a number, a list of integers, text, a type, a capsule or a host tensor.
-    fn argument(&self, value: &Bound<'_, PyAny>, engine: &Engine) -> PyResult<Argument> {
-        let py = value.py();
-        let tensor = |capsule: &Bound<'_, PyAny>| {
-            let lent = from_dlpack(capsule.as_borrowed(), None, None)?;
-            borrowed(lent, engine)
-                .map(Argument::Tensor)
-                .map_err(|error| crate::run::exception(py, &error))
-        };
-        match value {
-            _ if value.is_none() => Ok(Argument::None),
-            _ if value.is_instance_of::<PyFloat>() => value.extract().map(Argument::Float),
-            _ if value.is_instance_of::<PyInt>() => value.extract().map(Argument::Integer),
-            _ if value.is_instance_of::<PyString>() => value.extract().map(Argument::Text),
-            _ if value.is_instance_of::<PyList>() => value.extract().map(Argument::Integers),
-            _ if value.is_instance_of::<PyCapsule>() => tensor(value),
-            _ if !value.is_instance(self.tensor.bind(py))? => self.dtype(value).map(Argument::Type),
-            _ if value.getattr(intern!(py, "is_cpu"))?.is_truthy()?
-                && !value.call_method0(intern!(py, "is_neg"))?.is_truthy()? =>
-            {
-                tensor(&self.to_capsule.bind(py).call1((value,))?)
-            }
-            _ => Err(PyTypeError::new_err("the tensor is not plain memory of the host")),
-        }
-    }
-}
-
-fn borrowed(lent: ImportedDlpack, engine: &Engine) -> Result<Tensor> {
-    let is_bool = lent.validate().is_ok_and(|array| array.dtype().code == DLDataTypeCode::BOOL);
-    let tensor = import::view(lent, is_bool.then_some(DType::Bool), &engine.device)?;
-    ensure!(
-        !matches!(tensor.dtype(), DType::Fp8(_)),
-        Type,
-        "there is no arithmetic on {}",
-        tensor.dtype()
-    );
-    Ok(tensor)
-}
-
 /// One overload of an op.
 #[pyclass(frozen)]
 pub struct Kernel {
@@ -97,18 +38,19 @@ pub struct Kernel {
     names: Vec<String>,
     defaults: Vec<Py<PyAny>>,
     in_place: bool,
-    host: Host,
+    torch: Arc<Torch>,
     /// Takes the calls that are not for this kernel.
     otherwise: Py<PyAny>,
 }
 
 impl Kernel {
-    fn call<'a>(
-        &'a self,
-        engine: &'a Engine,
+    fn call(
+        &self,
+        device: samebits_engine::Device,
+        accumulate: Accumulate,
         given: &Bound<'_, PyTuple>,
         keywords: Option<&Bound<'_, PyDict>>,
-    ) -> PyResult<Call<'a>> {
+    ) -> PyResult<Call<'_>> {
         let (py, mut values) = (given.py(), Vec::with_capacity(self.names.len()));
         for (index, (name, default)) in self.names.iter().zip(&self.defaults).enumerate() {
             let value = match keywords {
@@ -116,63 +58,57 @@ impl Kernel {
                 Some(keywords) => keywords.get_item(name)?,
                 None => None,
             };
-            values.push(self.host.argument(value.as_ref().unwrap_or(default.bind(py)), engine)?);
+            values.push(self.torch.argument(value.as_ref().unwrap_or(default.bind(py)), &device)?);
         }
-        let default_type = self.host.dtype(&self.host.default_type.bind(py).call0()?)?;
-        let Engine { device, accumulate } = engine;
-        Ok(Call {
-            op: self.op.name,
-            names: &self.names,
-            values,
-            device,
-            accumulate: *accumulate,
-            default_type,
+        let default_type = self.torch.default_type(py)?;
+        Ok(Call { op: self.op.name, names: &self.names, values, device, accumulate, default_type })
+    }
+
+    fn outcome(&self, call: &Call<'_>) -> Result<Option<Vec<Tensor>>> {
+        // Python's operators would take a TypeError for "not implemented", and hide its message.
+        (self.op.run)(call).map_err(|error| match error {
+            Error::Type(message) => Error::Option(message),
+            other => other,
         })
     }
 
     /// The results in the host's memory. In place there are none, if the one could be copied over `self`.
-    fn results(&self, call: Call<'_>) -> Result<Option<Vec<Exported>>> {
-        let Some(results) = (self.op.run)(&call)? else { return Ok(None) };
-        let host = if is_host(call.device) { call.device.clone() } else { open("cpu")? };
-        let results = results.into_iter().map(|result| sharing::moved(&result, &host));
-        let results = results.collect::<Result<Vec<_>>>()?;
-        if self.in_place {
-            let (op, target, result) = (call.op, call.lent("self")?, &results[0]);
-            let (own, dtype) = (target.shape(), target.dtype());
-            ensure!(
-                own == result.shape(),
-                Shape,
-                "{op}_: the result is {:?}, and the tensor is {own:?}",
-                result.shape()
-            );
-            ensure!(
-                !dtype.is_integer(),
-                Type,
-                "{op}_: a result of {} cannot be written to {dtype}",
-                result.dtype()
-            );
-            if let Some(address) = self.address_for(target, result)? {
-                let in_order = result.permute(&sharing::memory_order(result))?;
-                let bytes: &[u8] = host::slice(sharing::elements(&in_order)?)?;
-                // SAFETY: PyTorch has given its tensor to be overwritten, and `call` keeps it alive. It is
-                // dense, and as long as `bytes`, which are a kernel's own. No slice of it is live.
-                let target =
-                    unsafe { std::slice::from_raw_parts_mut(address as *mut u8, bytes.len()) };
-                samebits_backends::cpu::copy_bytes(bytes, target)?;
-                return Ok(Some(Vec::new()));
-            }
+    fn results(&self, call: &Call<'_>) -> Result<Option<Vec<Tensor>>> {
+        let Some(mut results) = self.outcome(call)? else { return Ok(None) };
+        if !is_host(&call.device) {
+            let host = open("cpu")?;
+            results = results
+                .iter()
+                .map(|result| sharing::moved(result, &host))
+                .collect::<Result<_>>()?;
         }
-        results.into_iter().map(Exported::permuted).collect::<Result<_>>().map(Some)
-    }
-
-    /// Where `target` starts, if `result` is its very bytes.
-    fn address_for(&self, target: &Tensor, result: &Tensor) -> Result<Option<usize>> {
+        if !self.in_place {
+            return Ok(Some(results));
+        }
+        let (op, target, result) = (call.op, call.lent("self")?, &results[0]);
+        let (own, dtype) = (target.shape(), target.dtype());
+        ensure!(
+            own == result.shape(),
+            Shape,
+            "{op}_: the result is {:?}, and the tensor is {own:?}",
+            result.shape()
+        );
+        ensure!(
+            !dtype.is_integer(),
+            Option,
+            "{op}_: a result of {} cannot be written to {dtype}",
+            result.dtype()
+        );
         let order = sharing::memory_order(target);
-        let is_alike = target.dtype() == result.dtype() && order == sharing::memory_order(result);
-        if !is_alike || target.is_empty() {
-            return Ok(None);
+        if dtype == result.dtype()
+            && let Some(address) = sharing::host_address(&target.permute(&order)?)?
+        {
+            // SAFETY: PyTorch has given its tensor to be overwritten, and `call` keeps it alive. It is dense
+            // in this order, and no slice of it is live.
+            unsafe { overwrite(address, &result.permute(&order)?) }?;
+            results.clear();
         }
-        sharing::host_address(&target.permute(&order)?)
+        Ok(Some(results))
     }
 }
 
@@ -184,12 +120,13 @@ impl Kernel {
         index: usize,
         arguments: Vec<(String, Py<PyAny>)>,
         in_place: bool,
-        host: Host,
+        torch: Torch,
         otherwise: Py<PyAny>,
     ) -> PyResult<Self> {
         let op = OPS.get(index).ok_or_else(|| PyIndexError::new_err("there is no such kernel"))?;
         let (names, defaults) = arguments.into_iter().unzip();
-        Ok(Self { op, names, defaults, in_place, host, otherwise })
+        let torch = Arc::new(torch);
+        Ok(Self { op, names, defaults, in_place, torch, otherwise })
     }
 
     #[pyo3(signature = (*given, **keywords))]
@@ -199,21 +136,19 @@ impl Kernel {
         keywords: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let py = given.py();
-        let engine = self
-            .host
-            .scope
-            .bind(py)
-            .call0()?
-            .getattr(intern!(py, "engine"))?
-            .cast_into::<Engine>()?;
-        let results = match self.call(engine.get(), given, keywords) {
-            Ok(call) => run(py, || self.results(call))?,
+        let engine = self.torch.scope(py)?.getattr(intern!(py, "engine"))?.cast_into::<Engine>()?;
+        let Engine { device, accumulate } = engine.get();
+        let device = match is_host(device) && !self.in_place {
+            true => device.allocating(self.torch.allocator(sharing::id_of(device))),
+            false => device.clone(),
+        };
+        let results = match self.call(device, *accumulate, given, keywords) {
+            Ok(call) => run(py, || self.results(&call))?,
             Err(_) => None,
         };
         let Some(results) = results else { return self.otherwise.bind(py).call(given, keywords) };
-        let tensor =
-            |result: Exported| self.host.from_capsule.bind(py).call1((result.capsule(py)?,));
-        let mut results = results.into_iter().map(tensor).collect::<PyResult<Vec<_>>>()?;
+        let results = results.iter().map(|result| self.torch.tensor_of(py, result));
+        let mut results = results.collect::<PyResult<Vec<_>>>()?;
         match results.len() {
             0 => given.get_item(0),
             1 if self.in_place => {
@@ -230,8 +165,8 @@ impl Kernel {
         engine: &Engine,
         given: &Bound<'_, PyTuple>,
     ) -> PyResult<Option<Vec<crate::tensor::Tensor>>> {
-        let call = self.call(engine, given, None)?;
-        let results = run(given.py(), || (self.op.run)(&call))?;
+        let call = self.call(engine.device.clone(), engine.accumulate, given, None)?;
+        let results = run(given.py(), || self.outcome(&call))?;
         Ok(results.map(|results| results.into_iter().map(crate::tensor::Tensor).collect()))
     }
 }

@@ -9,6 +9,7 @@ mod primitives;
 mod products;
 mod reductions;
 mod routes;
+mod torch;
 
 use std::sync::LazyLock;
 

@@ -160,9 +160,14 @@ pub fn ops() -> Vec<Op> {
         op("reciprocal", "self", "", |[x], _| Ok(1.0 / x)),
         op("rsqrt", "self", "", |[x], _| Ok(1.0 / x.sqrt())),
         op("pow", "self exponent", "", |[x, y], call| Ok(power(x, y, call))),
-        op("ldexp", "self other", "", |[x, y], _| Ok(x * y.exp2())),
+        op("ldexp", "self other", "", |[x, y], _| Ok(x * (y * 0.5).floor().exp2() * (y - (y * 0.5).floor()).exp2())),
         op("addcmul", "self tensor1 tensor2", "value?", |[x, a, b], call| Ok(x + times(a, call, "value") * b)),
         op("addcdiv", "self tensor1 tensor2", "value?", |[x, a, b], call| Ok(x + times(a, call, "value") / b)),
+        // The steps of PyTorch's Adam, each rounded as it is there, in two passes over memory.
+        op("samebits::second_moment", "self gradient beta share", "", |[mean, g, beta, share], _| Ok(mean * beta + g * share * g)),
+        op("samebits::adam_step", "self first second decay correction eps rate", "", |[weight, first, second, decay, correction, eps, rate], _| {
+            Ok(weight * decay + first * rate / (second.sqrt() / correction + eps))
+        }),
         op("lerp", "self end weight", "", |[a, b, weight], call| {
             let (from_start, from_end) = (a + weight * (b - a), b - (b - a) * (1.0 - weight));
             Ok(match call.number("weight") {

@@ -39,9 +39,11 @@ impl Switch {
 }
 
 /// One product of all rows, with the bias added before it is rounded. PyTorch does that for some strides only.
+/// `reshaped` is `_unsafe_view`, whose result autograd does not take for a view.
 #[pyfunction]
-#[pyo3(signature = (x, weight, bias=None))]
+#[pyo3(signature = (reshaped, x, weight, bias=None))]
 pub fn linear<'py>(
+    reshaped: &Bound<'py, PyAny>,
     x: &Bound<'py, PyAny>,
     weight: &Bound<'py, PyAny>,
     bias: Option<&Bound<'py, PyAny>>,
@@ -62,5 +64,5 @@ pub fn linear<'py>(
         Some(bias) => bias.call_method1(intern!(py, "addmm"), (rows, turned))?,
         None => rows.call_method1(intern!(py, "mm"), (turned,))?,
     };
-    y.call_method1(intern!(py, "view"), (shape,))
+    reshaped.call1((y, shape))
 }

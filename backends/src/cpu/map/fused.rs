@@ -58,25 +58,36 @@ impl<'a> Interpreter<'a> {
         if !std::mem::replace(&mut registers.has_constants, true) {
             self.load_constants(parameters, &mut registers.values);
         }
-        let registers = &mut registers.values[..];
+        let (registers, last) = (&mut registers.values[..], self.homes.len() - 1);
         dispatch!(level, _simd => for (strip, out) in cast_slice_mut::<_, u32>(out).chunks_mut(STRIP).enumerate() {
-            let span = strip * STRIP..strip * STRIP + out.len();
-            for (&instruction, &home) in self.instructions.iter().zip(&self.homes) {
+            let (len, start) = (out.len(), strip * STRIP);
+            let input = |which: usize| cast_slice::<_, u32>(&inputs[which][start..start + len]);
+            // A whole strip is read and written where it lies.
+            let is_direct = len == STRIP && !self.instructions[last].operands().is_empty();
+            for (index, (&instruction, &home)) in self.instructions.iter().zip(&self.homes).enumerate() {
                 let Some((before, [own, after @ ..])) = registers.split_at_mut_checked(home) else { continue };
                 match instruction {
-                    Instruction::Input(input) => own.0[..out.len()].copy_from_slice(cast_slice(&inputs[input][span.clone()])),
-                    Instruction::Random => for (to, &bits) in own.0.iter_mut().zip(&random[span.clone()]) {
+                    Instruction::Input(which) if !is_direct => own.0[..len].copy_from_slice(input(which)),
+                    Instruction::Random => for (to, &bits) in own.0.iter_mut().zip(&random[start..]) {
                         *to = bits.into();
                     },
-                    Instruction::Step(step, [a, b, c]) => {
-                        let [a, b, c] = [self.homes[a], self.homes[b], self.homes[c]];
-                        let operands = [other(before, after, a), other(before, after, b), other(before, after, c)];
-                        step.compute_each(operands, &mut own.0);
+                    Instruction::Step(step, from) => {
+                        let mut operands = [&[0; STRIP]; 3];
+                        for (operand, at) in operands.iter_mut().zip(from) {
+                            *operand = match self.instructions[at] {
+                                Instruction::Input(which) if is_direct => &input(which).as_chunks().0[0],
+                                _ => other(before, after, self.homes[at]),
+                            };
+                        }
+                        let to = if is_direct && index == last { &mut out.as_chunks_mut().0[0] } else { &mut own.0 };
+                        step.compute_each(operands, to);
                     }
-                    Instruction::Parameter(_) | Instruction::Constant(_) => {}
+                    _ => {}
                 }
             }
-            out.copy_from_slice(&registers[self.homes[self.homes.len() - 1]].0[..out.len()]);
+            if !is_direct {
+                out.copy_from_slice(&registers[self.homes[last]].0[..len]);
+            }
         });
     }
 

@@ -21,12 +21,24 @@ class Missing(Exception):
     """A composition lacks this case. The text follows the op's name in the refusal."""
 
 
+def _ordinary(result: Any, inputs: list[Tensor]) -> Any:
+    """Row-major, so that it can be viewed, and no view, so that it can be changed in place."""
+    if result is None or any(result is each for each in inputs):
+        return result
+    return (
+        keys.unsafe_view(result.contiguous(), result.shape)
+        if result._is_view()
+        else result.contiguous()
+    )
+
+
 @dataclass(frozen=True)
 class Composition:
     function: Callable[..., Any]
     above: bool
     integers: bool
     widens: bool
+    lays_out: bool
 
     @functools.cached_property
     def parameters(self) -> dict[str, inspect.Parameter]:
@@ -39,6 +51,15 @@ class Composition:
         return needed <= set(given) <= self.parameters.keys()
 
     def run(self, given: dict[str, Any]) -> Any:
+        result = self._rounded(given)
+        if self.lays_out:
+            return result
+        inputs = list(tensors_in(*given.values()))
+        if isinstance(result, tuple):
+            return tuple(_ordinary(each, inputs) for each in result)
+        return _ordinary(result, inputs)
+
+    def _rounded(self, given: dict[str, Any]) -> Any:
         given = {self.parameters[name].name: value for name, value in given.items()}
         types = [each.dtype for each in tensors_in(*given.values()) if each.is_floating_point()]
         if not (self.widens and any(each in HALVES for each in [*types, given.get("dtype")])):
@@ -56,19 +77,24 @@ _compositions: dict[str, list[Composition]] = {}
 
 
 def composes(
-    names: str = "", *, above: bool = False, integers: bool = False, widens: bool = True
+    names: str = "",
+    *,
+    above: bool = False,
+    integers: bool = False,
+    widens: bool = True,
+    lays_out: bool = False,
 ) -> Callable[[F], F]:
     """The function serves each overload whose arguments it names, of these ops or its namesake.
 
     With `above`, autograd differentiates the function, so the op needs no backward op. With
     `integers`, it also takes the calls that have no floats. With `widens`, 16-bit floats come as
-    f32, and results are rounded at the end.
+    f32, and results are rounded at the end. With `lays_out`, results keep the function's strides.
     """
 
     def add(function: F) -> F:
         for name in names.split() or [function.__name__]:
             _compositions.setdefault(name, []).append(
-                Composition(function, above, integers, widens)
+                Composition(function, above, integers, widens, lays_out)
             )
         return function
 

@@ -5,17 +5,19 @@ It borrows two dispatch keys that PyTorch leaves unused. A thread is in a scope 
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import torch
+
+from ..._scopes import wrap
 
 _C: Any = torch._C
 Op: TypeAlias = Any
 """One overload, such as `torch.ops.aten.add.Tensor`."""
 
-ABOVE = "DeferredInit"
-"""Before autocast and autograd."""
+ABOVE = "TESTING_ONLY_GenericMode"
+"""Before `torch.func`'s transforms, autocast and autograd."""
 BELOW = "CustomRNGKeyId"
 """After them, and after tensor subclasses: the last stop before a device's kernel."""
 _LAYOUTS = "Sparse", "SparseCsr", "MkldnnCPU", "NestedTensor"
@@ -24,7 +26,9 @@ _SLOT = "samebits.exact"
 
 key: Callable[[str], Any] = _C._parse_dispatch_key
 is_autocasting: Callable[[], bool] = _C._is_any_autocast_enabled
-to_capsule, from_capsule = _C._to_dlpack, _C._from_dlpack
+to_capsule = _C._to_dlpack
+unsafe_view = torch.ops.aten._unsafe_view.default._op
+"""A reshaped tensor that autograd does not take for a view."""
 
 
 def _set(*names: str) -> Any:
@@ -34,6 +38,12 @@ def _set(*names: str) -> Any:
 
 _OURS, _AUTOCAST = _set(ABOVE, BELOW), _set("AutocastCPU", "AutocastCUDA")
 _BELOW = key(BELOW)
+
+
+@functools.cache
+def library(name: str, key: str) -> torch.library.Library:
+    """Its kernels last as long as it does."""
+    return torch.library.Library(name, "IMPL", key)
 
 
 def is_inside() -> bool:
@@ -81,8 +91,11 @@ def onward(op: Op) -> Callable[..., Any]:
     return op._handle.redispatch_boxed  # type: ignore[no-any-return]
 
 
-def every_op() -> Iterator[Op]:
-    for name in _C._dispatch_get_all_op_names():
+op_names: Callable[[], list[str]] = _C._dispatch_get_all_op_names
+
+
+def ops_named(names: Iterable[str]) -> Iterator[Op]:
+    for name in names:
         library, _, rest = name.partition("::")
         packet, _, overload = rest.partition(".")
         # An op whose library has been deleted can still be listed.
@@ -119,6 +132,20 @@ def compile_nothing_inside() -> None:
         vars(stance)["stance"] = value
 
     DynamoStance.stance = property(read, write)  # type: ignore[assignment]
+
+
+def around_control_flow(wrapper: Callable[..., Any]) -> None:
+    """Wraps the call of `torch.cond`, `flex_attention` and the other ops that take functions."""
+    from torch._functorch.autograd_function import custom_function_call
+
+    def dispatch(usual: Callable[..., Any], op: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        chosen = usual if op is custom_function_call else functools.partial(wrapper, usual)
+        return chosen(op, *arguments, **keywords)
+
+    # This one only takes an `autograd.Function` through `torch.func`'s transforms.
+    for name in ABOVE, BELOW:
+        custom_function_call.fallthrough(key(name))
+    wrap(torch._ops.HigherOrderOperator, "dispatch", dispatch)
 
 
 def is_in_compiled_function() -> bool:

@@ -20,7 +20,7 @@ MOVES = frozenset(
     masked_scatter_backward select_backward slice_backward
 
     all any bucketize count_nonzero eq equal ge gt isin isinf isnan isneginf isposinf le logical_and
-    logical_not logical_or logical_xor lt ne nextafter searchsorted signbit frexp _is_all_true
+    logical_not logical_or logical_xor lt ne searchsorted signbit frexp _is_all_true
     _is_any_true _unique _unique2 unique_consecutive unique_dim unique_dim_consecutive
 
     _assert_async _assert_scalar _assert_tensor_metadata _has_same_storage_numel _local_scalar_dense

@@ -25,12 +25,15 @@ _TYPES = {
     torch.uint8: "u8",
     torch.bool: "bool",
 }
-_HOST = SimpleNamespace(
+_TORCH = SimpleNamespace(
     tensor=Tensor,
-    types=_TYPES,
+    names=_TYPES,
+    empty={
+        name: functools.partial(torch.empty_strided, dtype=dtype, device=torch.device("cpu"))
+        for dtype, name in _TYPES.items()
+    },
     default_type=torch.get_default_dtype,
     to_capsule=keys.to_capsule,
-    from_capsule=keys.from_capsule,
     scope=keys.scope,
 )
 _SIGNATURES: dict[str, tuple[int, list[str]]] = {
@@ -73,18 +76,21 @@ def kernel(
         return otherwise(*arguments, **keywords)
 
     direct = _native.Kernel(
-        _SIGNATURES[name][0], list(defaults.items()), in_place, _HOST, elsewhere
+        _SIGNATURES[name][0], list(defaults.items()), in_place, _TORCH, elsewhere
     )
     return direct
 
 
 @functools.cache
-def primitive(name: str) -> Callable[..., Tensor]:
+def primitive(name: str, in_place: bool = False) -> Callable[..., Tensor]:
     """A kernel for compositions to call, with the arguments that it needs."""
 
     def unfit(*arguments: Any) -> Any:
         types = ", ".join(str(each.dtype) for each in tensors_in(*arguments))
         raise BadType(f"{name} cannot take tensors of {types}")
 
+    def by_copy(first: Tensor, *rest: Any) -> Tensor:
+        return first.copy_(primitive(name)(first, *rest))
+
     needed = [each for each in _SIGNATURES[name][1] if not each.endswith("?")]
-    return kernel(name, dict.fromkeys(needed), unfit)
+    return kernel(name, dict.fromkeys(needed), by_copy if in_place else unfit, in_place)

@@ -88,7 +88,8 @@ def unlisted(op: Op, /, *arguments: Any, **keywords: Any) -> Any:
     if has_no_values(arguments, keywords):
         return pass_on(op, arguments, keywords)
     odd, floats = oddity(tensors), {str(each.dtype) for each in tensors if is_inexact(each)}
-    if not (odd or floats or torch.Tag.nondeterministic_seeded in op.tags):
+    has_floats_inside = "upsample" in op.name() or torch.Tag.nondeterministic_seeded in op.tags
+    if not (odd or floats or has_floats_inside):
         result = pass_on(op, arguments, keywords)
         made = list(tensors_in(result))
         if not (any(map(is_inexact, made)) or oddity(made)):

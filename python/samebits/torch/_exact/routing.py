@@ -1,4 +1,4 @@
-"""Gives every op its kernel in a scope: one of ours, PyTorch's own for a move, or a refusal."""
+"""Gives every op of aten its kernel in a scope: ours, PyTorch's for a move, or a refusal."""
 
 import functools
 from collections.abc import Callable
@@ -6,26 +6,18 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.library import Library, fallthrough_kernel
+from torch.library import fallthrough_kernel
 
 from ... import _native
-from ..._errors import BadType, BadValue
+from ..._errors import BadValue
 from . import autocast, compose, keys, kinds, native, ops
-from .keys import ABOVE, BELOW, Op
-from .refusal import Refused, has_no_values, is_inexact, oddity, refuse, tensors_in, unlisted
+from .keys import ABOVE, BELOW, Op, library
+from .refusal import is_inexact, oddity, tensors_in, unlisted
 
-__all__ = ["Refused", "kind_of", "ops", "register"]
+__all__ = ["kind_of", "ops", "register"]
 
 Kernel = Callable[..., Any]
 Kind = Literal["native", "composed", "variant", "move", "loop", "decomposed", "refused"]
-
-_libraries: dict[tuple[str, str], Library] = {}
-
-
-def _library(name: str, key: str) -> Library:
-    if (name, key) not in _libraries:
-        _libraries[name, key] = Library(name, "IMPL", key)
-    return _libraries[name, key]
 
 
 def _signature(op: Op) -> list[tuple[str, str]]:
@@ -93,14 +85,14 @@ def kind_of(op: Op) -> Kind:
 
 def _write(op: Op, target: Tensor, result: Tensor) -> Tensor:
     if not torch.can_cast(result.dtype, target.dtype):
-        raise BadType(
+        raise BadValue(
             f"{op._schema.name}: a result of {result.dtype} can't be cast to {target.dtype}"
         )
     if target.shape != result.shape:
         if _is_in_place(op):
             shapes = f"{list(result.shape)}, and the tensor is {list(target.shape)}"
             raise BadValue(f"{op._schema.name}: the result is {shapes}")
-        ops.conversions.resize_(target, result.shape)
+        target.resize_(result.shape)
     return target.copy_(result)
 
 
@@ -113,6 +105,8 @@ def _variant(op: Op, original: Op) -> Kernel:
             return unlisted(op, *arguments, **keywords)
         if outs:
             targets = [keywords.pop(name) for name in outs]
+            if "dtype" in _names(op) and keywords.get("dtype") is None and is_inexact(targets[0]):
+                keywords["dtype"] = targets[0].dtype
             results = tensors_in(original(*arguments, **keywords))
             written = tuple(_write(op, *pair) for pair in zip(targets, results, strict=False))
             return written if outs[1:] else written[0]
@@ -148,9 +142,7 @@ def _kernel(op: Op) -> Kernel | None:
     """`None` leaves the op to a kernel of PyTorch that calls other ops."""
     kind = kind_of(op)
     if kind == "move":
-        return (
-            ops.conversions.resize_ if op is torch.ops.aten.resize_.default else fallthrough_kernel
-        )
+        return fallthrough_kernel
     if kind == "native":
         return _native_kernel(op)
     if composition := _own_composition(op):
@@ -173,53 +165,22 @@ def _register_aten(op: Op) -> None:
         op, "CPU"
     )
     if kernel is not None and not is_decomposed:
-        _library("aten", BELOW).impl(op, kernel)
+        library("aten", BELOW).impl(op, kernel)
     above = kernel if _is_above(op) or (is_refused and _skips_below(op)) else None
     if op is torch.ops.aten.linear.default:
-        above = _native.linear
+        above = functools.partial(_native.linear, keys.unsafe_view)
     if not is_refused and (casting := autocast.kernel(op)):
         onward = keys.onward(op) if above is None else functools.partial(_without_keys, above)
         switch = _native.Switch(keys.is_autocasting, casting, onward, keys.key(ABOVE))
-        _library("aten", ABOVE).impl(op, switch, with_keyset=True)
+        library("aten", ABOVE).impl(op, switch, with_keyset=True)
     else:
-        _library("aten", ABOVE).impl(op, above or fallthrough_kernel)
+        library("aten", ABOVE).impl(op, above or fallthrough_kernel)
 
 
 def _without_keys(kernel: Kernel, _: object, /, *arguments: Any, **keywords: Any) -> Any:
     return kernel(*arguments, **keywords)
 
 
-def _is_allowed(op: Op) -> bool:
-    name = op._schema.name.removesuffix("_")
-    return not kinds.OTHER_LIBRARIES.isdisjoint([name, op.namespace])
-
-
-def _has_no_order(op: Op, arguments: Any) -> bool:
-    """Ranks may combine integers in any way, and floats by their maximum or minimum."""
-    if op.namespace not in ("c10d", "_c10d_functional"):
-        return False
-    extremes = [torch.distributed.ReduceOp.MAX.value, torch.distributed.ReduceOp.MIN.value]
-    for declared, value in zip(op._schema.arguments, arguments, strict=False):
-        if declared.name == "reduce_op" and (
-            value in ("max", "min") if isinstance(value, str) else value.op() in extremes
-        ):
-            return True
-    return not any(map(is_inexact, tensors_in(*arguments)))
-
-
-def _custom(key: str, given: Any, op: Op, /, *arguments: Any, **keywords: Any) -> Any:
-    if _is_allowed(op) or _has_no_order(op, arguments) or has_no_values(arguments, keywords):
-        return keys.onward(op)(given.remove(keys.key(key)), *arguments, **keywords)
-    return refuse(op, arguments, keywords)
-
-
 def register() -> None:
-    """An op that is defined later has no kernel under `ABOVE`, and so meets the fallback."""
-    for op in keys.every_op():
-        if op.namespace == "aten":
-            _register_aten(op)
-        elif op.namespace == "samebits":
-            _library(op.namespace, ABOVE).impl(op, fallthrough_kernel)
-    for key in ABOVE, BELOW:
-        fallback = functools.partial(_custom, key)
-        _library("_", key).fallback(fallback, with_keyset=True)
+    for op in keys.ops_named(name for name in keys.op_names() if name.startswith("aten::")):
+        _register_aten(op)

@@ -1,6 +1,7 @@
 """The scope, and how it follows work into threads and processes."""
 
 import copy
+import ctypes
 import functools
 import multiprocessing.spawn
 import os
@@ -14,7 +15,8 @@ import torch
 from ... import _backend, _native, _scopes
 from ..._errors import BadType, Error, Unsupported, warn
 from ..._scopes import P, T
-from . import keys, optimizers, routing
+from . import custom, keys, optimizers, routing, scalars
+from .refusal import Refused
 
 _OLDEST, _NEWEST = (2, 8), (2, 16)
 """The versions of PyTorch whose ops have been sorted into kinds."""
@@ -47,6 +49,7 @@ class Scope:
         _check_version(self.strict)
         with _preparing:
             _prepare()
+            custom.cover_new_ops()
         _enter(self.opened())
 
     def __exit__(self, *error: object) -> None:
@@ -55,9 +58,12 @@ class Scope:
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.outer: list[tuple[Scope | None, bool]] = []
+        self.outer: list[tuple[Scope | None, bool, int]] = []
 
 
+_loaded = ctypes.CDLL(None) if os.name == "posix" else None
+_set_openmp_threads: Callable[[int], object] = getattr(_loaded, "omp_set_num_threads", int)
+"""For the calling thread alone, unlike `torch.set_num_threads`. Without OpenMP it does nothing."""
 _thread, _preparing = _Thread(), threading.RLock()
 
 
@@ -66,14 +72,21 @@ def _current() -> Scope | None:
 
 
 def _enter(scope: Scope | None) -> None:
-    _thread.outer.append((_current(), keys.optimize_scripts(scope is None)))
+    _thread.outer.append(
+        (_current(), keys.optimize_scripts(scope is None), torch.get_num_threads())
+    )
     keys.switch(scope)
+    if scope is not None and scope.strict:
+        # After each move of bits, PyTorch's threads would spin on the cores that ours need.
+        _set_openmp_threads(1)
 
 
 def _leave() -> None:
-    scope, optimizes = _thread.outer.pop()
+    scope, optimizes, threads = _thread.outer.pop()
     keys.switch(scope)
     keys.optimize_scripts(optimizes)
+    if torch.get_num_threads() == 1:
+        _set_openmp_threads(threads)
 
 
 def _run_in(scope: Scope | None, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
@@ -106,6 +119,11 @@ def _after_fork() -> None:
         keys.switch(Scope("cpu", scope.accumulate, scope.strict).opened())
 
 
+def _has_fast_path(is_enabled: Callable[[], bool]) -> bool:
+    """For inference, `nn.MultiheadAttention` and the encoders would each be one op."""
+    return is_enabled() and (torch.compiler.is_compiling() or not keys.is_inside())
+
+
 def _check_version(strict: bool) -> None:
     found = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
     if not _OLDEST <= found <= _NEWEST:
@@ -122,7 +140,7 @@ def _test_the_keys() -> None:
     for probe in (lambda: x.lgamma(), lambda: torch.kaiser_window(2, device="cpu")):
         try:
             _run_in(Scope("cpu", "f32", True).opened(), probe)
-        except routing.Refused:
+        except Refused:
             continue
         raise Error(f"exact() cannot take over the ops of this PyTorch, {torch.__version__}")
 
@@ -132,11 +150,13 @@ def _install() -> None:
     """Each change stays, and does nothing for a thread that is in no scope."""
     keys.compile_nothing_inside()
     routing.register()
+    custom.register()
+    scalars.take_over()
     optimizers.take_over()
     _backend.of_scope = lambda card: scope.backend_for(card) if (scope := _current()) else None
     _scopes.follow(_current, _run_in)
     _scopes.wrap(multiprocessing.spawn, "get_preparation_data", _for_new_process)
-    _scopes.wrap(torch.backends.mha, "get_fastpath_enabled", lambda get: get() and not _current())
+    _scopes.wrap(torch.backends.mha, "get_fastpath_enabled", _has_fast_path)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_after_fork)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._errors import BadType, BadValue
+from ...._errors import BadValue
 from ..._attention_op import Arguments, attention
 from .. import keys
 from ..compose import Missing, composes
@@ -26,7 +26,7 @@ def _padding(is_hidden: Tensor, batch: int, lengths: tuple[int, int]) -> list[Te
     return [side.expand(batch, length) for side, length in sides]
 
 
-@composes(above=True, widens=False)
+@composes(above=True, widens=False, lays_out=True)
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -38,7 +38,7 @@ def scaled_dot_product_attention(
     enable_gqa: bool,
 ) -> Tensor:
     if not query.dtype == key.dtype == value.dtype:
-        raise BadType(
+        raise BadValue(
             f"attention: query, key and value are {query.dtype}, {key.dtype} and {value.dtype}"
         )
     if query.dtype == torch.float64:
@@ -101,5 +101,5 @@ def scaled_dot_product_attention(
         probability=dropout_p,
     )
     y = attention(*[each.transpose(1, 2) for each in (q, k, v)], *arguments).transpose(1, 2)
-    y = y.view(*leading, *y.shape[1:])
-    return y if max(each.ndim for each in given) > 2 else y[0]
+    y = y.contiguous() if query.is_contiguous() else y
+    return y.view(*leading, *y.shape[1 + (max(each.ndim for each in given) == 2) :])

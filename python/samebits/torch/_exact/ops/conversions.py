@@ -55,12 +55,12 @@ def _tensor(value: Tensor | float) -> Tensor:
     )
 
 
-@composes(integers=True, widens=False)
+@composes(integers=True, widens=False, lays_out=True)
 def copy_(self: Tensor, src: Tensor, non_blocking: bool) -> Any:
     return by_pytorch(self.copy_, _rounded(_tensor(src), self.dtype), non_blocking)
 
 
-@composes(integers=True, widens=False)
+@composes(integers=True, widens=False, lays_out=True)
 def _to_copy(
     self: Tensor,
     dtype: Any,
@@ -89,20 +89,16 @@ def _to_copy(
     return by_pytorch(aten._to_copy.default, y, non_blocking=non_blocking, **options)
 
 
-def resize_(self: Tensor, size: Any, memory_format: Any = None) -> Any:
-    """The memory of our results cannot grow, so such a tensor first gets PyTorch's own."""
-    storage = self.untyped_storage()
-    if (
-        not storage.resizable()
-        and (self.storage_offset() + math.prod(size)) * self.element_size() > storage.nbytes()
-    ):
-        by_pytorch(self.set_, storage.clone(), self.storage_offset(), self.shape, self.stride())
-    return by_pytorch(aten.resize_.default, self, size, memory_format=memory_format)
+@composes(widens=False)
+def nextafter(self: Tensor, other: Tensor) -> Tensor:
+    """Only the bits of its NaN are open."""
+    found = by_pytorch(self.nextafter, other)
+    return found.masked_fill(found.isnan(), math.nan)
 
 
 def _filled(out: Tensor, values: Tensor) -> Tensor:
     if out.numel() != values.numel():
-        resize_(out, values.shape)
+        out.resize_(values.shape)
     return out.copy_(values.view(out.shape))
 
 

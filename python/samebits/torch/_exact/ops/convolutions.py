@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._errors import BadType, BadValue
+from ...._errors import BadValue
 from ..compose import composes, widened
 from .products import wide_bmm
 from .windows import counts_of, each_axis, flat_places, gathered, sliding, spread
@@ -63,7 +63,7 @@ def convolution(
     groups: int,
 ) -> Tensor:
     if input.dtype != weight.dtype:
-        raise BadType(f"convolution: the input is {input.dtype}, and the weight is {weight.dtype}")
+        raise BadValue(f"convolution: the input is {input.dtype}, and the weight is {weight.dtype}")
     rank, channels = weight.ndim - 2, [weight.shape[1] * groups, len(weight)]
     taken, made = reversed(channels) if transposed else channels
     if (

@@ -10,7 +10,6 @@ from ...._errors import BadValue
 from ..compose import Missing, composes, widened
 from ..keys import by_pytorch
 from ..native import primitive
-from .conversions import resize_
 from .sorting import order_of
 
 drawing = composes(integers=True, widens=False)
@@ -128,8 +127,34 @@ def random_(self: Tensor, generator: Any, from_: int = 0, to: int | None = None)
 
 @drawing
 def randperm(n: int, out: Tensor, generator: Any = None) -> Tensor:
-    resize_(out, [n])
+    out.resize_(n)
     return out.copy_(order_of(_drawn("bits", out, generator), 0))
+
+
+@composes()
+def _standard_gamma(self: Tensor, generator: Any) -> Tensor:
+    """By Marsaglia and Tsang's method. Each element takes its first successful round."""
+    _require(
+        ((self > 0) & (self < math.inf)).all(),
+        "gamma needs concentrations that are positive and finite",
+    )
+    shape = self.float()
+    d, found = torch.where(shape < 1, shape + 1, shape) - 1 / 3, torch.full_like(shape, -1)
+    while (found < 0).any():
+        x = _drawn("normal", self, generator)
+        v = (1 + x * (9 * d).rsqrt()).pow(3)
+        is_taken = -_drawn("exponential", self, generator) < x * x / 2 + d * (1 - v + v.log())
+        found = torch.where((found < 0) & is_taken, d * v, found)
+    found = torch.where(
+        shape < 1, found * (-_drawn("exponential", self, generator) / shape).exp(), found
+    )
+    return found.clamp_min(torch.finfo(torch.float32).tiny).to(self.dtype)
+
+
+@composes()
+def _sample_dirichlet(self: Tensor, generator: Any) -> Tensor:
+    gammas, limits = _standard_gamma(self, generator), torch.finfo(self.dtype)
+    return (gammas / gammas.sum(-1, keepdim=True)).clamp(limits.tiny, 1 - limits.eps / 2)
 
 
 @composes()
@@ -151,7 +176,7 @@ def multinomial(self: Tensor, num_samples: int, replacement: bool, generator: An
     return torch.searchsorted(ends, (bits & _LARGEST) % ends[..., -1:], right=True)
 
 
-@composes(widens=False)
+@composes(widens=False, lays_out=True)
 def native_dropout(input: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False:
         return input.clone(), torch.ones_like(input, dtype=torch.bool)
@@ -159,7 +184,7 @@ def native_dropout(input: Tensor, p: float, train: bool | None) -> tuple[Tensor,
     return torch.ops.aten.native_dropout_backward(input, kept, 0.0 if p == 1 else 1 / (1 - p)), kept
 
 
-@composes(above=True, widens=False)
+@composes(above=True, widens=False, lays_out=True)
 def dropout(input: Tensor, p: float, train: bool) -> Tensor:
     _require(0 <= p <= 1, f"dropout probability has to be between 0 and 1, but got {p}")
     return torch.native_dropout(input, p, True)[0] if train and p else input

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._errors import BadType, BadValue
+from ...._errors import BadValue
 from ..compose import composes
 from ..keys import by_pytorch
 from ..native import primitive
@@ -29,7 +29,7 @@ def _places(shape: Any, like: Tensor) -> Tensor:
 
 def _check_types(op: str, target: Tensor, source: Tensor) -> None:
     if target.dtype != source.dtype:
-        raise BadType(f"{op}: the tensor is {target.dtype}, and the values are {source.dtype}")
+        raise BadValue(f"{op}: the tensor is {target.dtype}, and the values are {source.dtype}")
 
 
 def _combined_at(rows: Tensor, places: Tensor, values: Tensor, combine: Combine) -> Tensor:

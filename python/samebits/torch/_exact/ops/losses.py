@@ -70,8 +70,8 @@ def binary_cross_entropy_with_logits(
 
 @composes()
 def binary_cross_entropy(self: Tensor, target: Tensor, weight: Any, reduction: int) -> Tensor:
-    if not ((self >= 0) & (self <= 1)).all():
-        raise BadValue("binary_cross_entropy: all elements of the input should be between 0 and 1")
+    if not ((self >= 0) & (self <= 1) & (target >= 0) & (target <= 1)).all():
+        raise BadValue("binary_cross_entropy: all inputs and targets should be between 0 and 1")
     losses = (target - 1) * (-self).log1p().clamp_min(-100) - target * self.log().clamp_min(-100)
     return _reduced(losses, reduction, weight)
 
@@ -88,6 +88,10 @@ def _classes(
     x: Tensor, target: Tensor, weight: Any, ignore_index: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's class, whether it is ignored, and its weight."""
+    if target.ndim > 1 or target.dtype not in (torch.int64, torch.uint8):
+        raise BadValue(
+            f"nll_loss: the target is {target.dtype} {list(target.shape)}; expected int64 [N]"
+        )
     count, target = x.shape[-1], target.flatten().long()
     if (
         x.ndim > 2

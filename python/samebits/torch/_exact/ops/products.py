@@ -9,7 +9,7 @@ from torch import Tensor
 from ...._errors import BadValue
 from ... import _scaled_mm as fp8
 from .. import keys
-from ..compose import HALVES, composes
+from ..compose import HALVES, Missing, composes
 
 aten = torch.ops.aten
 
@@ -98,10 +98,33 @@ def linalg_solve_triangular(
     return x
 
 
+@composes()
+def linalg_qr(A: Tensor, mode: str) -> tuple[Tensor, Tensor]:
+    """By Householder's reflections, with LAPACK's signs. `nn.init.orthogonal_` uses it."""
+    if A.ndim != 2 or mode != "reduced":
+        raise Missing("for batches, or in other modes than reduced")
+    r, count, mirrors = A.clone(), min(A.shape), []
+    for at in range(count):
+        column = r[at:, at]
+        mirror = torch.cat([column[:1] + column.norm().copysign(column[:1]), column[1:]])
+        mirrors.append(mirror / mirror.norm() if column[1:].any() else torch.zeros_like(mirror))
+        r[at:, at:].addr_(mirrors[at], mirrors[at] @ r[at:, at:], alpha=-2)
+    q = torch.eye(len(A), count, dtype=A.dtype, device=A.device)
+    for at in reversed(range(count)):
+        q[at:, at:].addr_(mirrors[at], mirrors[at] @ q[at:, at:], alpha=-2)
+    return q, r[:count].triu()
+
+
 @composes(above=True, integers=True, widens=False)
 def einsum(equation: str, tensors: list[Tensor], path: Any) -> Any:
     """From left to right. `path` depends on whether opt_einsum is installed."""
     return keys.decomposed(aten.einsum.default, equation, tensors)
+
+
+@composes(integers=True, widens=False)
+def _int_mm(self: Tensor, mat2: Tensor) -> Tensor:
+    """PyTorch's own saturates on some processors."""
+    return self.cpu().int().mm(mat2.cpu().int()).to(self.device)
 
 
 @composes(widens=False)

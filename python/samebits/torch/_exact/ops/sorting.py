@@ -16,7 +16,8 @@ ordering = composes(integers=True, widens=False)
 def _keys(x: Tensor, flipped: bool = False) -> Tensor:
     """Their order is that of `x`, or the opposite if `flipped`. Either way, NaN is the largest."""
     if not x.is_floating_point():
-        return ~x.long() if flipped else x.long()
+        keys = x.long() ^ torch.iinfo(torch.int64).min if x.dtype == torch.uint64 else x.long()
+        return ~keys if flipped else keys
     x = -x if flipped else x
     if x.dtype != torch.float64:
         return primitive("samebits::order_key")(x)
