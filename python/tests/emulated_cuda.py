@@ -206,3 +206,11 @@ import locale, samebits
 print(samebits.cast([1.0], backend="cuda"), locale.getpreferredencoding(False))
 """
     assert run_python(program) == "[56] UTF-8"
+
+
+def test_a_whole_model_has_its_digest_under_exact():
+    from test_exact_models import FULL, GOLDEN, RUNS, train
+
+    for run in RUNS if FULL else ["gpt2"]:
+        with te.exact("cuda"):
+            assert train(run) == GOLDEN[run]

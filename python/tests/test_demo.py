@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -28,3 +30,15 @@ def test_a_real_model_is_measured_tuned_and_the_same_on_cpu_and_wgpu(real_model)
     assert second < first
     (cpu, digest), (wgpu, other) = re.findall(r"on (\w+) +([0-9a-f]{16})", ran.stdout)
     assert (cpu, wgpu, digest) == ("cpu", "wgpu", other)
+
+
+@pytest.mark.skipif(os.environ.get("SAMEBITS_FULL") != "1", reason="a long run, for --full")
+def test_a_real_model_is_tuned_to_one_digest_as_on_two_processors(real_model):
+    from exact_runs import SECOND_CPU
+
+    def output(settings, *flags):
+        command = [sys.executable, ROOT / "demos/same_bits.py", "--model", real_model, *flags]
+        return subprocess.check_output(command, env=os.environ | settings, text=True)
+
+    assert output({}) == output(SECOND_CPU)
+    assert output({}, "--plain") != output(SECOND_CPU, "--plain")

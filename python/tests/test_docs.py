@@ -45,6 +45,7 @@ def test_the_tutorial_runs_as_one_session(tmp_path, monkeypatch):
     "page",
     [
         "README.md",
+        "docs/exact.md",
         "docs/python.md",
         "docs/pytorch.md",
         "docs/attention.md",
@@ -52,7 +53,9 @@ def test_the_tutorial_runs_as_one_session(tmp_path, monkeypatch):
         "docs/case-files.md",
     ],
 )
-def test_each_example_runs_by_itself(page, tmp_path, monkeypatch):
+def test_each_example_runs_by_itself(page, tmp_path, monkeypatch, request):
+    if page == "README.md":
+        request.getfixturevalue("real_model")
     monkeypatch.chdir(tmp_path)
     for code in examples(page):
         exec(code, {})

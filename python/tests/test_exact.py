@@ -478,3 +478,31 @@ def test_an_unchanged_script_runs_under_the_command(tmp_path):
     assert (ran.returncode, ran.stdout) == (7, f"__main__ {given} 1.0\n"), ran.stderr
     missing = run(tmp_path / "other.py")
     assert missing.returncode == 2 and "there is no script" in missing.stderr
+
+
+def _rank(rank, store):
+    torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    counts, largest = torch.tensor([rank + 1]), torch.tensor([rank + 0.5])
+    torch.distributed.all_reduce(counts)
+    torch.distributed.all_reduce(largest, torch.distributed.ReduceOp.MAX)
+    torch.distributed.broadcast(largest, 0)
+    assert (counts.item(), largest.item()) == (3, 1.5)
+    with refused("allreduce"):
+        torch.distributed.all_reduce(largest)
+    torch.distributed.barrier()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_ranks_may_move_bits_but_not_add_floats(tmp_path):
+    with te.exact():
+        torch.multiprocessing.start_processes(_rank, (tmp_path / "store",), 2, start_method="fork")
+
+
+def test_kernels_take_tensors_that_python_must_prepare():
+    """The way of CUDA's tensors, which a negated view takes too."""
+    from samebits.torch._exact.native import primitive
+
+    x = randn(0, 3, 5)
+    with te.exact():
+        assert_same(primitive("mul")(x._neg_view(), x), -x * x)
+        assert_same(primitive("mul", True)(x.clone(), x._neg_view()), -x * x)

@@ -4,11 +4,13 @@ import argparse
 import sys
 from pathlib import Path
 
+import covered_ops
 import python_reference
 import what_runs_where
 
 ROOT = Path(__file__).parents[2]
 PAGES = {
+    "docs/covered-ops.md": covered_ops.page,
     "docs/python-reference.md": python_reference.page,
     "docs/what-runs-where.md": what_runs_where.page,
 }

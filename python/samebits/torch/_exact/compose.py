@@ -46,6 +46,11 @@ class Composition:
         found = inspect.signature(self.function).parameters.values()
         return {each.name.removesuffix("_"): each for each in found}
 
+    @property
+    def family(self) -> str:
+        """The module that has it."""
+        return str(getattr(self.function, "func", self.function).__module__.rpartition(".")[2])
+
     def serves(self, given: Sequence[str]) -> bool:
         needed = {name for name, each in self.parameters.items() if each.default is each.empty}
         return needed <= set(given) <= self.parameters.keys()

@@ -14,7 +14,7 @@ from . import autocast, compose, keys, kinds, native, ops
 from .keys import ABOVE, BELOW, Op, library
 from .refusal import is_inexact, oddity, tensors_in, unlisted
 
-__all__ = ["kind_of", "ops", "register"]
+__all__ = ["kind_of", "ops", "own_composition", "register"]
 
 Kernel = Callable[..., Any]
 Kind = Literal["native", "composed", "variant", "move", "loop", "decomposed", "refused"]
@@ -36,7 +36,7 @@ def _twin(op: Op, name: str) -> Op | None:
     return next((each for each in twins if _signature(each) == _signature(op)), None)
 
 
-def _own_composition(op: Op) -> compose.Composition | None:
+def own_composition(op: Op) -> compose.Composition | None:
     return compose.composition_of(keys.name_of(op), _names(op) + keys.outs_of(op))
 
 
@@ -66,7 +66,7 @@ def kind_of(op: Op) -> Kind:
         return "move"
     if not keys.outs_of(op) and native.serves(name.removesuffix("_"), _names(op)):
         return "native"
-    if _own_composition(op):
+    if own_composition(op):
         return "composed"
     is_loop = name.startswith("_foreach_") or name.removesuffix("_") in kinds.LOOPS
     if is_loop and keys.has_kernel(
@@ -124,7 +124,7 @@ def _variant(op: Op, original: Op) -> Kernel:
 def _native_kernel(op: Op) -> Kernel:
     name, defaults = keys.name_of(op), compose.defaults_of(op)
     otherwise: Kernel = functools.partial(unlisted, op)
-    if composition := _own_composition(op):
+    if composition := own_composition(op):
         otherwise = compose.kernel(op, composition)
     elif _is_in_place(op) and (original := _original(op)):
         otherwise = _variant(op, original)
@@ -134,7 +134,7 @@ def _native_kernel(op: Op) -> Kernel:
 def _is_above(op: Op) -> bool:
     if kind_of(op) == "variant" or (kind_of(op) == "decomposed" and _is_in_place(op)):
         return _original(op) is not None and not keys.outs_of(op) and _is_above(_original(op))
-    composition = _own_composition(op)
+    composition = own_composition(op)
     return composition is not None and composition.above
 
 
@@ -145,7 +145,7 @@ def _kernel(op: Op) -> Kernel | None:
         return fallthrough_kernel
     if kind == "native":
         return _native_kernel(op)
-    if composition := _own_composition(op):
+    if composition := own_composition(op):
         return compose.kernel(op, composition)
     if kind == "variant" or _is_above(op):
         return _variant(op, _original(op))
