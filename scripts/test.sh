@@ -219,7 +219,7 @@ test_python() {
     python_environment oldest-venv python/tests/requirements-oldest.txt
     "$venv/pip" install --quiet --disable-pip-version-check --force-reinstall --no-deps "$wheels"/*.whl
     with_an_adapter env -u PYTHONPATH "$venv/pytest" -q -p no:cacheprovider \
-      python/tests/test_{autocast,debug,loss,modules,optimizer,ranks,scaling,state,tools}.py
+      python/tests/test_{autocast,debug,exact,loss,modules,optimizer,ranks,scaling,state,tools}.py
 
     step "pip install of the latest commit, from its git URL"
     local empty="$CARGO_TARGET_DIR/from-git"

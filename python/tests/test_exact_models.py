@@ -23,7 +23,7 @@ GOLDEN = {
     "gpt2": "b9f273718ac2a7d4",
     "mixtral": "b9e9bfdd16afb7bd",
     "t5": "4dc6f8065998a134",
-    "vit": "0057bfc8f3ba3151",
+    "vit": "7d2f712852663459",
     "mamba": "f193ceb470656931",
     "resnet": "2bd0f570e9ed2e15",
     "llama:bf16": "b1ecbe6e6bca2483",

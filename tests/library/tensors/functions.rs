@@ -2,7 +2,8 @@
 
 use std::f64::consts::{FRAC_2_SQRT_PI, TAU};
 
-use samebits::{Expr, Tensor};
+use rayon::prelude::*;
+use samebits::{Device, Expr, Tensor};
 use samebits_core::{Random, threefry};
 use samebits_engine::graph::Pointwise;
 
@@ -28,8 +29,7 @@ fn computed(name: &str, operands: Vec<Tensor>) -> Tensor {
     function.of(operands.into_iter().map(Expr::from).collect()).eval().unwrap()
 }
 
-fn of_floats(name: &str, operands: &[&[f32]]) -> Vec<f32> {
-    let device = cpu();
+fn of_floats(device: &Device, name: &str, operands: &[&[f32]]) -> Vec<f32> {
     let tensors = operands.iter().map(|values| device.tensor(values, &[values.len()]).unwrap());
     computed(name, tensors.collect()).to_vec().unwrap()
 }
@@ -80,21 +80,24 @@ const UNARY: &[Unary] = &[
 /// `--full` takes all 2^32 inputs.
 #[test]
 fn functions_of_one_argument_keep_their_bounds() {
-    let step = if full() { 1 } else { 8191 };
+    let (device, step) = (cpu(), if full() { 1 } else { 61 });
     for &(name, bound, exact) in UNARY {
-        let pieces = (0..=u32::MAX).step_by(1 << 20).map(|first| {
-            Vec::from_iter((first..=first + ((1 << 20) - 1)).step_by(step).map(f32::from_bits))
-        });
-        let mut worst = (0.0, 0.0);
-        for x in pieces.chain([special().collect()]) {
-            let operands = [&x[..], &[1.0]];
-            for (&x, y) in
-                x.iter().zip(of_floats(name, &operands[..1 + usize::from(name == "atan2")]))
-            {
-                let error = error(y, exact(x.into(), y.into()));
-                worst = if error > worst.0 { (error, x) } else { worst };
-            }
-        }
+        let piece = |index: u32| {
+            let bits = (0..(1u32 << 16).div_ceil(step))
+                .map(|at| index << 16 | (index + at * step) & 0xFFFF);
+            Vec::from_iter(bits.map(f32::from_bits))
+        };
+        let pieces =
+            (0..1u32 << 16).into_par_iter().step_by(if full() { 1 } else { 127 }).map(piece);
+        let larger = |a: (f64, f32), b: (f64, f32)| if b.0 > a.0 { b } else { a };
+        let worst_of = |x: Vec<f32>| {
+            let found =
+                of_floats(&device, name, &[&x[..], &[1.0]][..1 + usize::from(name == "atan2")]);
+            let errors =
+                x.iter().zip(found).map(|(&x, y)| (error(y, exact(x.into(), y.into())), x));
+            errors.fold((0.0, 0.0), larger)
+        };
+        let worst = pieces.map(worst_of).reduce(|| worst_of(special().collect()), larger);
         println!("{name}: {:.3} at {:e}", worst.0, worst.1);
         assert!(worst.0 <= bound, "{name} is {} units off at {:e}", worst.0, worst.1);
     }
@@ -120,7 +123,7 @@ fn functions_of_two_arguments_keep_their_bounds() {
     ];
     for (name, bound, exact) in functions {
         let mut worst = 0f64;
-        for (&(a, b), y) in pairs.iter().zip(of_floats(name, &[&a, &b])) {
+        for (&(a, b), y) in pairs.iter().zip(of_floats(&cpu(), name, &[&a, &b])) {
             worst = worst.max(error(y, exact(a.into(), b.into())));
             assert!(worst <= bound, "{name}({a:e}, {b:e}) is {y:e}, {worst} units off");
         }

@@ -24,12 +24,13 @@ def _has_no_order(op: Op, arguments: Any) -> bool:
     """Ranks may combine integers in any way, and floats by their maximum or minimum."""
     if op.namespace not in ("c10d", "_c10d_functional"):
         return False
-    extremes = [torch.distributed.ReduceOp.MAX.value, torch.distributed.ReduceOp.MIN.value]
+    ways = torch.distributed.ReduceOp
     for declared, value in zip(op._schema.arguments, arguments, strict=False):
-        if declared.name == "reduce_op" and (
-            value in ("max", "min") if isinstance(value, str) else value.op() in extremes
-        ):
-            return True
+        if declared.name == "reduce_op":
+            # Older versions do not tell, and then floats are refused.
+            kind = value if isinstance(value, str) else getattr(value, "op", list)()
+            if kind in ("max", "min", ways.MAX.value, ways.MIN.value):
+                return True
     is_alone = torch.distributed.is_initialized() and torch.distributed.get_world_size() == 1
     return is_alone or not any(map(is_inexact, tensors_in(*arguments)))
 

@@ -4,7 +4,9 @@ It borrows two dispatch keys that PyTorch leaves unused. A thread is in a scope 
 """
 
 import contextlib
+import ctypes
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
@@ -54,6 +56,17 @@ scope: Callable[[], Any] = functools.partial(_C._get_obj_in_tls, _SLOT)
 """That of a thread which is inside one. Autograd's threads inherit it with the keys."""
 
 
+def _stash(value: object) -> None:
+    # Replacing a value by itself would hide whether a reference was taken.
+    if _C._is_key_in_tls(_SLOT) and scope() is value:
+        return
+    held = sys.getrefcount(value)
+    _C._stash_obj_in_tls(_SLOT, value)
+    if sys.getrefcount(value) == held:
+        # Older versions later give up a reference that they never took.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
 def switch(new: object | None) -> None:
     """Puts this thread in a scope, or in none."""
     for name in ABOVE, BELOW:
@@ -61,7 +74,7 @@ def switch(new: object | None) -> None:
     for name in _LAYOUTS:
         _C._dispatch_tls_set_dispatch_key_excluded(key(name), new is not None)
     if new is not None or not hasattr(_C, "_remove_obj_from_tls"):
-        _C._stash_obj_in_tls(_SLOT, new)
+        _stash(object() if new is None else new)
     elif _C._is_key_in_tls(_SLOT):
         _C._remove_obj_from_tls(_SLOT)
 

@@ -20,8 +20,8 @@ MOVES = frozenset(
     masked_scatter_backward select_backward slice_backward
 
     all any bucketize count_nonzero eq equal ge gt isin isinf isnan isneginf isposinf le logical_and
-    logical_not logical_or logical_xor lt ne searchsorted signbit frexp _is_all_true
-    _is_any_true _unique _unique2 unique_consecutive unique_dim unique_dim_consecutive
+    logical_not logical_or logical_xor lt ne searchsorted signbit frexp _is_all_true _is_any_true
+    _unique _unique2 unique_consecutive unique_dim unique_dim_consecutive
 
     _assert_async _assert_scalar _assert_tensor_metadata _has_same_storage_numel _local_scalar_dense
     _print dense_dim is_pinned is_same_size is_set_to record_stream sparse_dim sym_constrain_range
@@ -52,7 +52,8 @@ OTHER_LIBRARIES = frozenset(
     c10d::gather c10d::scatter c10d::send c10d::recv c10d::recv_any_source
     _c10d_functional::all_gather_into_tensor _c10d_functional::all_gather_into_tensor_coalesced
     _c10d_functional::all_to_all_single _c10d_functional::broadcast _c10d_functional::wait_tensor
-    _c10d_functional::_wrap_tensor_autograd
+    _c10d_functional::_wrap_tensor_autograd transformers::grouped_mm_fallback
+    transformers::grouped_mm_fallback_backward
     """.split()
 )
 """Libraries, or single ops, that move bits or call other ops."""

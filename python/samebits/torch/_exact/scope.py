@@ -16,6 +16,7 @@ from ... import _backend, _native, _scopes
 from ..._errors import BadType, Error, Unsupported, warn
 from ..._scopes import P, T
 from . import custom, keys, optimizers, routing, scalars
+from .ops.draws import truncated_normal
 from .refusal import Refused
 
 _OLDEST, _NEWEST = (2, 8), (2, 16)
@@ -156,6 +157,7 @@ def _install() -> None:
     _backend.of_scope = lambda card: scope.backend_for(card) if (scope := _current()) else None
     _scopes.follow(_current, _run_in)
     _scopes.wrap(multiprocessing.spawn, "get_preparation_data", _for_new_process)
+    _scopes.wrap(torch.nn.init, "_no_grad_trunc_normal_", truncated_normal)
     _scopes.wrap(torch.backends.mha, "get_fastpath_enabled", _has_fast_path)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_after_fork)

@@ -1,6 +1,7 @@
 """Random ops. Each takes one key from PyTorch's generator on the CPU, whatever its device."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor
 
 from ...._errors import BadValue
 from ..compose import Missing, composes, widened
-from ..keys import by_pytorch
+from ..keys import by_pytorch, is_inside
 from ..native import primitive
+from ..scalars import scalar
 from .sorting import order_of
 
 drawing = composes(integers=True, widens=False)
@@ -66,6 +68,34 @@ def normal(mean: Any, std: Any, generator: Any) -> Tensor:
     return _spread(_drawn("normal", like, generator), like, widened(std), widened(mean)).to(
         like.dtype
     )
+
+
+def truncated_normal(
+    usual: Callable[..., Tensor],
+    tensor: Tensor,
+    mean: float,
+    std: float,
+    a: float,
+    b: float,
+    generator: Any = None,
+) -> Tensor:
+    """For `nn.init`, whose method differs between versions of PyTorch. Ours inverts the distribution."""
+    if torch.compiler.is_compiling() or not is_inside() or tensor.is_meta:
+        return usual(tensor, mean, std, a, b, generator=generator)
+    _require(
+        std > 0 and a <= b,
+        f"trunc_normal_ needs std > 0 and a <= b, and they are {std}, {a} and {b}",
+    )
+    width = std * math.sqrt(2)
+    low, high = (scalar("erf", (end - mean) / width) for end in (a, b))
+    with torch.no_grad():
+        # Odd multiples of 2^-24, so never -1 or 1, whose quantiles are infinite.
+        shares = (
+            torch.empty_like(tensor, dtype=torch.float32).uniform_(-1, 1, generator=generator)
+            + 2**-24
+        )
+        values = (shares * ((high - low) / 2) + (high + low) / 2).erfinv() * width + mean
+        return tensor.copy_(values.clamp(a, b))
 
 
 @drawing
