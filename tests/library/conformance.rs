@@ -167,3 +167,14 @@ fn results_have_their_golden_digests() {
     });
     assert_golden("golden.txt", digests);
 }
+
+/// Most of their cases are in the full suite alone.
+#[test]
+fn functions_have_their_golden_digests() {
+    let entries = suite(true).into_iter().filter(|entry| entry.name.starts_with("elementwise-"));
+    let digests = entries.map(|entry| {
+        let found = common::run(&entry.build(), &common::cpu());
+        (entry.name, digest(found.values())[..16].into())
+    });
+    assert_golden("golden-functions.txt", digests);
+}

@@ -42,7 +42,7 @@ pub fn suite(full: bool) -> Vec<Entry> {
     loss::add_cases(&mut suite, full);
     layers::add_cases(&mut suite);
     statistics::add_cases(&mut suite);
-    tensors::add_cases(&mut suite);
+    tensors::add_cases(&mut suite, full);
     attention::add_cases(&mut suite, full);
     for (op, build) in RANDOM_CASES {
         for seed in 0..if full { 400 } else { 24 } {

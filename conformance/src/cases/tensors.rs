@@ -32,20 +32,25 @@ fn arguments(random: &mut Random) -> HostTensor {
     from_bits(DType::F32, &[256], (0..256).map(bits))
 }
 
-fn add_functions(suite: &mut Suite) {
+/// A software adapter takes seconds to compile a long formula, so most are for the full suite.
+fn add_functions(suite: &mut Suite, full: bool) {
+    const ALWAYS: [&str; 6] = ["exp", "log", "sin", "floor", "order_key", "random_uniform"];
+    let chosen = |functions: &'static str| {
+        functions.split(' ').filter(move |it| full || ALWAYS.contains(it))
+    };
     let unary = "exp exp2 expm1 log log2 log10 log1p sinh cosh tanh asinh acosh atanh sin cos tan asin acos erf \
         erfc erfinv round floor trunc order_key";
     for (functions, operands) in
         [(unary, &["a"][..]), ("pow atan2 hypot fmod copysign", &["a", "b"])]
     {
-        for function in functions.split(' ') {
+        for function in chosen(functions) {
             suite.add(format!("elementwise-{function}-f32"), move |random| {
                 let case = Case::new("elementwise").option("function", function);
                 operands.iter().fold(case, |case, name| case.tensor(name, arguments(random)))
             });
         }
     }
-    for function in ["random_bits", "random_uniform", "random_normal", "random_exponential"] {
+    for function in chosen("random_bits random_uniform random_normal random_exponential") {
         suite.add(format!("elementwise-{function}-i64"), move |random| {
             Case::new("elementwise")
                 .option("function", function)
@@ -55,7 +60,7 @@ fn add_functions(suite: &mut Suite) {
     }
 }
 
-pub(super) fn add_cases(suite: &mut Suite) {
+pub(super) fn add_cases(suite: &mut Suite, full: bool) {
     use DType::{Bf16, F16, F32, I16, I32, I64, U8};
     for (function, dtype) in [("division", F16), ("multiplication", I64), ("less", I16)] {
         suite.add(format!("elementwise-{function}-{dtype}"), move |random| {
@@ -65,7 +70,7 @@ pub(super) fn add_cases(suite: &mut Suite) {
                 .tensor("b", values(random, dtype, &[5, 1]))
         });
     }
-    add_functions(suite);
+    add_functions(suite, full);
     for axis in 0..3 {
         suite.add(format!("reduce-sum-{axis}"), move |random| {
             let x = floats(random, Data::Wide, F32, &[35, 9, 67]);
