@@ -47,7 +47,7 @@ impl<'a> Angle<'a> {
             Self::of_turn(turn.plus(significand.times_high(third).into()));
         let is_small = x.less(FRAC_PI_4 as f32);
         // Inf and NaN leave NaN.
-        let rest = Pair::from(x - x + x).if_set(is_small | !x.at_most(f32::MAX), rest);
+        let rest = Pair::from(x * 0.0 + x).if_set(is_small | !x.at_most(f32::MAX), rest);
         Self { quarters: is_small.select(0u32, quarters), rest }
     }
 
