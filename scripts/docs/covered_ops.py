@@ -28,19 +28,23 @@ TITLES = {
 PAGE = """\
 # PyTorch's ops under `exact()`
 
-These are the ops of PyTorch {version} that [`exact()`](exact.md) knows, by their names in aten, its library of kernels.
-An error names an op in the same way. Each comes with its gradient, and its in-place, `out=` and `_foreach` forms.
+These are the ops of PyTorch {version} that [`exact()`](exact.md) knows, by their names in
+aten, its library of kernels. An error names an op in the same way. Each comes with its gradient,
+and its in-place, `out=` and `_foreach` forms.
 
-Many functions are not ops of their own: PyTorch makes `matmul`, `conv2d`, `layer_norm` or `cross_entropy` of those
-below. [Any other op is refused](exact.md#when-an-op-is-refused), unless it has only integers.
+Many functions are not ops of their own: PyTorch makes `matmul`, `conv2d`, `layer_norm` or
+`cross_entropy` of those below. [Any other op is refused](exact.md#when-an-op-is-refused), unless
+it has only integers.
 
 ## Computed by samebits
 
-They take f32, bf16 and f16, on every [backend](glossary.md#backend). [The numerics](numerics.md#pytorchs-ops) give their rules.
+They take f32, bf16 and f16, on every [backend](glossary.md#backend).
+[The numerics](numerics.md#pytorchs-ops) give their rules.
 
 {computed}
 
-These also take f64, and so do the ops that are made of them alone, such as `cumsum` and `var`: {doubles}.
+These also take f64, and so do the ops that are made of them alone, such as `cumsum` and `var`:
+{doubles}.
 
 ## Left to PyTorch
 

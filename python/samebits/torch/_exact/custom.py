@@ -28,7 +28,7 @@ def _has_no_order(op: Op, arguments: Any) -> bool:
     for declared, value in zip(op._schema.arguments, arguments, strict=False):
         if declared.name == "reduce_op":
             # Older versions do not tell, and then floats are refused.
-            kind = value if isinstance(value, str) else getattr(value, "op", list)()
+            kind: object = value if isinstance(value, str) else getattr(value, "op", list)()
             if kind in ("max", "min", ways.MAX.value, ways.MIN.value):
                 return True
     is_alone = torch.distributed.is_initialized() and torch.distributed.get_world_size() == 1

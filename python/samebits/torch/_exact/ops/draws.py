@@ -79,7 +79,7 @@ def truncated_normal(
     b: float,
     generator: Any = None,
 ) -> Tensor:
-    """For `nn.init`, whose method differs between versions of PyTorch. Ours inverts the distribution."""
+    """For `nn.init`, whose method differs between versions. Ours inverts the distribution."""
     if torch.compiler.is_compiling() or not is_inside() or tensor.is_meta:
         return usual(tensor, mean, std, a, b, generator=generator)
     _require(
