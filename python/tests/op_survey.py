@@ -19,6 +19,16 @@ ASIDE = {"linalg", "fft", "special", "sparse", "signal", "masked"}
 UNWRITTEN = "empty empty_like empty_permuted empty_strided new_empty new_empty_strided".split()
 # Where PyTorch leaves open which of equal elements it takes.
 TIED = "sort topk kthvalue median nanmedian mode".split()
+# Their variants are refused, or cannot be called in the common way.
+NO_VARIANTS = (
+    *UNWRITTEN,
+    "as_strided",
+    "nonzero",
+    "resize_",
+    "split_with_sizes_copy",
+    "unbind_copy",
+)
+NO_VARIANTS += "nn.functional.linear_cross_entropy", "nn.functional.logsigmoid"
 
 
 def entries(dtype=torch.float32):
@@ -81,6 +91,28 @@ def compare(entry, found, expected, is_random, tolerance):
         assert_near(*pair, 10 * tolerance)
 
 
+def assert_variants_agree(entry, sample):
+    """With `out=`, and in place, the op has the bits of its plain form."""
+
+    def call(op, **keywords):
+        first = tree_map_only(torch.Tensor, torch.clone, sample.input)
+        return tree_leaves(op(first, *sample.args, **sample.kwargs, **keywords))
+
+    with te.exact(), torch.no_grad():
+        expected, variants = call(entry.op), []
+        if entry.supports_out and all(isinstance(each, torch.Tensor) for each in expected):
+            outs = tuple(torch.empty_like(each) for each in expected)
+            variants.append(call(entry.op, out=outs if outs[1:] else outs[0]))
+        if (
+            entry.inplace_variant
+            and not sample.broadcasts_input
+            and expected[0].dtype == sample.input.dtype
+        ):
+            variants.append(call(entry.inplace_variant))
+    for found in variants:
+        torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
 def agrees(entry, dtype=torch.float32, limit=None):
     """True if every sample agrees, and False if some are refused. Any other outcome raises."""
     is_whole, has_gradients = (
@@ -107,6 +139,8 @@ def agrees(entry, dtype=torch.float32, limit=None):
             is_whole = False
             continue
         is_whole = is_whole is not False
+        if dtype == torch.float32 and not (is_random or entry.name.startswith(NO_VARIANTS)):
+            assert_variants_agree(entry, sample)
         try:
             compare(entry, (found, gradients), (expected, expected_gradients), is_random, tolerance)
         except AssertionError as error:

@@ -40,9 +40,12 @@ LOOPS = frozenset(
 )
 """Their kernels only call other ops, as do those of `_foreach` ops on the CPU."""
 
-CLOSED_PREFIXES = ("fbgemm", "quantized_", "_wrapped_", "_sobol", "_saturate", "_rowwise_prune")
-CLOSED_WORDS = ("choose_qparams", "sparse", "mkldnn", "nested")
-"""Ops that compute before they reach a device's kernel, or that make tensors of other layouts."""
+SELF_CONTAINED = tuple(
+    "fbgemm quantized_ _wrapped_ _sobol _saturate _rowwise_prune choose_qparams _choose_qparams".split()
+)
+"""The starts of ops that seem to be made of others, and compute by themselves."""
+
+LAYOUTS = "sparse", "mkldnn", "nested"
 
 OTHER_LIBRARIES = frozenset(
     """

@@ -55,8 +55,9 @@ def _original(op: Op) -> Op | None:
     return _twin(op, f"{name}_") if compose.composition_of(f"{name}_", _names(op)) else None
 
 
-def _is_closed(name: str) -> bool:
-    return name.startswith(kinds.CLOSED_PREFIXES) or any(it in name for it in kinds.CLOSED_WORDS)
+def _is_decomposed(op: Op) -> bool:
+    """Whether PyTorch turns it into other ops before autograd sees it."""
+    return keys.has_kernel(op, "CompositeImplicitAutograd") and not keys.has_kernel(op, "CPU")
 
 
 @functools.cache
@@ -73,12 +74,8 @@ def kind_of(op: Op) -> Kind:
         op, "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
     ):
         return "loop"
-    if keys.has_kernel(op, "CompositeImplicitAutograd") and not keys.has_kernel(op, "CPU"):
-        return (
-            "refused"
-            if name.startswith(kinds.CLOSED_PREFIXES) or "choose_qparams" in name
-            else "decomposed"
-        )
+    if _is_decomposed(op):
+        return "refused" if name.startswith(kinds.SELF_CONTAINED) else "decomposed"
     original = _original(op)
     return "variant" if original is not None and kind_of(original) != "refused" else "refused"
 
@@ -154,17 +151,13 @@ def _kernel(op: Op) -> Kernel | None:
 
 def _skips_below(op: Op) -> bool:
     """Whether it can reach a kernel of PyTorch without passing `BELOW`."""
-    return _is_closed(keys.name_of(op)) or keys.has_kernel(
-        op, "BackendSelect", "CompositeImplicitAutograd"
-    )
+    makes_layout = any(word in keys.name_of(op) for word in kinds.LAYOUTS)
+    return makes_layout or keys.has_kernel(op, "BackendSelect", "CompositeImplicitAutograd")
 
 
 def _register_aten(op: Op) -> None:
     kernel, is_refused = _kernel(op), kind_of(op) == "refused"
-    is_decomposed = keys.has_kernel(op, "CompositeImplicitAutograd") and not keys.has_kernel(
-        op, "CPU"
-    )
-    if kernel is not None and not is_decomposed:
+    if kernel is not None and not _is_decomposed(op):
         library("aten", BELOW).impl(op, kernel)
     above = kernel if _is_above(op) or (is_refused and _skips_below(op)) else None
     if op is torch.ops.aten.linear.default:
