@@ -41,7 +41,9 @@ LOOPS = frozenset(
 """Their kernels only call other ops, as do those of `_foreach` ops on the CPU."""
 
 SELF_CONTAINED = tuple(
-    "fbgemm quantized_ _wrapped_ _sobol _saturate _rowwise_prune choose_qparams _choose_qparams".split()
+    """
+    fbgemm quantized_ _wrapped_ _sobol _saturate _rowwise_prune choose_qparams _choose_qparams
+    """.split()
 )
 """The starts of ops that seem to be made of others, and compute by themselves."""
 
