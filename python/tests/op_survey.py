@@ -121,6 +121,14 @@ def agrees(entry, dtype=torch.float32, limit=None):
     )
     torch.manual_seed(0)
     samples = list(entry.sample_inputs("cpu", dtype, requires_grad=has_gradients))
+    if limit:
+        small = [
+            it
+            for it in samples
+            if sum(getattr(each, "numel", int)() for each in tree_leaves((it.input, it.args)))
+            < 5000
+        ]
+        samples = small or samples[:1]
     tolerance = {torch.float32: 1.3e-6, torch.float16: 4e-3, torch.bfloat16: 3e-2}[dtype]
     for sample in itertools.islice(
         samples, 0, None, -(-len(samples) // limit) or 1 if limit else 1

@@ -215,7 +215,7 @@ print(samebits.gemm(tiny, halves).tobytes() == expected, (tiny / 2).any())
         (lambda: samebits.cast(VALUES, "e4m3", backend="gpu"), ValueError, 'backend is "gpu"'),
         (lambda: samebits.set_backend("wgpu:99"), RuntimeError, "no such device"),
         (lambda: samebits.cast(np.arange(3), "e4m3"), TypeError, "x is i64"),
-        (lambda: samebits.cast(np.zeros(3, np.int16), "e4m3"), TypeError, "int16"),
+        (lambda: samebits.cast(np.zeros(3, np.int16), "e4m3"), TypeError, "i16"),
         (lambda: samebits.cast("text", "e4m3"), TypeError, "cannot be read"),
         (lambda: samebits.cast(torch.eye(2).to_sparse(), "e4m3"), TypeError, "sparse"),
         (lambda: samebits.cast(np.ma.masked_less(VALUES, 0)), TypeError, "masked"),

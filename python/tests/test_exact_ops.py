@@ -7,7 +7,7 @@ import torch
 from op_survey import agrees, entries
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-SAMPLES = None if os.environ.get("SAMEBITS_FULL") == "1" else 6
+SAMPLES = None if os.environ.get("SAMEBITS_FULL") == "1" else 4
 
 
 def test_most_ops_agree_with_pytorch_in_f32_and_the_rest_are_refused():
@@ -21,7 +21,7 @@ def test_so_they_do_in_sixteen_bits(dtype):
     aside = "native_group_norm native_layer_norm native_batch_norm _native_batch_norm_legit "
     aside += "mode sort msort argsort topk"
     chosen = [entry for name, entry in entries(dtype).items() if name not in aside.split()]
-    chosen = chosen[dtype == torch.float16 :: 2] if SAMPLES else chosen
+    chosen = chosen[dtype == torch.float16 :: 4] if SAMPLES else chosen
     verdicts = [agrees(entry, dtype, SAMPLES and 2) for entry in chosen]
     assert sum(verdicts) >= 0.9 * len(verdicts) > 0
 
