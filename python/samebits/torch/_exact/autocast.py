@@ -31,6 +31,7 @@ _SINGLE = """
 _WIDEST = """
     addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot vdot
     """.split()
+_LISTED = {*_NARROW, *_SINGLE, *_WIDEST}
 _AS_WITHOUT = "linear", "cat", "stack"
 """Their results are the same under either list."""
 
@@ -52,7 +53,7 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
 
 def _run(op: Op, /, *arguments: Any, **keywords: Any) -> Any:
     name, eligible = keys.name_of(op), list(filter(_is_eligible, tensors_in(*arguments)))
-    if eligible and (name in _NARROW or name in _SINGLE or name in _WIDEST):
+    if eligible and name in _LISTED:
         narrow = torch.get_autocast_dtype(eligible[0].device.type)
         is_narrow = name in _NARROW or (
             name in _WIDEST and {it.dtype for it in eligible} == {narrow}
@@ -65,9 +66,8 @@ def _run(op: Op, /, *arguments: Any, **keywords: Any) -> Any:
 def kernel(op: Op) -> Callable[..., Any] | None:
     """What the op does while autocast is on, if this list or one of PyTorch's has it."""
     name = keys.name_of(op)
-    is_listed = name in _NARROW or name in _SINGLE or name in _WIDEST
     if keys.outs_of(op) or name in _AS_WITHOUT:
         return None
-    if is_listed or keys.has_kernel(op, "AutocastCPU", "AutocastCUDA"):
+    if name in _LISTED or keys.has_kernel(op, "AutocastCPU", "AutocastCUDA"):
         return functools.partial(_run, op)
     return None

@@ -44,7 +44,9 @@ _SIGNATURES: dict[str, tuple[int, list[str]]] = {
 
 def serves(name: str, given: Sequence[str]) -> bool:
     """Whether a kernel understands all these arguments, and needs no other."""
-    known = _SIGNATURES[name][1] if name in _SIGNATURES else ["?", ""]
+    if name not in _SIGNATURES:
+        return False
+    known = _SIGNATURES[name][1]
     needed = {each for each in known if not each.endswith("?")}
     return needed <= set(given) <= {each.rstrip("?") for each in known}
 

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-import mpmath
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -25,14 +24,22 @@ _SCHEDULES = (
 _FUNCTIONS = "cos", "erf", "exp", "log", "pow", "sin", "tanh"
 _HELPER = "_samebits_scalar"
 
-_precise = mpmath.MPContext()
-_precise.prec = 160
 _rewritten: set[str] = set()
+
+
+@functools.cache
+def _precise() -> Any:
+    """Not at import, which users of the layers alone would pay for."""
+    import mpmath
+
+    context = mpmath.MPContext()
+    context.prec = 160
+    return context
 
 
 @functools.lru_cache(256)
 def _correctly_rounded(name: str, *arguments: float) -> float:
-    return float(getattr(_precise, "power" if name == "pow" else name)(*arguments))
+    return float(getattr(_precise(), "power" if name == "pow" else name)(*arguments))
 
 
 def scalar(name: str, *arguments: Any) -> Any:

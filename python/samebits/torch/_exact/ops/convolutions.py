@@ -46,10 +46,6 @@ class _Convolution:
         return wide_bmm(self._rows(y), self._columns(x).mT).view(self._weight_shape)
 
 
-def _finished(sums: Tensor, like: Tensor) -> Tensor:
-    return sums.to(like.dtype).contiguous()
-
-
 @composes(widens=False)
 def convolution(
     input: Tensor,
@@ -87,7 +83,7 @@ def convolution(
         sums = plain.input(_grown(input, plain.counts))
     else:
         sums = _Convolution(input.shape, weight, stride, padding, dilation, groups).output(input)
-    return _finished(sums if bias is None else sums + widened(bias).view(-1, *[1] * rank), input)
+    return (sums if bias is None else sums + widened(bias).view(-1, *[1] * rank)).to(input.dtype)
 
 
 def _grown(x: Tensor, sizes: Any) -> Tensor:
@@ -115,18 +111,14 @@ def convolution_backward(
     output_mask: list[bool],
 ) -> tuple[Tensor | None, ...]:
     x, y = (grad_output, input) if transposed else (input, grad_output)
-    plain, dx, dw, db = (
-        _Convolution(x.shape, weight, stride, padding, dilation, groups),
-        None,
-        None,
-        None,
-    )
+    plain = _Convolution(x.shape, weight, stride, padding, dilation, groups)
+    dx = dw = db = None
     if output_mask[0]:
-        dx = _finished(
-            _grown(plain.output(x), y.shape[2:]) if transposed else plain.input(y), input
+        dx = (_grown(plain.output(x), y.shape[2:]) if transposed else plain.input(y)).to(
+            input.dtype
         )
     if output_mask[1]:
-        dw = _finished(plain.weight(x, _grown(y, plain.counts)), weight)
+        dw = plain.weight(x, _grown(y, plain.counts)).to(weight.dtype)
     if output_mask[2]:
         db = grad_output.sum([0, *range(2, input.ndim)])
     return dx, dw, db
@@ -148,4 +140,4 @@ def col2im(
         sliding(output_size, kernel_size, stride, padding, dilation), self.device
     ).T
     values = self.unflatten(-2, (-1, len(places))).flatten(-2)
-    return spread(values, places, math.prod(output_size)).unflatten(-1, output_size).contiguous()
+    return spread(values, places, math.prod(output_size)).unflatten(-1, output_size)
