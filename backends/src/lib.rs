@@ -7,11 +7,12 @@ mod cache;
 pub mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
+pub mod float_mode;
 pub mod fork;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod lasting;
 pub mod retrial;
-mod threads;
+pub mod threads;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod trial;
 #[cfg(feature = "wgpu")]

@@ -1,6 +1,5 @@
 //! Buffers in host memory, for the backends that compute there.
 
-use std::any::Any;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -126,7 +125,7 @@ impl HostMemory {
 pub type LentBytes = Box<dyn AsRef<[u8]> + Send + Sync>;
 
 /// Bytes that another library has allocated for a result. They are aligned for every type.
-pub trait Granted: Any + Send + Sync + AsRef<[u8]> + AsMut<[u8]> {}
+pub trait Granted: Send + Sync + AsRef<[u8]> + AsMut<[u8]> {}
 
 /// The elements of a host buffer.
 pub fn slice<'a, T: Pod>(input: Input<'a>) -> Result<&'a [T]> {

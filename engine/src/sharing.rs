@@ -26,6 +26,11 @@ pub fn span(shape: &[usize], strides: &[usize]) -> usize {
     }
 }
 
+/// The strides of a row-major array, as other libraries have them for an empty one too.
+pub fn row_major(shape: &[usize]) -> Vec<usize> {
+    (1..=shape.len()).map(|axis| shape[axis..].iter().map(|&len| len.max(1)).product()).collect()
+}
+
 /// The array that these strides lay out in `buffer`.
 pub fn view(
     device: &Device,

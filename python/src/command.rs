@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use pyo3::prelude::*;
 
-use crate::float_mode;
+use samebits_backends::float_mode;
 
 /// As Rust's runtime ends a program. Python would give 1, which says that a comparison differs.
 const PANICKED: u8 = 101;

@@ -78,9 +78,7 @@ impl Exported {
 
     fn managed<M: ManagedTensorBase>(&self) -> PyResult<Managed<M>> {
         let shape = self.given.tensor.shape();
-        let strides: Vec<usize> = (1..=shape.len())
-            .map(|axis| shape[axis..].iter().map(|&len| len.max(1)).product())
-            .collect();
+        let strides = sharing::row_major(shape);
         let prepared = Dynamic::new(shape, &strides[..])
             .prepare_as::<M>()
             .map_err(|error| PyBufferError::new_err(error.to_string()))?;

@@ -1,6 +1,6 @@
 //! Reads DLPack arrays where they lie.
 
-use dlpark::ffi::{DLDataType, DLDataTypeCode as Code, DLDeviceType};
+use dlpark::ffi::{DLDataType, DLDataTypeCode as Code, DLDevice, DLDeviceType};
 use dlpark::python::ImportedDlpack;
 use samebits_backends::cuda::Cuda;
 use samebits_core::host::LentBytes;
@@ -63,38 +63,66 @@ impl AsRef<[u8]> for HostBytes {
     }
 }
 
-/// The array in row-major order on `target`.
-pub fn tensor(lender: ImportedDlpack, dtype: Option<DType>, target: &Device) -> Result<Tensor> {
-    sharing::moved(&view(lender, dtype, target)?.contiguous()?, target)
+/// What a DLPack array is, and where.
+pub struct Array {
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    pub strides: Vec<usize>,
+    /// From its first element to its last.
+    pub bytes: usize,
+    address: usize,
+    place: DLDevice,
 }
 
-/// The array with its own strides, on the device that has its memory.
-pub fn view(lender: ImportedDlpack, dtype: Option<DType>, target: &Device) -> Result<Tensor> {
-    let invalid = |error| Error::Malformed(format!("the DLPack array is invalid: {error}"));
-    let array = lender.validate().map_err(invalid)?;
-    let (dtype, place) = (element_type(array.dtype(), dtype)?, array.device());
-    let shape: Vec<_> = array.shape().iter().map(|&len| len as usize).collect();
+impl Array {
+    /// `dtype` gives its bits another type.
+    pub fn of(lender: &ImportedDlpack, dtype: Option<DType>) -> Result<Self> {
+        let invalid = |error| Error::Malformed(format!("the DLPack array is invalid: {error}"));
+        let array = lender.validate().map_err(invalid)?;
+        let (dtype, place) = (element_type(array.dtype(), dtype)?, array.device());
+        let shape: Vec<_> = array.shape().iter().map(|&len| len as usize).collect();
+        if shape.contains(&0) {
+            return Ok(Self {
+                dtype,
+                strides: vec![0; shape.len()],
+                shape,
+                bytes: 0,
+                address: 0,
+                place,
+            });
+        }
+        // An axis of one element may have any stride.
+        let strides = array.strides_or_compact().map_err(invalid)?;
+        let strides = strides
+            .iter()
+            .zip(&shape)
+            .map(|(&stride, &len)| if len == 1 { Ok(0) } else { usize::try_from(stride) });
+        let strides: Vec<_> = strides.collect::<Result<_, _>>().map_err(|_| {
+            Error::Shape("an array with negative strides cannot be read; copy it first".into())
+        })?;
+        let address = array.data_ptr() as usize + array.byte_offset() as usize;
+        ensure!(array.data_ptr() as usize != 0, Malformed, "the array has no memory");
+        ensure!(
+            address.is_multiple_of(dtype.size()),
+            Malformed,
+            "an array whose elements are not aligned cannot be read; copy it first"
+        );
+        let bytes = sharing::span(&shape, &strides).saturating_mul(dtype.size());
+        Ok(Self { dtype, shape, strides, bytes, address, place })
+    }
+}
+
+/// The array in row-major order on `target`.
+pub fn tensor(lender: ImportedDlpack, dtype: Option<DType>, target: &Device) -> Result<Tensor> {
+    sharing::moved(&view(Array::of(&lender, dtype)?, lender, target)?.contiguous()?, target)
+}
+
+/// The lender's array with its own strides, on the device that has its memory.
+pub fn view(array: Array, lender: ImportedDlpack, target: &Device) -> Result<Tensor> {
+    let Array { dtype, shape, strides, bytes: len, address, place } = array;
     if shape.contains(&0) {
         return target.zeros(dtype, &shape);
     }
-    // An axis of one element may have any stride.
-    let strides = array.strides_or_compact().map_err(invalid)?;
-    let strides = strides
-        .iter()
-        .zip(&shape)
-        .map(|(&stride, &len)| if len == 1 { Ok(0) } else { usize::try_from(stride) });
-    let strides: Vec<_> = strides.collect::<Result<_, _>>().map_err(|_| {
-        Error::Shape("an array with negative strides cannot be read; copy it first".into())
-    })?;
-    let address = array.data_ptr() as usize + array.byte_offset() as usize;
-    ensure!(array.data_ptr() as usize != 0, Malformed, "the array has no memory");
-    ensure!(
-        address.is_multiple_of(dtype.size()),
-        Malformed,
-        "an array whose elements are not aligned cannot be read; copy it first"
-    );
-    let len = sharing::span(&shape, &strides).saturating_mul(dtype.size());
-
     let (device, buffer) = match place.device_type {
         DLDeviceType::CPU | DLDeviceType::CUDAHOST | DLDeviceType::ROCMHOST => {
             let device = if is_host(target) { target.clone() } else { open("cpu")? };

@@ -7,7 +7,6 @@ mod context;
 mod debug;
 mod device;
 mod export;
-mod float_mode;
 mod import;
 mod loss;
 mod ops;
@@ -18,6 +17,7 @@ mod run;
 mod scaling_state;
 mod steps;
 mod tensor;
+mod threads;
 
 #[pyo3::pymodule]
 mod _native {
@@ -42,6 +42,7 @@ mod _native {
         scaling_state::{given_scales, scaling_tensors, update_scales},
         steps::{Activation, Norm, bias_gradient, dropout},
         tensor::Tensor,
+        threads::share_threads,
     };
 
     #[pymodule_init]

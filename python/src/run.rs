@@ -4,11 +4,12 @@ use std::cell::RefCell;
 use std::sync::Mutex;
 
 use pyo3::prelude::*;
+use samebits_backends::float_mode;
 use samebits_backends::fork::PerProcess;
 use samebits_core::host::lock;
 use samebits_engine::{Error, Result};
 
-use crate::{command, float_mode};
+use crate::command;
 
 thread_local! {
     /// Those of the call that this thread is in, if it is in one.

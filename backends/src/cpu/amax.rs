@@ -6,7 +6,6 @@ use std::sync::Mutex;
 use bytemuck::cast_slice_mut;
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, f32x16, i32x16};
-use rayon::prelude::*;
 use samebits_core::op::Amax;
 use samebits_core::{Result, Tiling, host};
 
@@ -15,6 +14,7 @@ use super::encode::STEP;
 use super::pieces::{Piece, flattened, pieces};
 use super::source::Source;
 use super::{RUN, TASK};
+use crate::threads;
 
 /// Consecutive elements of a blocked matrix.
 #[derive(Clone, Copy)]
@@ -57,7 +57,7 @@ impl Shard<'_> {
         maxima.fill(0);
         let shared = Mutex::new(maxima);
         let (tiling, end) = (self.tiling, self.start + self.len);
-        (0..self.len.div_ceil(TASK)).into_par_iter().for_each(|task| {
+        threads::each(0..self.len.div_ceil(TASK), |task| {
             let first = self.start + task * TASK;
             for part in tiling.rectangles(first..end.min(first + TASK)) {
                 let (last_row, last_col) = (part.rows.end - 1, part.cols.end - 1);

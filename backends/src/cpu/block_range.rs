@@ -2,13 +2,13 @@
 
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, i32x16};
-use rayon::prelude::*;
 use samebits_core::op::MAX_RANGE_SIDE;
 use samebits_core::statistics_math::root_of_range;
 use samebits_core::{DType, Tiling};
 
 use super::convert::{INFINITY, MAGNITUDE, Values, store};
 use super::{RUN, TASK};
+use crate::threads;
 
 const _: () = assert!(MAX_RANGE_SIDE <= RUN);
 const LANES: usize = 16;
@@ -53,13 +53,16 @@ fn gather_maxima<S: Simd>(simd: S, keys: &mut [i32; RUN], mut len: usize, mut wi
 pub(super) fn block_ranges(level: Level, x: Values<'_>, tiling: Tiling, out: &mut [u8]) {
     let Tiling { rows, cols, block_rows, block_cols, grid_cols, .. } = tiling;
     let (blocks_per_strip, size) = (RUN / block_cols, size_of::<f32>());
-    let bands = out
-        .par_chunks_mut(grid_cols * size)
-        .enumerate()
-        .with_min_len(TASK.div_ceil(block_rows * cols.max(1)));
-    bands.for_each_init(|| ([0.0; RUN], [0; RUN], [0; RUN]), |(scratch, highs, lows), (band, out)| {
-        for (strip, out) in out.chunks_mut(blocks_per_strip * size).enumerate() {
-            let (left, top, blocks) = (strip * blocks_per_strip * block_cols, band * block_rows, out.len() / size);
+    let bands_per_task = TASK.div_ceil(block_rows * cols.max(1));
+    threads::each_chunk(out, [bands_per_task * grid_cols * size, 1], |task, out| {
+        let (scratch, highs, lows) = (&mut [0.0; RUN], &mut [0; RUN], &mut [0; RUN]);
+        let bands = (task * bands_per_task..).zip(out.chunks_mut(grid_cols * size));
+        let strips = bands.flat_map(|(band, out)| {
+            out.chunks_mut(blocks_per_strip * size).enumerate().map(move |strip| (band, strip))
+        });
+        for (band, (strip, out)) in strips {
+            let (left, top, blocks) =
+                (strip * blocks_per_strip * block_cols, band * block_rows, out.len() / size);
             let width = (blocks * block_cols).min(cols - left);
             dispatch!(level, simd => {
                 for row in top..rows.min(top + block_rows) {

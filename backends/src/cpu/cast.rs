@@ -1,7 +1,6 @@
 //! Casts. Where scaling in f32 cannot round twice, they run on vectors.
 
 use fearless_simd::{Level, dispatch};
-use rayon::prelude::*;
 use samebits_core::host::{self, HostMemory};
 use samebits_core::loss_math::power_of_two;
 use samebits_core::op::{Cast, LOG2_SCALE_RANGE, Log2Scale};
@@ -10,6 +9,7 @@ use samebits_core::{DType, Encoding, Error, Result};
 use super::convert::{Run, Values, store};
 use super::encode::Encoder;
 use super::{RUN, TASK};
+use crate::threads;
 
 /// Scaled by up to this many binades, every FP8 value is still a normal f32.
 const SAFE_BINADES: u32 = 100;
@@ -34,10 +34,9 @@ pub(super) fn cast(level: Level, op: Cast<'_>, memory: &HostMemory) -> Result<()
         }
     };
 
-    let runs = host::slice_mut::<u8>(op.out)?.par_chunks_mut(RUN * size);
-    runs.enumerate().with_min_len(TASK / RUN).for_each_init(
-        || Box::new([0.0; RUN]),
-        |scratch, (run, out)| {
+    threads::each_chunk(host::slice_mut::<u8>(op.out)?, [TASK * size, 1], |task, out| {
+        let scratch = &mut [0.0; RUN];
+        for (run, out) in (task * TASK / RUN..).zip(out.chunks_mut(RUN * size)) {
             let range = run * RUN..run * RUN + out.len() / size;
             if let Some(doubles) = doubles {
                 encode_all(&mut doubles[range].iter().copied(), out);
@@ -68,7 +67,7 @@ pub(super) fn cast(level: Level, op: Cast<'_>, memory: &HostMemory) -> Result<()
                 }
                 store(level, values, to, out);
             }
-        },
-    );
+        }
+    });
     Ok(())
 }

@@ -7,7 +7,7 @@ use fearless_simd::{Level, dispatch};
 use samebits_core::loss_math::power_of_two;
 use samebits_core::{CANONICAL_NAN, DType, Encoding, Input, Result, e8m0_value, host};
 
-use super::simd::Lookahead;
+use super::prefetch::Lookahead;
 
 pub(super) const MAGNITUDE: u32 = 0x7FFF_FFFF;
 pub(super) const INFINITY: u32 = 0x7F80_0000;
@@ -54,18 +54,6 @@ impl<'a> Values<'a> {
     #[inline]
     pub fn as_f32(&self) -> Option<&'a [f32]> {
         (self.dtype == DType::F32).then(|| cast_slice(self.bytes))
-    }
-
-    /// All of them, if they are E8M0.
-    #[inline]
-    pub fn as_e8m0(&self) -> Option<&'a [u8]> {
-        (self.dtype == DType::U8).then_some(self.bytes)
-    }
-
-    /// All of them with their encoding, if they are FP8.
-    #[inline]
-    pub fn as_fp8(&self) -> Option<(&'a [u8], Encoding)> {
-        matches!(self.dtype, DType::Fp8(_)).then(|| (self.bytes, Encoding::of(self.dtype)))
     }
 
     /// The elements in `range`: in place if they are f32, and otherwise widened into `scratch`.

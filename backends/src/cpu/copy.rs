@@ -5,6 +5,7 @@ use samebits_core::op::StridedCopy;
 use samebits_core::{Result, host};
 
 use super::TASK;
+use crate::threads;
 
 /// The side of the tiles in which a transposition keeps both of its sides in cache.
 const TILE: usize = 64;
@@ -20,32 +21,39 @@ pub(super) fn copy(op: StridedCopy<'_>) -> Result<()> {
     let layout = Layout { shape: op.shape, from: op.source_strides, to: op.out_strides };
     match op.source.dtype.size() {
         _ if op.shape.contains(&0) => {}
-        1 => split::<u8>(layout, host::slice(op.source)?, host::slice_mut(op.out)?),
-        2 => split::<u16>(layout, host::slice(op.source)?, host::slice_mut(op.out)?),
-        _ => split::<u32>(layout, host::slice(op.source)?, host::slice_mut(op.out)?),
+        1 => run::<u8>(layout, host::slice(op.source)?, host::slice_mut(op.out)?),
+        2 => run::<u16>(layout, host::slice(op.source)?, host::slice_mut(op.out)?),
+        _ => run::<u32>(layout, host::slice(op.source)?, host::slice_mut(op.out)?),
     }
     Ok(())
 }
 
-/// Halves the outermost axis, which halves the output too, until the box is one task.
-fn split<T: Pod + Send + Sync>(layout: Layout, source: &[T], out: &mut [T]) {
-    let Layout { shape, from, to } = layout;
-    let axis = shape.iter().position(|&len| len > 1).unwrap_or(3);
-    let is_one_band = axis == 2 && from[3] > 1 && shape[2] <= TILE;
-    if shape.iter().product::<usize>() <= TASK || is_one_band {
+type Task<'a, T> = (Layout, &'a [T], &'a mut [T]);
+
+fn run<T: Pod + Send + Sync>(layout: Layout, source: &[T], out: &mut [T]) {
+    let mut tasks = Vec::new();
+    split((layout, source, out), &mut tasks);
+    threads::each(tasks, |(layout @ Layout { shape, from, to }, source, out)| {
         for (i, j) in (0..shape[0]).flat_map(|i| (0..shape[1]).map(move |j| (i, j))) {
             let source = &source[i * from[0] + j * from[1]..];
             copy_plane(layout, source, &mut out[i * to[0] + j * to[1]..]);
         }
-        return;
+    });
+}
+
+/// Halves the outermost axis, which halves the output too, until the box is one task.
+fn split<'a, T>((layout, source, out): Task<'a, T>, tasks: &mut Vec<Task<'a, T>>) {
+    let Layout { shape, from, to } = layout;
+    let axis = shape.iter().position(|&len| len > 1).unwrap_or(3);
+    let is_one_band = axis == 2 && from[3] > 1 && shape[2] <= TILE;
+    if shape.iter().product::<usize>() <= TASK || is_one_band {
+        return tasks.push((layout, source, out));
     }
     let (mut first, mut second, half) = (layout, layout, shape[axis] / 2);
     (first.shape[axis], second.shape[axis]) = (half, shape[axis] - half);
     let (first_out, second_out) = out.split_at_mut(half * to[axis]);
-    rayon::join(
-        || split(first, source, first_out),
-        || split(second, &source[half * from[axis]..], second_out),
-    );
+    split((first, source, first_out), tasks);
+    split((second, &source[half * from[axis]..], second_out), tasks);
 }
 
 fn copy_plane<T: Pod>(Layout { shape, from, to }: Layout, source: &[T], out: &mut [T]) {

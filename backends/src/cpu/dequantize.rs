@@ -1,21 +1,20 @@
 //! Codes times scales.
 
 use fearless_simd::{Level, dispatch};
-use rayon::prelude::*;
 use samebits_core::op::Dequantize;
 use samebits_core::{Result, host};
 
 use super::convert::{Values, store};
 use super::pieces::{flattened, pieces};
-use super::simd::Lookahead;
+use super::prefetch::Lookahead;
 use super::{RUN, TASK};
+use crate::threads;
 
 pub(super) fn dequantize(level: Level, op: Dequantize<'_>) -> Result<()> {
     let (codes, scales) = (Values::new(level, op.codes)?, Values::new(level, op.scale)?);
     let (tiling, dtype) = (flattened(op.tiling), op.out.dtype);
     let size = dtype.size();
-    let tasks = host::slice_mut::<u8>(op.out)?.par_chunks_mut(TASK * size);
-    tasks.enumerate().for_each(|(task, out)| {
+    threads::each_chunk(host::slice_mut::<u8>(op.out)?, [TASK * size, 1], |task, out| {
         let (mut values, mut scratch) = ([0.0; RUN], [0.0; RUN]);
         let first = task * TASK;
         for piece in pieces(tiling, first..first + out.len() / size) {

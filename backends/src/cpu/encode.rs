@@ -7,7 +7,7 @@ use samebits_core::{Encoding, Format, Overflow};
 
 use super::convert::{INFINITY, MAGNITUDE};
 use super::narrow::{in_order, to_16_bits, to_signed_bytes, to_unsigned_bytes};
-use super::simd::Lookahead;
+use super::prefetch::Lookahead;
 use super::source::Source;
 
 /// Elements in one step.

@@ -1,12 +1,12 @@
 //! Gather and scatter. Where one index serves a whole row, rows move as they are.
 
 use bytemuck::Pod;
-use rayon::prelude::*;
 use samebits_core::host::{self, HostMemory};
 use samebits_core::op::{Gather, Indices, Scatter};
 use samebits_core::{CANONICAL_NAN, DType, Result};
 
 use super::TASK;
+use crate::threads;
 
 struct Job<'a> {
     indices: Indices<'a>,
@@ -61,8 +61,7 @@ impl<'a> Job<'a> {
 
     fn gather<T: Pod + Send + Sync>(&self, source: &[T], out: &mut [T]) {
         let ([_, count, inner], len, run) = (self.indices.shape, self.indices.len, self.run());
-        let rows = out.par_chunks_mut(inner).enumerate().with_min_len(TASK.div_ceil(inner));
-        rows.for_each(|(row, out)| {
+        threads::each_chunk(out, [inner, TASK.div_ceil(inner)], |row, out| {
             let (plane, entry) = (row / count, row % count);
             for (col, out) in (0..).step_by(run).zip(out.chunks_exact_mut(run)) {
                 match self.place([plane, entry, col]).map(|at| (plane * len + at) * inner + col) {
@@ -82,9 +81,9 @@ impl<'a> Job<'a> {
         update: impl Fn(T, T) -> T + Sync,
     ) {
         let ([outer, count, inner], len, run) = (self.indices.shape, self.indices.len, self.run());
-        let tasks = source.len().div_ceil(TASK).min(rayon::current_num_threads());
+        let tasks = source.len().div_ceil(TASK).min(threads::count());
         let height = (outer * len).div_ceil(tasks);
-        out.par_chunks_mut(height * inner).enumerate().for_each(|(task, out)| {
+        threads::each_chunk(out, [height * inner, 1], |task, out| {
             let own = task * height..task * height + out.len() / inner;
             for plane in own.start / len..own.end.div_ceil(len) {
                 let rows = source[plane * count * inner..].chunks_exact(inner).take(count);

@@ -1,4 +1,4 @@
-//! The tuned CPU backend: SIMD chosen at run time, on all of rayon's threads.
+//! The tuned CPU backend: SIMD chosen at run time, on all threads.
 //!
 //! Work is cut freely, because no result depends on the cut. Inner loops are either written on
 //! `fearless_simd` vectors, or are branch-free loops that the compiler vectorises for each level.
@@ -17,14 +17,13 @@ mod loss;
 mod map;
 mod narrow;
 mod pieces;
+mod prefetch;
 mod quantize;
 mod scales;
 mod simd;
 mod source;
 mod statistics;
 
-use fearless_simd::Level;
-use rayon::prelude::*;
 use samebits_core::host::{self, HostMemory};
 use samebits_core::op::{self, Checked};
 use samebits_core::{Backend, Buffer, DeviceId, DeviceInfo, Pending, Result};
@@ -38,37 +37,35 @@ const RUN: usize = 1024;
 const TASK: usize = 64 * RUN;
 
 /// Copies between slices of one length, on all threads.
-pub fn copy_bytes(from: &[u8], to: &mut [u8]) -> Result<()> {
-    if from.len() <= 4 * TASK {
-        to.copy_from_slice(from);
-        return Ok(());
-    }
-    let pieces = to.par_chunks_mut(4 * TASK).zip(from.par_chunks(4 * TASK));
-    threads::run(|| {
-        pieces.for_each(|(to, from)| to.copy_from_slice(from));
-        Ok(())
-    })
+pub fn copy_bytes(from: &[u8], to: &mut [u8]) {
+    let pieces = to.chunks_mut(4 * TASK).zip(from.chunks(4 * TASK));
+    threads::each(pieces, |(to, from)| to.copy_from_slice(from));
 }
 
 /// The `cpu` backend.
 pub struct Cpu {
     id: DeviceId,
     info: DeviceInfo,
-    level: Level,
+    simd: SimdLevel,
     memory: HostMemory,
 }
 
 impl Cpu {
     /// A backend that uses the given instruction set.
     pub fn new(simd: SimdLevel) -> Result<Self> {
-        let threads = threads::run(|| Ok(rayon::current_num_threads()))?;
+        let threads = threads::Pool::started()?.size();
         let plural = if threads == 1 { "" } else { "s" };
         Ok(Self {
             id: DeviceId::unique(),
             info: DeviceInfo::new("cpu", format!("{}, {threads} thread{plural}", simd.name)),
-            level: simd.level,
+            simd,
             memory: HostMemory::default(),
         })
+    }
+
+    /// A map in place. Its missing input `updated` is what the result's memory holds before.
+    pub fn update(&self, op: Checked<op::Map<'_>>, updated: usize) -> Result<()> {
+        map::map(self.simd.level, op.into_inner(), Some(updated))
     }
 }
 
@@ -101,66 +98,66 @@ impl Backend for Cpu {
     }
 
     fn copy(&self, op: Checked<op::StridedCopy<'_>>) -> Result<()> {
-        threads::run(|| copy::copy(op.into_inner()))
+        copy::copy(op.into_inner())
     }
 
     fn cast(&self, op: Checked<op::Cast<'_>>) -> Result<()> {
-        threads::run(|| cast::cast(self.level, op.into_inner(), &self.memory))
+        cast::cast(self.simd.level, op.into_inner(), &self.memory)
     }
 
     fn amax(&self, op: Checked<op::Amax<'_>>) -> Result<()> {
-        threads::run(|| amax::amax(self.level, op.into_inner()))
+        amax::amax(self.simd.level, op.into_inner())
     }
 
     fn scales(&self, op: Checked<op::Scales<'_>>) -> Result<()> {
-        threads::run(|| scales::scales(self.level, op.into_inner()))
+        scales::scales(self.simd.level, op.into_inner())
     }
 
     fn quantize(&self, op: Checked<op::Quantize<'_>>) -> Result<()> {
-        threads::run(|| quantize::quantize(self.level, op.into_inner()))
+        quantize::quantize(self.simd.level, op.into_inner())
     }
 
     fn dequantize(&self, op: Checked<op::Dequantize<'_>>) -> Result<()> {
-        threads::run(|| dequantize::dequantize(self.level, op.into_inner()))
+        dequantize::dequantize(self.simd.level, op.into_inner())
     }
 
     fn gemm(&self, op: Checked<op::Gemm<'_>>) -> Result<()> {
-        threads::run(|| gemm::gemm(self.level, op.into_inner()))
+        gemm::gemm(self.simd, op.into_inner())
     }
 
     fn cross_entropy(&self, op: Checked<op::CrossEntropy<'_>>) -> Result<()> {
-        threads::run(|| loss::cross_entropy(self.level, op.into_inner(), &self.memory))
+        loss::cross_entropy(self.simd.level, op.into_inner(), &self.memory)
     }
 
     fn loss_totals(&self, op: Checked<op::LossTotals<'_>>) -> Result<()> {
-        threads::run(|| loss::totals(self.level, op.into_inner(), &self.memory))
+        loss::totals(self.simd.level, op.into_inner(), &self.memory)
     }
 
     fn attend(&self, op: Checked<op::Attend<'_>>) -> Result<()> {
-        threads::run(|| attention::attend(self.level, op.into_inner()))
+        attention::attend(self.simd, op.into_inner())
     }
 
     fn attend_back(&self, op: Checked<op::AttendBack<'_>>) -> Result<()> {
-        threads::run(|| attention::attend_back(self.level, op.into_inner()))
+        attention::attend_back(self.simd, op.into_inner())
     }
 
     fn map(&self, op: Checked<op::Map<'_>>) -> Result<()> {
-        threads::run(|| map::map(self.level, op.into_inner()))
+        map::map(self.simd.level, op.into_inner(), None)
     }
 
     fn fold(&self, op: Checked<op::Fold<'_>>) -> Result<()> {
-        threads::run(|| map::fold(self.level, op.into_inner()))
+        map::fold(self.simd.level, op.into_inner())
     }
 
     fn gather(&self, op: Checked<op::Gather<'_>>) -> Result<()> {
-        threads::run(|| indexed::gather(op.into_inner(), &self.memory))
+        indexed::gather(op.into_inner(), &self.memory)
     }
 
     fn scatter(&self, op: Checked<op::Scatter<'_>>) -> Result<()> {
-        threads::run(|| indexed::scatter(op.into_inner(), &self.memory))
+        indexed::scatter(op.into_inner(), &self.memory)
     }
 
     fn statistics(&self, op: Checked<op::Statistics<'_>>) -> Result<()> {
-        threads::run(|| statistics::statistics(self.level, op.into_inner()))
+        statistics::statistics(self.simd.level, op.into_inner())
     }
 }

@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use bytemuck::cast_slice_mut;
 use fearless_simd::{Level, Simd, dispatch};
-use rayon::prelude::*;
 use samebits_core::op::{Quantize, Scaling};
 use samebits_core::{DType, Encoding, Format, Overflow, Result, e8m0_multiplier, host};
 
@@ -13,10 +12,11 @@ use super::amax::{Shard, run_maximum};
 use super::convert::{Run, Values};
 use super::encode::{Encoder, STEP};
 use super::pieces::{Piece, flattened, pieces};
+use super::prefetch::Lookahead;
 use super::scales::Rule;
-use super::simd::Lookahead;
 use super::source::Source;
 use super::{RUN, TASK};
+use crate::threads;
 
 /// Past this many elements, a strip has left the cache by the time it is cast.
 const LARGEST_FUSED_STRIP: usize = 2 << 20;
@@ -71,8 +71,8 @@ impl Quantizer<'_> {
         };
         let band_len = tiling.block_rows * band_cols;
         let leaves_cache = tiling.block_rows * strip_len.min(band_cols) > LARGEST_FUSED_STRIP;
-        let too_few_bands = codes.len() < band_len * rayon::current_num_threads();
-        if codes.is_empty() || leaves_cache || (too_few_bands && band_len > TASK) {
+        let too_few_bands = band_len > TASK && codes.len() < band_len * threads::count();
+        if codes.is_empty() || leaves_cache || too_few_bands {
             let mut multipliers = host::zeroed::<f32>(tiling.blocks())?;
             self.shard.all_maxima(cast_slice_mut(&mut multipliers));
             rule.apply(level, &mut multipliers, stored);
@@ -81,11 +81,13 @@ impl Quantizer<'_> {
         }
 
         let scale_size = stored.len() / tiling.blocks();
-        let bands =
-            codes.par_chunks_mut(band_len).zip(stored.par_chunks_mut(band_blocks * scale_size));
-        bands.enumerate().with_min_len(TASK.div_ceil(band_len)).for_each_init(
-            || (vec![0.0; strip_blocks], Box::new([0.0; RUN])),
-            |(blocks, scratch), (band, (codes, stored))| {
+        let (band_size, per_task) = (band_blocks * scale_size, TASK.div_ceil(band_len));
+        let tasks =
+            codes.chunks_mut(per_task * band_len).zip(stored.chunks_mut(per_task * band_size));
+        threads::each(tasks.enumerate(), |(task, (codes, stored))| {
+            let (blocks, scratch) = (&mut vec![0.0; strip_blocks], &mut [0.0; RUN]);
+            let bands = codes.chunks_mut(band_len).zip(stored.chunks_mut(band_size));
+            for (band, (codes, stored)) in (task * per_task..).zip(bands) {
                 for (strip, stored) in stored.chunks_mut(strip_blocks * scale_size).enumerate() {
                     let (first, left) = (band * band_len, strip * strip_len);
                     let first_block = band * band_blocks + strip * strip_blocks;
@@ -117,15 +119,15 @@ impl Quantizer<'_> {
                         );
                     }
                 }
-            },
-        );
+            }
+        });
         Ok(())
     }
 
     /// Returns the bits of the amax if `records_amax`.
     fn with_multipliers(&self, multipliers: &[f32], codes: &mut [u8], records_amax: bool) -> u32 {
         let amax = AtomicU32::new(0);
-        codes.par_chunks_mut(TASK).enumerate().for_each(|(task, codes)| {
+        threads::each_chunk(codes, [TASK, 1], |task, codes| {
             let (mut scratch, mut seen) = ([0.0; RUN], 0);
             for (run, codes) in codes.chunks_mut(RUN).enumerate() {
                 let first = self.shard.start + task * TASK + run * RUN;

@@ -2,12 +2,12 @@
 
 use bytemuck::cast_slice_mut;
 use fearless_simd::{Level, dispatch};
-use rayon::prelude::*;
 use samebits_core::op::{ScaleSource, Scales};
 use samebits_core::{DType, Encoding, Format, Result, ScaleRule, e8m0_multiplier, host};
 
 use super::convert::{INFINITY, MAGNITUDE, Values, store};
 use super::{RUN, TASK};
+use crate::threads;
 
 /// A scale rule for one format.
 #[derive(Clone, Copy)]
@@ -62,8 +62,7 @@ fn apply_e8m0(blocks: &mut [f32], stored: &mut [u8], byte_of_finite: impl Fn(u32
 
 pub(super) fn scales(level: Level, op: Scales<'_>) -> Result<()> {
     let (x, size) = (Values::new(level, op.x)?, op.out.dtype.size());
-    let runs = host::slice_mut::<u8>(op.out)?.par_chunks_mut(RUN * size);
-    runs.enumerate().with_min_len(TASK / RUN).for_each(|(run, out)| {
+    threads::each_chunk(host::slice_mut::<u8>(op.out)?, [RUN * size, TASK / RUN], |run, out| {
         let values = &mut [0.0; RUN][..out.len() / size];
         x.widen(run * RUN, values);
         match op.source {

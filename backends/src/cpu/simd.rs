@@ -8,16 +8,67 @@ use samebits_core::{Error, Result};
 pub struct SimdLevel {
     pub(super) name: &'static str,
     pub(super) level: Level,
+    pub(super) extension: Extension,
+}
+
+/// Instructions that GEMM uses, whatever the level of the other loops.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Extension {
+    Absent,
+    /// AVX512F and AVX512BW.
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+    /// With AVX512-BF16 too, once that has passed its trial.
+    #[cfg(target_arch = "x86_64")]
+    Avx512Bf16,
+    #[cfg(test)]
+    EmulatedPairs,
+}
+
+impl Extension {
+    /// Whether it has a dot product of two pairs of bf16.
+    pub fn takes_pairs(self) -> bool {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Bf16 => true,
+            #[cfg(test)]
+            Self::EmulatedPairs => true,
+            _ => false,
+        }
+    }
+}
+
+/// The levels that have an extension, best first. Skylake has AVX-512, but not all that its level needs.
+#[cfg(target_arch = "x86_64")]
+fn extended(best: Level) -> Vec<SimdLevel> {
+    let has_avx512 = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw");
+    let levels = [
+        ("avx512", best.as_avx512().map(Level::Avx512)),
+        ("skylake", best.as_avx2().map(Level::Avx2).filter(|_| has_avx512)),
+    ];
+    let extend = |(name, level): (_, Option<_>)| {
+        Some(SimdLevel { name, level: level?, extension: Extension::Avx512 })
+    };
+    let mut levels = Vec::from_iter(levels.into_iter().filter_map(extend));
+    if let Some(&first) = levels.first().filter(|_| is_x86_feature_detected!("avx512bf16")) {
+        let paired = SimdLevel { name: "avx512bf16", extension: Extension::Avx512Bf16, ..first };
+        if let Some(are_quicker) = super::gemm::trial::pairs_are_quicker(paired) {
+            levels.insert(usize::from(!are_quicker), paired);
+        }
+    }
+    levels
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn extended(_: Level) -> Vec<SimdLevel> {
+    Vec::new()
 }
 
 impl SimdLevel {
     /// Every level of this processor, best first.
     pub fn available() -> Vec<Self> {
-        #[allow(unused_variables, reason = "some targets have no SIMD")]
         let best = Level::new();
         let levels = [
-            #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
-            ("avx512", best.as_avx512().map(Level::Avx512)),
             #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
             ("avx2", best.as_avx2().map(Level::Avx2)),
             #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
@@ -30,7 +81,10 @@ impl SimdLevel {
             ("simd128", best.as_wasm_simd128().map(Level::WasmSimd128)),
             ("portable", Some(Level::fallback())),
         ];
-        levels.into_iter().filter_map(|(name, level)| Some(Self { name, level: level? })).collect()
+        let plain = |(name, level): (_, Option<_>)| {
+            Some(Self { name, level: level?, extension: Extension::Absent })
+        };
+        extended(best).into_iter().chain(levels.into_iter().filter_map(plain)).collect()
     }
 
     /// The level that `SAMEBITS_SIMD` names, or else the best.
@@ -45,37 +99,5 @@ impl SimdLevel {
                 names.join(", ")
             ))
         })
-    }
-}
-
-/// Memory that will be read soon. Its address need not be valid.
-#[derive(Clone, Copy)]
-pub(super) struct Lookahead(pub *const u8);
-
-impl Lookahead {
-    /// Asks the cache for the next `T`, and moves past it.
-    #[inline(always)]
-    pub fn fetch<T>(&mut self) {
-        self.fetch_bytes(size_of::<T>());
-    }
-
-    /// The same for a constant `count` of f32, or else of 16-bit elements, without a loop.
-    #[inline(always)]
-    pub fn fetch_step(&mut self, count: usize, size: usize) {
-        self.fetch_bytes(2 * count);
-        if size > 2 {
-            self.fetch_bytes(2 * count);
-        }
-    }
-
-    #[inline(always)]
-    pub fn fetch_bytes(&mut self, bytes: usize) {
-        #[cfg(target_arch = "x86_64")]
-        for offset in (0..bytes).step_by(64) {
-            use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-            // SAFETY: SSE is part of x86-64, and a prefetch never faults or reads.
-            unsafe { _mm_prefetch::<_MM_HINT_T1>(self.0.wrapping_add(offset).cast()) };
-        }
-        self.0 = self.0.wrapping_add(bytes);
     }
 }

@@ -1,15 +1,15 @@
 //! Tensor statistics. The lanes of the definition are the lanes of the vectors.
 
 use fearless_simd::{Level, dispatch};
-use rayon::prelude::*;
 use samebits_core::op::{Measure, Statistics};
 use samebits_core::statistics_math::{self as math, EMPTY_EXTENT, Frame, LANES};
 use samebits_core::{DType, Input, Result, host};
 
 use super::block_range::block_ranges;
 use super::convert::{Values, store};
-use super::simd::Lookahead;
+use super::prefetch::Lookahead;
 use super::{RUN, TASK};
+use crate::threads;
 
 const _: () = assert!(math::RUN.is_multiple_of(RUN));
 
@@ -78,35 +78,30 @@ impl Lanes<'_> {
         empty: [f32; N],
         add: impl Fn([f32; N], [f32; 2]) -> [f32; N] + Copy + Sync,
     ) {
-        let runs = out
-            .par_chunks_mut(N * LANES * size_of::<f32>())
-            .enumerate()
-            .with_min_len(TASK / math::RUN);
-        runs.for_each_init(
-            || [0.0; RUN],
-            |scratch, (run, out)| {
-                let (mut totals, end) =
-                    (empty.map(|total| [total; LANES]), self.len.min((run + 1) * math::RUN));
-                for piece in
-                    (run * math::RUN..end).step_by(RUN).map(|start| start..end.min(start + RUN))
-                {
-                    let x = match self.bytes {
-                        Some(bytes) => {
-                            scratch
-                                .iter_mut()
-                                .zip(&bytes[piece.clone()])
-                                .for_each(|(x, &byte)| *x = byte.into());
-                            &scratch[..piece.len()]
-                        }
-                        None => self.x.run(piece.clone(), scratch),
-                    };
-                    let next = self.x.lookahead(piece.start + 2 * RUN);
-                    let y = y.map_or(x, |y| &y[piece]);
-                    totals = dispatch!(self.level, _simd => add_piece(totals, x, y, next, add));
-                }
-                store(self.level, totals.as_flattened(), DType::F32, out);
-            },
-        );
+        let chunks = [N * LANES * size_of::<f32>(), TASK.div_ceil(math::RUN)];
+        threads::each_chunk(out, chunks, |run, out| {
+            let scratch = &mut [0.0; RUN];
+            let (mut totals, end) =
+                (empty.map(|total| [total; LANES]), self.len.min((run + 1) * math::RUN));
+            for piece in
+                (run * math::RUN..end).step_by(RUN).map(|start| start..end.min(start + RUN))
+            {
+                let x = match self.bytes {
+                    Some(bytes) => {
+                        scratch
+                            .iter_mut()
+                            .zip(&bytes[piece.clone()])
+                            .for_each(|(x, &byte)| *x = byte.into());
+                        &scratch[..piece.len()]
+                    }
+                    None => self.x.run(piece.clone(), scratch),
+                };
+                let next = self.x.lookahead(piece.start + 2 * RUN);
+                let y = y.map_or(x, |y| &y[piece]);
+                totals = dispatch!(self.level, _simd => add_piece(totals, x, y, next, add));
+            }
+            store(self.level, totals.as_flattened(), DType::F32, out);
+        });
     }
 }
 

@@ -7,7 +7,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use cudarc::driver::sys::{self, CUresult};
-use rayon::prelude::*;
 use samebits_core::host::lock;
 use samebits_core::{Error, Result, ensure};
 use samebits_cuda::{Field, Kernel, Target, Variant, kernels};
@@ -107,10 +106,7 @@ impl Modules {
 
     /// On all cores. One that fails gives its error when it is used.
     pub fn load_all(&self, variants: &[Variant]) {
-        let _ = crate::threads::run(|| {
-            variants.par_iter().for_each(|variant| drop(self.digest(variant)));
-            Ok(())
-        });
+        crate::threads::each(variants, |variant| drop(self.digest(variant)));
     }
 
     fn get<T>(&self, variant: &Variant, part: impl FnOnce(&Module) -> T) -> Result<T> {

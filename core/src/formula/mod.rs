@@ -2,6 +2,7 @@
 //! takes its [`Steps`]. On `u32` it computes, in loops that the compiler vectorises. On [`Recorded`] it
 //! leaves a [`Program`], which is printed as WGSL and CUDA.
 
+pub mod exponential;
 mod function;
 pub mod layers;
 mod program;

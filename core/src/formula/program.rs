@@ -6,7 +6,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use rustc_hash::FxHashMap;
 
-use super::{Combine, MAX_INPUTS, PARAMETERS, Site, Step, Word};
+use super::{Combine, MAX_INPUTS, PARAMETERS, Site, Step, Word, exponential};
 
 /// Where one value of a program comes from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -32,11 +32,14 @@ impl Instruction {
 
 /// What has been recorded so far. No instruction is in it twice.
 #[derive(Debug)]
-pub struct Tape(RefCell<(Vec<Instruction>, FxHashMap<Instruction, usize>)>);
+pub struct Tape {
+    instructions: RefCell<(Vec<Instruction>, FxHashMap<Instruction, usize>)>,
+    exponentials: RefCell<Vec<[usize; 2]>>,
+}
 
 impl Tape {
     fn index(&self, instruction: Instruction) -> usize {
-        let (list, known) = &mut *self.0.borrow_mut();
+        let (list, known) = &mut *self.instructions.borrow_mut();
         *known.entry(instruction).or_insert_with(|| {
             list.push(instruction);
             list.len() - 1
@@ -85,6 +88,18 @@ impl Recorded<'_> {
     }
 }
 
+impl Word<Recorded<'_>> {
+    /// The steps of [`exponential::exp`], with a note of where they start and end.
+    #[must_use]
+    pub fn exp(self) -> Self {
+        let result = exponential::exp(self);
+        if let (Recorded::At(tape, x), Recorded::At(_, result)) = (self.0, result.0) {
+            tape.exponentials.borrow_mut().push([x, result]);
+        }
+        result
+    }
+}
+
 /// What a program takes and gives. A float of any type is read as an f32, and rounded when it is stored.
 /// An integer of up to four bytes is its bits.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -102,6 +117,7 @@ pub struct Signature {
 pub struct Program {
     fingerprint: u64,
     instructions: Vec<Instruction>,
+    exponentials: Vec<[usize; 2]>,
     signature: Signature,
 }
 
@@ -113,7 +129,8 @@ impl Program {
     ) -> Self {
         // Room for the inputs, the parameters and a short formula.
         let known = FxHashMap::with_capacity_and_hasher(28, Default::default());
-        let tape = Tape(RefCell::new((Vec::with_capacity(28), known)));
+        let instructions = RefCell::new((Vec::with_capacity(28), known));
+        let tape = Tape { instructions, exponentials: RefCell::default() };
         let site = Site {
             parameters: std::array::from_fn(|index| tape.word(Instruction::Parameter(index))),
             random: tape.word(Instruction::Random),
@@ -121,15 +138,23 @@ impl Program {
         let elements: [_; MAX_INPUTS] =
             std::array::from_fn(|index| tape.word(Instruction::Input(index)));
         let result = tape.index_of(formula(&site, &elements[..signature.takes_integers.len()]).0);
-        let instructions = needed_by_last(&tape.0.borrow().0[..=result]);
+        let (instructions, moved_to) = needed_by_last(&tape.instructions.borrow().0[..=result]);
+        let moved =
+            |&[x, result]: &[usize; 2]| Some([(*moved_to.get(x)?)?, (*moved_to.get(result)?)?]);
+        let exponentials = tape.exponentials.borrow().iter().filter_map(moved).collect();
         let mut hasher = DefaultHasher::new();
         (&instructions, &signature).hash(&mut hasher);
-        Self { fingerprint: hasher.finish(), instructions, signature }
+        Self { fingerprint: hasher.finish(), instructions, exponentials, signature }
     }
 
     /// Its instructions.
     pub fn instructions(&self) -> &[Instruction] {
         &self.instructions
+    }
+
+    /// Pairs of values, of which the second is the exp of the first. A backend may skip the steps between.
+    pub fn exponentials(&self) -> &[[usize; 2]] {
+        &self.exponentials
     }
 
     /// What it takes and gives.
@@ -160,7 +185,8 @@ impl Program {
     }
 }
 
-fn needed_by_last(all: &[Instruction]) -> Vec<Instruction> {
+/// With the new place of each old one.
+fn needed_by_last(all: &[Instruction]) -> (Vec<Instruction>, Vec<Option<usize>>) {
     let mut is_needed = vec![false; all.len()];
     is_needed[all.len() - 1] = true;
     for (index, instruction) in all.iter().enumerate().rev() {
@@ -168,15 +194,17 @@ fn needed_by_last(all: &[Instruction]) -> Vec<Instruction> {
             instruction.operands().iter().for_each(|&operand| is_needed[operand] = true);
         }
     }
-    let (mut kept, mut moved_to) = (Vec::new(), vec![0; all.len()]);
+    let (mut kept, mut moved_to) = (Vec::new(), vec![None; all.len()]);
     for (index, &instruction) in all.iter().enumerate().filter(|&(index, _)| is_needed[index]) {
-        moved_to[index] = kept.len();
+        moved_to[index] = Some(kept.len());
         kept.push(match instruction {
-            Instruction::Step(step, from) => Instruction::Step(step, from.map(|at| moved_to[at])),
+            Instruction::Step(step, from) => {
+                Instruction::Step(step, from.map(|at| moved_to[at].unwrap_or_default()))
+            }
             source => source,
         });
     }
-    kept
+    (kept, moved_to)
 }
 
 /// Each launch looks its kernel up, so this does not walk the instructions.

@@ -35,6 +35,24 @@ macro_rules! steps {
             })+
         }
 
+        /// Four positions, whose steps take turns.
+        impl Steps for [u32; 4] {
+            #[inline(always)]
+            fn constant(bits: u32) -> Self {
+                [bits; 4]
+            }
+
+            $(#[inline(always)]
+            fn $name($($operand: Self),+) -> Self {
+                [
+                    <u32 as Steps>::$name($($operand[0]),+),
+                    <u32 as Steps>::$name($($operand[1]),+),
+                    <u32 as Steps>::$name($($operand[2]),+),
+                    <u32 as Steps>::$name($($operand[3]),+),
+                ]
+            })+
+        }
+
         impl Steps for super::Recorded<'_> {
             fn constant(bits: u32) -> Self {
                 Self::Constant(bits)

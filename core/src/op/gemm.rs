@@ -77,8 +77,8 @@ impl GemmOperand<'_> {
         let items = |batched| if batched { batch } else { 1 };
         check.view(name, self.values, product(&[items(self.batched), rows, k]))?;
         let scales = product(&[items(self.scale_batched), tiling.blocks()]);
-        let scale_name = format!("the scale of {name}");
-        self.scale.iter().try_for_each(|&scale| check.input(&scale_name, scale, SCALES, scales))
+        let scale_name = if name == "a" { "the scale of a" } else { "the scale of b" };
+        self.scale.iter().try_for_each(|&scale| check.input(scale_name, scale, SCALES, scales))
     }
 }
 

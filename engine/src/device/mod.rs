@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 
 use samebits_backends::cpu::{Cpu, SimdLevel};
 use samebits_core::op::{Checked, Op};
-use samebits_core::{Backend, Buffer, DType, DeviceInfo, Error, Reference, Result};
+use samebits_core::{Backend, DType, DeviceInfo, Error, Reference, Result};
 
 /// Where tensors live and ops run. Clones are handles to the same device.
 ///
@@ -23,11 +23,7 @@ pub struct Device {
     pub(crate) guard_bytes: usize,
     /// An error that printing has met. No read waits for it, since a fork may have left it locked.
     postponed: Arc<Mutex<Option<Error>>>,
-    pub(crate) allocator: Option<Arc<Allocator>>,
 }
-
-/// Gives the memory of a result, or `None` to leave that to the backend.
-pub type Allocator = dyn Fn(DType, &[usize]) -> Option<Result<Buffer>> + Send + Sync;
 
 impl Device {
     /// Opens `reference`, `cpu`, `wgpu`, `wgpu:N`, `cuda`, `cuda:N` or `auto`. A missing backend is an
@@ -132,10 +128,6 @@ pub trait Internals {
     #[must_use]
     fn guarded(&self, bytes: usize) -> Self;
 
-    /// A handle whose ops take the memory of their results from another library.
-    #[must_use]
-    fn allocating(&self, allocator: Arc<Allocator>) -> Self;
-
     /// What runs its kernels.
     fn backend(&self) -> &dyn Backend;
 
@@ -155,16 +147,7 @@ pub trait Internals {
 
 impl Internals for Device {
     fn from_backend(backend: impl Backend + 'static) -> Self {
-        Self {
-            backend: Arc::new(backend),
-            guard_bytes: 0,
-            postponed: Arc::default(),
-            allocator: None,
-        }
-    }
-
-    fn allocating(&self, allocator: Arc<Allocator>) -> Self {
-        Self { allocator: Some(allocator), ..self.clone() }
+        Self { backend: Arc::new(backend), guard_bytes: 0, postponed: Arc::default() }
     }
 
     fn guarded(&self, bytes: usize) -> Self {

@@ -79,15 +79,11 @@ impl Device {
             return self.tensor_from_bytes(&poison, dtype, shape);
         }
         let described = |cause| format!("{dtype} of shape {shape:?}: {cause}");
-        let granted = self.allocator.as_ref().and_then(|allocate| allocate(dtype, shape));
-        let buffer =
-            granted.unwrap_or_else(|| self.backend().allocate(size)).map_err(
-                |error| match error {
-                    Error::OutOfMemory(cause) => Error::OutOfMemory(described(cause)),
-                    Error::TooLarge(cause) => Error::TooLarge(described(cause)),
-                    other => other,
-                },
-            )?;
+        let buffer = self.backend().allocate(size).map_err(|error| match error {
+            Error::OutOfMemory(cause) => Error::OutOfMemory(described(cause)),
+            Error::TooLarge(cause) => Error::TooLarge(described(cause)),
+            other => other,
+        })?;
         Ok(self.wrap(buffer, 0, dtype, shape))
     }
 

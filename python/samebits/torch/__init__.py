@@ -1,6 +1,6 @@
 """TransformerEngine's PyTorch API, with the same bits on every machine."""
 
-from . import _paths
+from . import _paths, _threads
 from ._attention import DotProductAttention
 from ._autocast import (
     autocast,
@@ -73,3 +73,4 @@ __all__ = [
 ]
 
 _paths.add_to(__name__)
+_threads.share()

@@ -1,20 +1,28 @@
 //! A kernel as a callable that PyTorch's dispatcher can hold, with no Python frame between the two.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use pyo3::exceptions::PyIndexError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::types::{PyDict, PyString, PyTuple};
+use rustc_hash::FxHashMap;
+use samebits_backends::cpu::Cpu;
+use samebits_backends::float_mode;
 use samebits_core::ensure;
+use samebits_core::host::lock;
 use samebits_engine::device::Internals;
 use samebits_engine::{Accumulate, Error, Result, Tensor, sharing};
 
-use super::call::Call;
-use super::torch::{Torch, overwrite};
+use super::call::{Argument, Call};
+use super::replay::Recording;
+use super::torch::{Given, Torch, overwrite};
 use super::{OPS, Op};
 use crate::device::{Device, is_host, open};
-use crate::run::run;
+use crate::run::{exception, run};
+
+/// A kernel forgets its recordings when it has so many.
+const MOST_RECORDINGS: usize = 512;
 
 /// Where a scope computes, and how it adds products.
 #[pyclass(frozen)]
@@ -36,32 +44,97 @@ impl Engine {
 pub struct Kernel {
     op: &'static Op,
     names: Vec<String>,
-    defaults: Vec<Py<PyAny>>,
+    /// The name and the default of each argument.
+    defaults: Vec<(Py<PyString>, Py<PyAny>)>,
     in_place: bool,
-    torch: Arc<Torch>,
+    torch: Torch,
+    /// By [`Given::key`], with `None` for calls that have none. It is locked only under Python's lock.
+    recordings: Mutex<FxHashMap<Vec<u64>, Option<Arc<Recording>>>>,
     /// Takes the calls that are not for this kernel.
     otherwise: Py<PyAny>,
 }
 
 impl Kernel {
-    fn call(
+    fn given(
         &self,
-        device: samebits_engine::Device,
-        accumulate: Accumulate,
-        given: &Bound<'_, PyTuple>,
+        arguments: &Bound<'_, PyTuple>,
         keywords: Option<&Bound<'_, PyDict>>,
-    ) -> PyResult<Call<'_>> {
-        let (py, mut values) = (given.py(), Vec::with_capacity(self.names.len()));
-        for (index, (name, default)) in self.names.iter().zip(&self.defaults).enumerate() {
+    ) -> PyResult<Given> {
+        let (py, mut given) = (arguments.py(), Given::with_room(self.names.len()));
+        for (index, (name, default)) in self.defaults.iter().enumerate() {
             let value = match keywords {
-                _ if index < given.len() => Some(given.get_item(index)?),
+                _ if index < arguments.len() => Some(arguments.get_item(index)?),
                 Some(keywords) => keywords.get_item(name)?,
                 None => None,
             };
-            values.push(self.torch.argument(value.as_ref().unwrap_or(default.bind(py)), &device)?);
+            self.torch.add_argument(value.as_ref().unwrap_or(default.bind(py)), &mut given)?;
         }
-        let default_type = self.torch.default_type(py)?;
+        Ok(given)
+    }
+
+    fn call(&self, py: Python<'_>, engine: Engine, values: Vec<Argument>) -> PyResult<Call<'_>> {
+        let (Engine { device, accumulate }, default_type) =
+            (engine, self.torch.dtype(&self.torch.default_type(py)?)?);
         Ok(Call { op: self.op.name, names: &self.names, values, device, accumulate, default_type })
+    }
+
+    /// On the tensors themselves.
+    fn real_call(&self, py: Python<'_>, engine: &Engine, mut given: Given) -> PyResult<Call<'_>> {
+        let views = given.tensors.drain(..).map(|tensor| tensor.view(&engine.device));
+        let views = views.collect::<Result<_>>().map_err(|error| exception(py, &error))?;
+        let engine = Engine { device: engine.device.clone(), ..*engine };
+        self.call(py, engine, given.with_tensors(views))
+    }
+
+    fn recording(
+        &self,
+        py: Python<'_>,
+        accumulate: Accumulate,
+        given: &mut Given,
+    ) -> PyResult<Option<Arc<Recording>>> {
+        given.key.extend([accumulate as u64, self.torch.default_type(py)?.as_ptr() as u64]);
+        if let Some(known) = lock(&self.recordings).get(&given.key) {
+            return Ok(known.clone());
+        }
+        let recording =
+            Recording::of(py, &self.torch, &given.tensors, self.in_place, |device, tensors| {
+                let call = self
+                    .call(py, Engine { device, accumulate }, given.with_tensors(tensors))
+                    .ok()?;
+                float_mode::with_default(|| (self.op.run)(&call)).ok()?
+            });
+        let recording = recording.map(Arc::new);
+        if recording.as_deref().is_none_or(Recording::is_worth_keeping) {
+            let mut recordings = lock(&self.recordings);
+            let forgotten =
+                (recordings.len() >= MOST_RECORDINGS).then(|| std::mem::take(&mut *recordings));
+            recordings.insert(given.key.clone(), recording.clone());
+            drop((recordings, forgotten));
+        }
+        Ok(recording)
+    }
+
+    /// `None` for a call that is not for this kernel.
+    fn tensors<'py>(
+        &self,
+        py: Python<'py>,
+        mut given: Given,
+    ) -> PyResult<Option<Vec<Bound<'py, PyAny>>>> {
+        let engine = self.torch.scope(py)?.getattr(intern!(py, "engine"))?.cast_into::<Engine>()?;
+        let engine @ Engine { device, accumulate } = engine.get();
+        if let Some(cpu) = device.backend_as::<Cpu>()
+            && let Some(recording) = self.recording(py, *accumulate, &mut given)?
+            && recording.suits(&given.tensors)
+        {
+            return recording.run(py, (device, cpu), &given.tensors).map(Some);
+        }
+        let Ok(call) = self.real_call(py, engine, given) else { return Ok(None) };
+        let Some(results) = run(py, || self.results(&call))? else { return Ok(None) };
+        results
+            .iter()
+            .map(|result| self.torch.tensor_of(py, result))
+            .collect::<PyResult<_>>()
+            .map(Some)
     }
 
     fn outcome(&self, call: &Call<'_>) -> Result<Option<Vec<Tensor>>> {
@@ -117,16 +190,24 @@ impl Kernel {
     /// `index` is into `kernel_signatures()`, and `arguments` are the overload's names and defaults.
     #[new]
     fn new(
+        py: Python<'_>,
         index: usize,
-        arguments: Vec<(String, Py<PyAny>)>,
+        arguments: Vec<(Py<PyString>, Py<PyAny>)>,
         in_place: bool,
         torch: Torch,
         otherwise: Py<PyAny>,
     ) -> PyResult<Self> {
         let op = OPS.get(index).ok_or_else(|| PyIndexError::new_err("there is no such kernel"))?;
-        let (names, defaults) = arguments.into_iter().unzip();
-        let torch = Arc::new(torch);
-        Ok(Self { op, names, defaults, in_place, torch, otherwise })
+        let names = arguments.iter().map(|(name, _)| name.extract(py)).collect::<PyResult<_>>()?;
+        Ok(Self {
+            op,
+            names,
+            defaults: arguments,
+            in_place,
+            torch,
+            recordings: Mutex::default(),
+            otherwise,
+        })
     }
 
     #[pyo3(signature = (*given, **keywords))]
@@ -136,19 +217,11 @@ impl Kernel {
         keywords: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let py = given.py();
-        let engine = self.torch.scope(py)?.getattr(intern!(py, "engine"))?.cast_into::<Engine>()?;
-        let Engine { device, accumulate } = engine.get();
-        let device = match is_host(device) && !self.in_place {
-            true => device.allocating(self.torch.allocator(sharing::id_of(device))),
-            false => device.clone(),
+        let results =
+            self.given(given, keywords).map_or(Ok(None), |given| self.tensors(py, given))?;
+        let Some(mut results) = results else {
+            return self.otherwise.bind(py).call(given, keywords);
         };
-        let results = match self.call(device, *accumulate, given, keywords) {
-            Ok(call) => run(py, || self.results(&call))?,
-            Err(_) => None,
-        };
-        let Some(results) = results else { return self.otherwise.bind(py).call(given, keywords) };
-        let results = results.iter().map(|result| self.torch.tensor_of(py, result));
-        let mut results = results.collect::<PyResult<Vec<_>>>()?;
         match results.len() {
             0 => given.get_item(0),
             1 if self.in_place => {
@@ -165,7 +238,7 @@ impl Kernel {
         engine: &Engine,
         given: &Bound<'_, PyTuple>,
     ) -> PyResult<Option<Vec<crate::tensor::Tensor>>> {
-        let call = self.call(engine.device.clone(), engine.accumulate, given, None)?;
+        let call = self.real_call(given.py(), engine, self.given(given, None)?)?;
         let results = run(given.py(), || self.outcome(&call))?;
         Ok(results.map(|results| results.into_iter().map(crate::tensor::Tensor).collect()))
     }

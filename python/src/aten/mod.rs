@@ -4,10 +4,13 @@
 mod activations;
 mod call;
 mod kernel;
+mod pages;
 mod pointwise;
 mod primitives;
 mod products;
+mod recorder;
 mod reductions;
+mod replay;
 mod routes;
 mod torch;
 

@@ -1,28 +1,24 @@
 //! PyTorch's tensors, in and out. Results lie in memory that PyTorch has allocated, since only that can be
 //! resized.
 
-use std::any::Any;
-use std::sync::Arc;
-
 use dlpark::ffi::DLDataTypeCode;
 use dlpark::python::{ImportedDlpack, from_dlpack};
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyDict, PyFloat, PyInt, PyList, PyString};
-use samebits_core::host::{self, Granted};
-use samebits_core::op::product;
+use pyo3::types::{PyCapsule, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+use samebits_core::host::{self, Granted, LentBytes};
 use samebits_core::{Buffer, DeviceId, ensure};
-use samebits_engine::device::Allocator;
-use samebits_engine::{DType, Device, Error, Result, Tensor, sharing};
+use samebits_engine::{DType, Device, Result, Tensor, sharing};
 
 use super::call::Argument;
-use crate::import;
+use super::recorder::Number;
+use crate::import::{self, Array};
 use crate::run::{exception, run};
 use crate::tensor::dtype_named;
 
-/// A smaller result is copied, which is quicker than taking Python's lock in the middle of a kernel.
-const GRANTED_FROM_BYTES: usize = 64 << 10;
+/// A smaller copy is not worth letting go of Python's lock.
+const DETACHED_FROM_BYTES: usize = 64 << 10;
 
 /// What kernels need of PyTorch. `samebits.torch._exact` fills it in.
 #[derive(FromPyObject)]
@@ -38,33 +34,155 @@ pub struct Torch {
     scope: Py<PyAny>,
 }
 
-/// A new tensor, which nothing else has seen.
-struct Fresh {
-    tensor: Py<PyAny>,
-    dtype: DType,
-    shape: Vec<usize>,
+/// A tensor among the arguments.
+pub struct Lent {
+    lender: ImportedDlpack,
+    pub address: usize,
+}
+
+/// The host's memory, which something else keeps alive.
+struct Bytes {
     address: usize,
     len: usize,
 }
 
-impl AsRef<[u8]> for Fresh {
+impl AsRef<[u8]> for Bytes {
     fn as_ref(&self) -> &[u8] {
-        // SAFETY: the tensor keeps these bytes alive, and Python gets it only once the kernel is done.
+        // SAFETY: whoever made it has vouched for these bytes.
         unsafe { std::slice::from_raw_parts(self.address as *const u8, self.len) }
     }
 }
 
-impl AsMut<[u8]> for Fresh {
+impl AsMut<[u8]> for Bytes {
     fn as_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as above, and `self` is the only way to them.
+        // SAFETY: as above. Only a granted one is written, and nothing else reaches its bytes meanwhile.
         unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, self.len) }
     }
 }
 
-impl Granted for Fresh {}
+impl Granted for Bytes {}
 
-fn row_major(shape: &[usize]) -> Vec<usize> {
-    (1..=shape.len()).map(|axis| shape[axis..].iter().map(|&len| len.max(1)).product()).collect()
+impl Bytes {
+    fn into_buffer(self, device: DeviceId, is_written: bool) -> Buffer {
+        // No bytes need no memory, only an address that is aligned.
+        let this = if self.len == 0 { Self { address: align_of::<u64>(), len: 0 } } else { self };
+        match is_written {
+            true => Buffer::new(device, this.len, Box::new(this) as Box<dyn Granted>),
+            false => Buffer::lent(device, this.len, Box::new(this) as LentBytes),
+        }
+    }
+}
+
+impl Lent {
+    /// Also adds all but its address and its values to `key`.
+    fn new(capsule: &Bound<'_, PyAny>, key: &mut Vec<u64>) -> PyResult<Self> {
+        let lender = from_dlpack(capsule.as_borrowed(), None, None)?;
+        let array = lender.validate().map_err(|error| PyTypeError::new_err(error.to_string()))?;
+        let (address, dtype) =
+            (array.data_ptr() as usize + array.byte_offset() as usize, array.dtype());
+        let kind = [
+            dtype.code.0,
+            dtype.bits,
+            dtype.lanes as u8,
+            u8::from(address == 0),
+            address as u8 % 8,
+        ];
+        key.extend([
+            kind.into_iter().fold(0, |word, byte| word << 8 | u64::from(byte)),
+            array.shape().len() as u64,
+        ]);
+        key.extend(
+            array.shape().iter().chain(array.strides().unwrap_or_default()).map(|&it| it as u64),
+        );
+        Ok(Self { lender, address })
+    }
+
+    fn array(&self) -> Result<Array> {
+        let is_bool =
+            self.lender.validate().is_ok_and(|array| array.dtype().code == DLDataTypeCode::BOOL);
+        let array = Array::of(&self.lender, is_bool.then_some(DType::Bool))?;
+        ensure!(
+            !matches!(array.dtype, DType::Fp8(_)),
+            Type,
+            "there is no arithmetic on {}",
+            array.dtype
+        );
+        Ok(array)
+    }
+
+    /// With its own strides, on the device that has its memory.
+    pub fn view(self, target: &Device) -> Result<Tensor> {
+        import::view(self.array()?, self.lender, target)
+    }
+
+    /// A tensor of its type and layout that has no memory, and its size.
+    pub fn standing_in(&self, device: &Device, number: Number) -> Result<(Tensor, usize)> {
+        let Array { dtype, shape, strides, bytes, .. } = self.array()?;
+        let buffer = Buffer::lent(sharing::id_of(device), bytes, number);
+        Ok((sharing::view(device, buffer, dtype, &shape, &strides)?, bytes))
+    }
+
+    /// # Safety
+    /// It must have so many bytes on the host, and outlive the buffer. If that `is_written`, nothing else may
+    /// use them meanwhile.
+    pub unsafe fn buffer(&self, device: DeviceId, len: usize, is_written: bool) -> Buffer {
+        Bytes { address: self.address, len }.into_buffer(device, is_written)
+    }
+}
+
+/// How to make a new tensor that has no gaps.
+pub struct Blueprint {
+    empty: Py<PyAny>,
+    shape_and_strides: Py<PyTuple>,
+    bytes: usize,
+}
+
+impl Blueprint {
+    fn allocate<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyAny>, Bytes)> {
+        host::ensure_available(self.bytes).map_err(|error| exception(py, &error))?;
+        let tensor = self.empty.bind(py).call1(self.shape_and_strides.bind(py))?;
+        let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
+        if address == 0 && self.bytes > 0 {
+            return Err(PyTypeError::new_err("PyTorch has made a tensor without memory"));
+        }
+        super::pages::prefer_huge(address, self.bytes);
+        Ok((tensor, Bytes { address, len: self.bytes }))
+    }
+
+    /// # Safety
+    /// Nothing may use the tensor, or drop it, while the buffer lives.
+    pub unsafe fn build<'py>(
+        &self,
+        py: Python<'py>,
+        device: DeviceId,
+    ) -> PyResult<(Bound<'py, PyAny>, Buffer)> {
+        self.allocate(py).map(|(tensor, bytes)| (tensor, bytes.into_buffer(device, true)))
+    }
+}
+
+/// The arguments of one call.
+#[derive(Default)]
+pub struct Given {
+    /// `None` stands for the next tensor.
+    values: Vec<Option<Argument>>,
+    pub tensors: Vec<Lent>,
+    /// Equal for two calls only if they differ in nothing but the memory of their tensors.
+    pub key: Vec<u64>,
+}
+
+impl Given {
+    pub fn with_room(arguments: usize) -> Self {
+        Self {
+            values: Vec::with_capacity(arguments),
+            tensors: Vec::new(),
+            key: Vec::with_capacity(48),
+        }
+    }
+
+    pub fn with_tensors(&self, tensors: Vec<Tensor>) -> Vec<Argument> {
+        let mut tensors = tensors.into_iter().map(Argument::Tensor);
+        self.values.iter().filter_map(|value| value.clone().or_else(|| tensors.next())).collect()
+    }
 }
 
 impl Torch {
@@ -72,105 +190,84 @@ impl Torch {
         self.scope.bind(py).call0()
     }
 
-    pub fn default_type(&self, py: Python<'_>) -> PyResult<DType> {
-        self.dtype(&self.default_type.bind(py).call0()?)
+    /// PyTorch has one object for each type.
+    pub fn default_type<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        self.default_type.bind(py).call0()
     }
 
-    fn dtype(&self, value: &Bound<'_, PyAny>) -> PyResult<DType> {
+    pub fn dtype(&self, value: &Bound<'_, PyAny>) -> PyResult<DType> {
         let name = self.names.bind(value.py()).as_any().get_item(value)?;
         dtype_named(name.extract()?).map_err(|error| exception(value.py(), &error))
     }
 
     /// It fails for all that is not a number, a list of integers, text, a type, a capsule or a host tensor.
-    pub fn argument(&self, value: &Bound<'_, PyAny>, device: &Device) -> PyResult<Argument> {
-        let py = value.py();
-        let tensor = |capsule: &Bound<'_, PyAny>| {
-            let lent = from_dlpack(capsule.as_borrowed(), None, None)?;
-            borrowed(lent, device).map(Argument::Tensor).map_err(|error| exception(py, &error))
+    pub fn add_argument(&self, value: &Bound<'_, PyAny>, given: &mut Given) -> PyResult<()> {
+        let (py, key) = (value.py(), &mut given.key);
+        let mut of_tensor = |capsule: &Bound<'_, PyAny>| {
+            key.push(0);
+            Lent::new(capsule, key).map(|lent| given.tensors.push(lent)).map(|()| None)
         };
-        match value {
-            _ if value.is_none() => Ok(Argument::None),
-            _ if value.is_instance_of::<PyFloat>() => value.extract().map(Argument::Float),
-            _ if value.is_instance_of::<PyInt>() => value.extract().map(Argument::Integer),
-            _ if value.is_instance_of::<PyString>() => value.extract().map(Argument::Text),
-            _ if value.is_instance_of::<PyList>() => value.extract().map(Argument::Integers),
-            _ if value.is_instance_of::<PyCapsule>() => tensor(value),
-            _ if !value.is_instance(self.tensor.bind(py))? => self.dtype(value).map(Argument::Type),
+        let argument = match value {
+            _ if value.is_none() => Some(Argument::None),
+            _ if value.is_instance_of::<PyFloat>() => Some(Argument::Float(value.extract()?)),
+            _ if value.is_instance_of::<PyInt>() => Some(Argument::Integer(value.extract()?)),
+            _ if value.is_instance_of::<PyString>() => Some(Argument::Text(value.extract()?)),
+            _ if value.is_instance_of::<PyList>() => Some(Argument::Integers(value.extract()?)),
+            _ if value.is_instance_of::<PyCapsule>() => of_tensor(value)?,
+            _ if !value.is_instance(self.tensor.bind(py))? => {
+                Some(Argument::Type(self.dtype(value)?))
+            }
             _ if value.getattr(intern!(py, "is_cpu"))?.is_truthy()?
                 && !value.call_method0(intern!(py, "is_neg"))?.is_truthy()? =>
             {
-                tensor(&self.to_capsule.bind(py).call1((value,))?)
+                of_tensor(&self.to_capsule.bind(py).call1((value,))?)?
             }
-            _ => Err(PyTypeError::new_err("the tensor is not plain memory of the host")),
+            _ => return Err(PyTypeError::new_err("the tensor is not plain memory of the host")),
+        };
+        match &argument {
+            Some(Argument::None) => key.push(1),
+            Some(Argument::Float(number)) => key.extend([2, number.to_bits()]),
+            Some(Argument::Integer(number)) => key.extend([3, *number as u64]),
+            Some(Argument::Text(text)) => {
+                key.extend([4, text.len() as u64].into_iter().chain(text.bytes().map(u64::from)))
+            }
+            Some(Argument::Integers(all)) => {
+                key.extend([5, all.len() as u64].into_iter().chain(all.iter().map(|&it| it as u64)))
+            }
+            Some(Argument::Type(_)) => key.extend([6, value.as_ptr() as u64]),
+            Some(Argument::Tensor(_)) | None => {}
         }
+        given.values.push(argument);
+        Ok(())
     }
 
-    /// `strides` must leave no gaps.
-    fn fresh(
-        &self,
-        py: Python<'_>,
-        dtype: DType,
-        shape: &[usize],
-        strides: &[usize],
-    ) -> PyResult<Fresh> {
-        let tensor =
-            self.empty.bind(py).as_any().get_item(dtype.to_string())?.call1((shape, strides))?;
-        let (address, len) = (
-            tensor.call_method0(intern!(py, "data_ptr"))?.extract()?,
-            product(shape) * dtype.size(),
-        );
-        if address == 0 && len > 0 {
-            return Err(PyTypeError::new_err("PyTorch has made a tensor without memory"));
-        }
-        Ok(Fresh { tensor: tensor.unbind(), dtype, shape: shape.into(), address, len })
-    }
-
-    /// For the device with this identity.
-    pub fn allocator(self: &Arc<Self>, device: DeviceId) -> Arc<Allocator> {
-        let torch = Arc::clone(self);
-        Arc::new(move |dtype, shape| {
-            let len = product(shape) * dtype.size();
-            (len >= GRANTED_FROM_BYTES).then(|| {
-                host::ensure_available(len)?;
-                let fresh = Python::attach(|py| {
-                    torch
-                        .fresh(py, dtype, shape, &row_major(shape))
-                        .map_err(|error| error.to_string())
-                });
-                Ok(Buffer::new(
-                    device,
-                    len,
-                    Box::new(fresh.map_err(Error::OutOfMemory)?) as Box<dyn Granted>,
-                ))
-            })
+    /// For a tensor like this one, with its order in memory.
+    pub fn blueprint(&self, py: Python<'_>, like: &Tensor) -> PyResult<Blueprint> {
+        let (order, shape) = (sharing::memory_order(like), like.shape());
+        let steps = sharing::row_major(&Vec::from_iter(order.iter().map(|&axis| shape[axis])));
+        let strides = sharing::inverse(&order).into_iter().map(|axis| steps[axis]);
+        Ok(Blueprint {
+            empty: self.empty.bind(py).as_any().get_item(like.dtype().to_string())?.unbind(),
+            shape_and_strides: PyTuple::new(
+                py,
+                [PyTuple::new(py, shape)?, PyTuple::new(py, strides)?],
+            )?
+            .unbind(),
+            bytes: like.len() * like.dtype().size(),
         })
     }
 
-    /// A result on the host, with its order in memory.
+    /// A copy of a result that is on the host.
     pub fn tensor_of<'py>(&self, py: Python<'py>, result: &Tensor) -> PyResult<Bound<'py, PyAny>> {
-        let (order, shape) = (sharing::memory_order(result), result.shape());
-        let in_order = result.permute(&order).map_err(|error| exception(py, &error))?;
-        let steps = row_major(in_order.shape());
-        let strides = Vec::from_iter(sharing::inverse(&order).into_iter().map(|axis| steps[axis]));
-        let granted =
-            sharing::whole_buffer(&in_order).and_then(Buffer::storage_as::<Box<dyn Granted>>);
-        let own = granted.and_then(|granted| (&**granted as &dyn Any).downcast_ref::<Fresh>());
-        match own.filter(|own| own.dtype == result.dtype()) {
-            Some(own) if own.shape == shape && order.is_sorted() => Ok(own.tensor.bind(py).clone()),
-            Some(own) => {
-                own.tensor.bind(py).call_method1(intern!(py, "as_strided_"), (shape, strides))
-            }
-            None => {
-                let fresh = self.fresh(py, result.dtype(), shape, &strides)?;
-                // SAFETY: the tensor is new, and dense in this order.
-                let write = || unsafe { overwrite(fresh.address, &in_order) };
-                match fresh.len < GRANTED_FROM_BYTES {
-                    true => write().map_err(|error| exception(py, &error))?,
-                    false => run(py, write)?,
-                }
-                Ok(fresh.tensor.into_bound(py))
-            }
+        let (tensor, Bytes { address, len }) = self.blueprint(py, result)?.allocate(py)?;
+        // SAFETY: the tensor is new, and dense in this order.
+        let write =
+            || unsafe { overwrite(address, &result.permute(&sharing::memory_order(result))?) };
+        match len < DETACHED_FROM_BYTES {
+            true => write().map_err(|error| exception(py, &error))?,
+            false => run(py, write)?,
         }
+        Ok(tensor)
     }
 }
 
@@ -183,19 +280,6 @@ pub unsafe fn overwrite(address: usize, values: &Tensor) -> Result<()> {
         return Ok(());
     }
     let bytes: &[u8] = host::slice(sharing::elements(values)?)?;
-    // SAFETY: the caller vouches for the memory.
-    let target = unsafe { std::slice::from_raw_parts_mut(address as *mut u8, bytes.len()) };
-    samebits_backends::cpu::copy_bytes(bytes, target)
-}
-
-fn borrowed(lent: ImportedDlpack, device: &Device) -> Result<Tensor> {
-    let is_bool = lent.validate().is_ok_and(|array| array.dtype().code == DLDataTypeCode::BOOL);
-    let tensor = import::view(lent, is_bool.then_some(DType::Bool), device)?;
-    ensure!(
-        !matches!(tensor.dtype(), DType::Fp8(_)),
-        Type,
-        "there is no arithmetic on {}",
-        tensor.dtype()
-    );
-    Ok(tensor)
+    samebits_backends::cpu::copy_bytes(bytes, Bytes { address, len: bytes.len() }.as_mut());
+    Ok(())
 }

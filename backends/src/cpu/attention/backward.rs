@@ -4,8 +4,7 @@
 use std::ops::Range;
 
 use fearless_simd::prelude::*;
-use fearless_simd::{Level, dispatch, f32x16};
-use rayon::prelude::*;
+use fearless_simd::{dispatch, f32x16};
 use samebits_core::attention_math::TILE;
 use samebits_core::op::{AttendBack, tiles};
 use samebits_core::{Result, host};
@@ -13,7 +12,9 @@ use samebits_core::{Result, host};
 use super::product::{Left, Target};
 use super::tile::{HIDDEN, Tile, exp2, load, put, rounded};
 use super::{Keys, LANES, Matrix, Problem};
+use crate::cpu::SimdLevel;
 use crate::cpu::convert::Values;
+use crate::threads;
 
 struct Backward<'a> {
     problem: Problem<'a>,
@@ -25,8 +26,6 @@ struct Backward<'a> {
 /// Some tiles of one head, and the gradients that they are for. Those that are not wanted are empty.
 struct Task<'t, 'o> {
     place: [usize; 2],
-    keys: &'t Keys,
-    finite_keys: &'t Matrix,
     tokens: [Range<usize>; 2],
     dq: &'t mut [&'o mut [f32]],
     dk: &'t mut [&'o mut [f32]],
@@ -34,35 +33,27 @@ struct Task<'t, 'o> {
     dscores: &'t mut [f32],
 }
 
-pub(in crate::cpu) fn attend_back(level: Level, op: AttendBack<'_>) -> Result<()> {
+pub(in crate::cpu) fn attend_back(simd: SimdLevel, op: AttendBack<'_>) -> Result<()> {
+    let level = simd.level;
     let (scores, dscore_strides, members) = (op.scores, op.dscore_strides(), op.scores.members());
     let (dy, totals) = (Values::new(level, op.dy)?, Values::new(level, op.totals)?);
-    let backward = Backward { problem: Problem::new(level, scores)?, dy, totals, dscore_strides };
+    let backward = Backward { problem: Problem::new(simd, scores)?, dy, totals, dscore_strides };
     let (problem, [dq, dk, dv]) = (&backward.problem, op.sums.map(host::slice_mut));
     let dq = problem.deal(dq?, 0, scores.sizes[0]);
     let (dk, dv) = (problem.deal(dk?, 1, scores.sizes[0]), problem.deal(dv?, 1, scores.sizes[1]));
     // Apart, the two kinds of task take seven products where one takes five.
-    let is_split = op.dscores.is_none() && 7 * dq.len() < 5 * rayon::current_num_threads();
+    let is_split = op.dscores.is_none() && 7 * dq.len() < 5 * threads::count();
     let dscores = op.dscores.map(|(out, _)| host::slice_mut(out)).transpose()?.unwrap_or_default();
     let mut planes = dscores.chunks_mut(dscore_strides[1].max(1));
     let heads = dq.into_iter().zip(dk).zip(dv);
     let mut heads = Vec::from_iter(heads.map(|sums| (sums, planes.next().unwrap_or_default())));
 
-    heads.par_chunks_mut(members).enumerate().try_for_each(|(index, heads)| {
-        let (sequence, group) = (index / scores.groups, index % scores.groups);
-        let (keys, lens) =
-            (&problem.keys(&scores.sequences[sequence], group)?, scores.sequences[sequence].lens);
-        let finite = (!keys.k.is_finite(level)).then(|| {
-            let mut copy = Matrix { values: keys.k.values.clone(), ..keys.k };
-            copy.keep_finite();
-            copy
-        });
-        let finite_keys = finite.as_ref().unwrap_or(&keys.k);
-        heads.par_iter_mut().enumerate().try_for_each(|(member, (((dq, dk), dv), dscores))| {
+    let groups = heads.chunks_mut(members).enumerate().map(|(index, heads)| {
+        (index * members..).zip(heads).flat_map(|(head, (((dq, dk), dv), dscores))| {
+            let place = [head / scores.heads, head % scores.heads];
+            let lens = scores.sequences[place[0]].lens;
             let whole = || Task {
-                place: [sequence, group * members + member],
-                keys,
-                finite_keys,
+                place,
                 tokens: lens.map(|len| 0..len),
                 dq: &mut [],
                 dk: &mut [],
@@ -70,25 +61,26 @@ pub(in crate::cpu) fn attend_back(level: Level, op: AttendBack<'_>) -> Result<()
                 dscores: &mut [],
             };
             if !is_split {
-                return backward.run(Task { dq, dk, dv, dscores, ..whole() });
+                return vec![Task { dq, dk, dv, dscores, ..whole() }];
             }
             let of_queries = tiles(0..lens[0]).zip(dq.chunks_mut(TILE));
             let of_keys = tiles(0..lens[1]).zip(dk.chunks_mut(TILE).zip(dv.chunks_mut(TILE)));
-            let tasks = of_queries
+            of_queries
                 .map(|(tile, dq)| Task { tokens: [tile, 0..lens[1]], dq, ..whole() })
                 .chain(of_keys.map(|(tile, (dk, dv))| Task {
                     tokens: [0..lens[0], tile],
                     dk,
                     dv,
                     ..whole()
-                }));
-            Vec::from_iter(tasks).into_par_iter().try_for_each(|task| backward.run(task))
+                }))
+                .collect()
         })
-    })
+    });
+    problem.each_task(groups, |keys, task| backward.run(keys, task))
 }
 
 impl Backward<'_> {
-    fn run(&self, mut task: Task<'_, '_>) -> Result<()> {
+    fn run(&self, keys: &Keys, mut task: Task<'_, '_>) -> Result<()> {
         let (problem, op, multiplier) = (&self.problem, &self.problem.op, self.problem.multiplier);
         let (sequence, [size, value_size]) = (&op.sequences[task.place[0]], op.sizes);
         let [all_queries, all_keys] = task.tokens.clone();
@@ -124,7 +116,7 @@ impl Backward<'_> {
             for visible in tile.visible(all_keys.clone()) {
                 let (start, len) = (visible.start, visible.len());
                 tile.move_to(visible);
-                let (k, v) = (Left::Rows(&task.keys.k, start), Left::Rows(&task.keys.v, start));
+                let (k, v) = (Left::Rows(&keys.k, start), Left::Rows(&keys.v, start));
                 multiplier.multiply(k, q_turned, [len, size, count], Target::Replace(&mut kept))?;
                 let target = Target::Replace(&mut gradients);
                 multiplier.multiply(v, dy_turned, [len, value_size, count], target)?;
@@ -132,8 +124,10 @@ impl Backward<'_> {
                     self.differentiate(simd, &tile, totals, &mut kept, &mut gradients, &mut task)
                 });
                 if !task.dq.is_empty() {
-                    let (k, target) =
-                        (Left::Turned(task.finite_keys, start), Target::Add(&mut dq, 0));
+                    let (k, target) = (
+                        Left::Turned(keys.finite_k.as_ref().unwrap_or(&keys.k), start),
+                        Target::Add(&mut dq, 0),
+                    );
                     multiplier.multiply(k, &gradients, [size, len, count], target)?;
                 }
                 if !task.dk.is_empty() {

@@ -1,8 +1,7 @@
 //! The forward pass. A task takes a few queries of one head past all their keys.
 
 use fearless_simd::prelude::*;
-use fearless_simd::{Level, dispatch, f32x16};
-use rayon::prelude::*;
+use fearless_simd::{dispatch, f32x16};
 use samebits_core::attention_math::TILE;
 use samebits_core::op::Attend;
 use samebits_core::{Result, host};
@@ -10,6 +9,7 @@ use samebits_core::{Result, host};
 use super::product::{Left, Target};
 use super::tile::{Tile, exp2, load, put, rounded};
 use super::{Keys, LANES, Matrix, Problem};
+use crate::cpu::SimdLevel;
 
 /// Their scores fit the L1 cache.
 const QUERIES: usize = 64;
@@ -21,21 +21,20 @@ const TOTAL: usize = 1;
 const OLD: usize = 2;
 const NEW: usize = 3;
 
-pub(in crate::cpu) fn attend(level: Level, op: Attend<'_>) -> Result<()> {
-    let (problem, scores) = (Problem::new(level, op.scores)?, &op.scores);
+pub(in crate::cpu) fn attend(simd: SimdLevel, op: Attend<'_>) -> Result<()> {
+    let (problem, scores) = (Problem::new(simd, op.scores)?, &op.scores);
     let mut sums = problem.deal(host::slice_mut(op.sums)?, 0, scores.sizes[1]);
     let mut totals = problem.deal(host::slice_mut(op.totals)?, 0, 2);
-    let groups = sums.par_chunks_mut(scores.members()).zip(totals.par_chunks_mut(scores.members()));
-    groups.enumerate().try_for_each(|(index, (sums, totals))| {
-        let (sequence, group) = (index / scores.groups, index % scores.groups);
-        let keys = problem.keys(&scores.sequences[sequence], group)?;
-        sums.par_iter_mut().zip(totals).enumerate().try_for_each(|(member, (sums, totals))| {
-            let place = [sequence, group * scores.members() + member];
-            let tasks = sums.par_chunks_mut(QUERIES).zip(totals.par_chunks_mut(QUERIES));
-            tasks.enumerate().try_for_each(|(task, (sums, totals))| {
-                problem.attend(place, task * QUERIES, &keys, sums, totals)
-            })
+    let members = scores.members();
+    let groups = sums.chunks_mut(members).zip(totals.chunks_mut(members)).enumerate();
+    let groups = groups.map(|(index, (sums, totals))| {
+        (index * members..).zip(sums.iter_mut().zip(totals)).flat_map(|(head, (sums, totals))| {
+            let tasks = sums.chunks_mut(QUERIES).zip(totals.chunks_mut(QUERIES)).enumerate();
+            tasks.map(move |task| ([head / scores.heads, head % scores.heads], task))
         })
+    });
+    problem.each_task(groups, |keys, (place, (task, (sums, totals)))| {
+        problem.attend(place, task * QUERIES, keys, sums, totals)
     })
 }
 

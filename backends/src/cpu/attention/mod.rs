@@ -16,6 +16,8 @@ pub(super) use self::backward::attend_back;
 pub(super) use self::forward::attend;
 use self::product::{Multiplier, SLACK};
 use super::convert::Values;
+use super::{RUN, SimdLevel, TASK};
+use crate::threads;
 
 /// The queries in a vector. Rows that hold vectors are padded to a multiple of it.
 const LANES: usize = 16;
@@ -93,6 +95,8 @@ impl Matrix {
 struct Keys {
     /// NaN where the value is not finite, so that the score is NaN too.
     k: Matrix,
+    /// A finite copy, unless they are finite.
+    finite_k: Option<Matrix>,
     /// Finite.
     v: Matrix,
 }
@@ -101,10 +105,11 @@ struct Keys {
 type Lines<'a> = Vec<&'a mut [f32]>;
 
 impl<'a> Problem<'a> {
-    fn new(level: Level, op: Scores<'a>) -> Result<Self> {
+    fn new(simd: SimdLevel, op: Scores<'a>) -> Result<Self> {
+        let level = simd.level;
         let [q, k, v] = [op.q, op.k, op.v].map(|input| Values::new(level, input));
         let bias = op.bias.map(|bias| Values::new(level, bias.values)).transpose()?;
-        Ok(Self { level, op, multiplier: Multiplier::new(level, &op), q: q?, k: k?, v: v?, bias })
+        Ok(Self { level, op, multiplier: Multiplier::new(simd, &op), q: q?, k: k?, v: v?, bias })
     }
 
     /// Widens one head of these tokens, out of so many heads, into the rows of `out`.
@@ -138,7 +143,36 @@ impl<'a> Problem<'a> {
             }
             v.keep_finite();
         }
-        Ok(Keys { k, v })
+        let finite_k = (!k.is_finite(self.level)).then(|| {
+            let mut copy = Matrix { values: k.values.clone(), ..k };
+            copy.keep_finite();
+            copy
+        });
+        Ok(Keys { k, finite_k, v })
+    }
+
+    /// Does the tasks of each group of each sequence, with its keys. Only a few groups have theirs at once.
+    fn each_task<T: Send, Tasks: IntoIterator<Item = T>>(
+        &self,
+        groups: impl Iterator<Item = Tasks>,
+        work: impl Fn(&Keys, T) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let (op, mut groups) = (&self.op, groups.enumerate().peekable());
+        let longest = op.sequences.iter().map(|sequence| sequence.lens[1]).max().unwrap_or(0);
+        let at_once = threads::count().max(TASK / (longest * op.sizes[0] + RUN));
+        while groups.peek().is_some() {
+            let (indices, tasks): (Vec<_>, Vec<_>) = groups.by_ref().take(at_once).unzip();
+            let mut keys = Vec::from_iter(indices.iter().map(|_| None));
+            threads::try_each(indices.into_iter().zip(&mut keys), |(index, keys)| {
+                self.keys(&op.sequences[index / op.groups], index % op.groups)
+                    .map(|it| *keys = Some(it))
+            })?;
+            let tasks = keys.iter().flatten().zip(tasks);
+            let tasks =
+                tasks.flat_map(|(keys, tasks)| tasks.into_iter().map(move |task| (keys, task)));
+            threads::try_each(tasks, |(keys, task)| work(keys, task))?;
+        }
+        Ok(())
     }
 
     /// Deals an output of [rows, heads, `size`] out to each head of each sequence.

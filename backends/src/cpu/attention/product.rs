@@ -1,12 +1,13 @@
 //! The small products of a tile. Each output is one chain from +0.
 
+use fearless_simd::dispatch;
 use fearless_simd::prelude::*;
-use fearless_simd::{Level, dispatch};
 use samebits_core::host::{self, HostMemory};
 use samebits_core::op::{Gemm, GemmOperand, Scores};
 use samebits_core::{Accumulate, Block, Buffer, DType, DeviceId, Result};
 
 use super::{LANES, Matrix};
+use crate::cpu::SimdLevel;
 use crate::cpu::convert::store;
 use crate::cpu::gemm::{gemm, has_fma, is_wide};
 
@@ -31,14 +32,14 @@ pub(super) enum Target<'a> {
 
 #[derive(Clone, Copy)]
 pub(super) struct Multiplier {
-    level: Level,
+    simd: SimdLevel,
     dtype: DType,
     chip: Option<Accumulate>,
 }
 
 impl Multiplier {
-    pub fn new(level: Level, op: &Scores<'_>) -> Self {
-        Self { level, dtype: op.q.dtype, chip: op.tensor_core().map(|_| op.accumulate) }
+    pub fn new(simd: SimdLevel, op: &Scores<'_>) -> Self {
+        Self { simd, dtype: op.q.dtype, chip: op.tensor_core().map(|_| op.accumulate) }
     }
 
     /// [rows, depth] times [depth, cols]. The columns up to the next whole vector may change too.
@@ -57,7 +58,7 @@ impl Multiplier {
         let product = Product { left, right, shape, pitch, adds };
         match self.chip {
             Some(chip) => return self.on_chip(chip, &product, out),
-            None => dispatch!(self.level, simd => product.run(simd, out)),
+            None => dispatch!(self.simd.level, simd => product.run(simd, out)),
         }
         Ok(())
     }
@@ -76,7 +77,7 @@ impl Multiplier {
                 let mut buffer = memory.allocate(id, rows * cols * dtype.size())?;
                 let lines = host::slice_mut(buffer.output(dtype))?.chunks_mut(cols * dtype.size());
                 for (row, line) in (first..).zip(lines) {
-                    store(self.level, &matrix.at(row, 0)[..cols], dtype, line);
+                    store(self.simd.level, &matrix.at(row, 0)[..cols], dtype, line);
                 }
                 Ok(buffer)
             };
@@ -95,10 +96,7 @@ impl Multiplier {
         });
         let (batch, fast, split_k, bias, c) = (1, true, 1, None, None);
         let d = sums.output(DType::F32);
-        gemm(
-            self.level,
-            Gemm { batch, m, n, k, a, b, bias, c, accumulate, fast, split_k, out: d },
-        )?;
+        gemm(self.simd, Gemm { batch, m, n, k, a, b, bias, c, accumulate, fast, split_k, out: d })?;
         let sums = host::slice::<f32>(sums.input(DType::F32))?;
         for (out, sums) in out.chunks_mut(product.pitch).zip(sums.chunks(n)) {
             for (out, &sum) in out.iter_mut().zip(sums) {

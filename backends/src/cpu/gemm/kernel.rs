@@ -1,37 +1,64 @@
 //! The register kernel. Each lane is one output, so every sum runs in ascending k.
 
+use fearless_simd::dispatch;
 use fearless_simd::prelude::*;
-use fearless_simd::{Level, dispatch};
-use rayon::prelude::*;
-use samebits_core::loss_math::power_of_two;
+use samebits_core::Result;
 use samebits_core::op::Gemm;
-use samebits_core::{DType, Input, Result, host};
 
-use super::quads::{Decoder, Lines, Quads};
-use crate::cpu::TASK;
+use super::ranges::{are_exact, are_pairs, scales_can_enter};
+use super::unit::{EXACT, Portable, ROUNDING, Unit};
+use crate::cpu::prefetch::Region;
+use crate::cpu::simd::{Extension, SimdLevel};
 
 /// Rows of A that the kernel takes at once.
 pub(super) const PANEL_ROWS: usize = 6;
-/// How much of K is packed at once: a multiple of every span, and a panel of B fits the L1 cache.
+/// How much of K is packed at once: a multiple of every span.
 pub(super) const DEPTH: usize = 256;
 /// The most spans in [`DEPTH`].
-pub(super) const MAX_SPANS: usize = DEPTH / 32;
-
-/// Products of bf16 within this many binades of 1 neither overflow nor lose a bit to underflow.
-const MODERATE_BINADES: i32 = 60;
+pub(super) const MAX_SPANS: usize = DEPTH / STRETCH;
+/// The shortest span. The kernel prefetches after so many words.
+pub(super) const STRETCH: usize = 32;
+/// With no more rows than this, one more pass over B costs more than it saves.
+pub(super) const FEW_ROWS: usize = 4 * PANEL_ROWS;
 
 /// A decoded row of A, then its scale for each span. The padding also spreads rows over cache sets.
 pub(super) type PackedRow = [f32; DEPTH + 16];
 
+/// Where the scales of blocks are applied.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Blocks {
+    /// There are none.
+    Absent,
+    /// To each span's sum.
+    Folded,
+    /// To the packed values, where that gives the same bits.
+    Packed,
+}
+
 /// Which variant of the kernel a call uses.
 #[derive(Clone, Copy)]
 pub(super) struct Kernel {
-    level: Level,
+    pub simd: SimdLevel,
     /// Columns of D that the kernel takes at once.
     pub panel_cols: usize,
     pub span: usize,
-    pub has_blocks: bool,
-    has_exact_products: bool,
+    pub blocks: Blocks,
+    /// Whether a packed word holds two values of k, as bf16.
+    pub has_pairs: bool,
+    /// Whether a multiply and an add will do for an fma.
+    pub may_skip_fma: bool,
+}
+
+/// What one call of the kernel works on.
+pub(super) struct Job<'a> {
+    pub a: &'a [PackedRow],
+    /// [[`DEPTH`] + [`MAX_SPANS`], `panel_cols`]: values, then scales.
+    pub b: &'a [f32],
+    pub depth: usize,
+    /// [rows of `a`, `panel_cols`].
+    pub totals: &'a mut [f32],
+    /// What is needed next. The arithmetic hides the wait for it.
+    pub upcoming: &'a mut [Region; 2],
 }
 
 /// Whether the kernel is four vectors wide rather than two, which takes 32 registers. The portable
@@ -47,196 +74,165 @@ pub(in crate::cpu) fn has_fma<S: Simd>(simd: S) -> bool {
     (cfg!(target_arch = "aarch64") || S::f32s::LEN >= 8) && !simd.level().is_fallback()
 }
 
-/// Whether products of two such operands are exact in f32, so that a multiply and an add equal an fma.
-fn has_exact_products(level: Level, values: Input<'_>) -> Result<bool> {
-    const LOWEST: u16 = (127 - MODERATE_BINADES as u16) << 7;
-    const HIGHEST: u16 = (127 + MODERATE_BINADES as u16) << 7;
-    let is_moderate = |bits: &[u16]| {
-        dispatch!(level, _simd => bits.iter().map(|bits| bits & 0x7FFF).fold(true, |all, magnitude| {
-            all & ((magnitude == 0) | (LOWEST..HIGHEST).contains(&magnitude))
-        }))
-    };
-    Ok(match values.dtype {
-        DType::Bf16 => host::slice(values)?.par_chunks(TASK).all(is_moderate),
-        dtype => dtype != DType::F32,
-    })
-}
-
 impl Kernel {
-    pub fn new(level: Level, op: &Gemm<'_>) -> Result<Self> {
+    pub fn new(simd: SimdLevel, op: &Gemm<'_>) -> Result<Self> {
         #[inline(always)]
         fn panel_cols<S: Simd>(simd: S) -> usize {
             S::f32s::LEN * if is_wide(simd) { 4 } else { 2 }
         }
+        let (level, is_tall) = (simd.level, op.m > FEW_ROWS && op.tensor_core().is_none());
+        let blocks = match op.has_blocks() {
+            true if is_tall && scales_can_enter(level, op)? => Blocks::Packed,
+            true => Blocks::Folded,
+            false => Blocks::Absent,
+        };
         Ok(Self {
-            level,
-            panel_cols: match op.tensor_core() {
-                Some(_) => super::tensor_core::PANEL_COLS,
-                None => dispatch!(level, simd => panel_cols(simd)),
+            simd,
+            panel_cols: match simd.extension {
+                _ if op.tensor_core().is_some() => super::tensor_core::PANEL_COLS,
+                #[cfg(target_arch = "x86_64")]
+                Extension::Avx512 | Extension::Avx512Bf16 => 64,
+                _ => dispatch!(level, simd => panel_cols(simd)),
             },
             span: op.span(),
-            has_blocks: op.has_blocks(),
-            has_exact_products: has_exact_products(level, op.a.values)?
-                && has_exact_products(level, op.b.values)?,
+            blocks,
+            has_pairs: is_tall && simd.extension.takes_pairs() && are_pairs(level, op)?,
+            may_skip_fma: dispatch!(level, simd => has_fma(simd)) || are_exact(level, op)?,
         })
     }
 
-    /// Folds `depth` more products into `totals`, which is [rows of `a`, `panel_cols`].
-    /// `b` is [[`DEPTH`] + [`MAX_SPANS`], `panel_cols`]: values, then scales.
-    pub fn run(&self, a: &[PackedRow], b: &[f32], depth: usize, totals: &mut [f32]) {
-        dispatch!(self.level, simd => match (is_wide(simd), has_fma(simd) || self.has_exact_products) {
-            (true, true) => self.panels::<_, 4>(simd, a, b, depth, totals),
-            (false, true) => self.panels::<_, 2>(simd, a, b, depth, totals),
-            // An fma that is built from steps takes the registers that more rows would need.
-            (true, false) => _ = self.groups::<_, 1, 4, true>(simd, a, b, depth, totals),
-            (false, false) => _ = self.groups::<_, 1, 2, true>(simd, a, b, depth, totals),
-        });
+    /// Folds `depth` more products into the totals.
+    pub fn run(&self, job: Job<'_>) {
+        match self.simd.extension {
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: a level has an extension only if the processor does.
+            Extension::Avx512Bf16 if self.has_pairs => unsafe { self.on_avx512_bf16(job) },
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: as above.
+            Extension::Avx512 | Extension::Avx512Bf16 => unsafe { self.on_avx512(job) },
+            #[cfg(test)]
+            Extension::EmulatedPairs if self.has_pairs => {
+                let unit = Portable::<_, { super::unit::PAIRS }>(fearless_simd::Fallback::new());
+                self.panels::<_, 4>(unit, job);
+            }
+            _ => {
+                dispatch!(self.simd.level, simd => match (is_wide(simd), has_fma(simd) || self.may_skip_fma) {
+                    (true, true) => self.panels::<_, 4>(Portable::<_, EXACT>(simd), job),
+                    (false, true) => self.panels::<_, 2>(Portable::<_, EXACT>(simd), job),
+                    // An fma that is built from steps takes the registers that more rows would need.
+                    (true, false) => _ = self.groups::<_, 1, 4>(Portable::<_, ROUNDING>(simd), job),
+                    (false, false) => _ = self.groups::<_, 1, 2>(Portable::<_, ROUNDING>(simd), job),
+                })
+            }
+        }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx512f")]
+    fn on_avx512(&self, job: Job<'_>) {
+        // SAFETY: this function has the feature.
+        self.panels::<_, 4>(unsafe { super::unit::x86::Avx512::<ROUNDING>::assume() }, job);
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx512f,avx512bf16")]
+    fn on_avx512_bf16(&self, job: Job<'_>) {
+        use super::unit::{PAIRS, x86::Avx512};
+        // SAFETY: this function has the features.
+        self.panels::<_, 4>(unsafe { Avx512::<PAIRS>::assume() }, job);
     }
 
     #[inline(always)]
-    fn panels<S: Simd, const VECTORS: usize>(
-        &self,
-        simd: S,
-        a: &[PackedRow],
-        b: &[f32],
-        depth: usize,
-        totals: &mut [f32],
-    ) {
-        let (a, totals) = self.groups::<S, PANEL_ROWS, VECTORS, false>(simd, a, b, depth, totals);
-        let (a, totals) = self.groups::<S, 4, VECTORS, false>(simd, a, b, depth, totals);
-        let (a, totals) = self.groups::<S, 2, VECTORS, false>(simd, a, b, depth, totals);
-        self.groups::<S, 1, VECTORS, false>(simd, a, b, depth, totals);
+    fn panels<U: Unit, const VECTORS: usize>(&self, unit: U, job: Job<'_>) {
+        let job = self.groups::<U, PANEL_ROWS, VECTORS>(unit, job);
+        let job = self.groups::<U, 4, VECTORS>(unit, job);
+        let job = self.groups::<U, 2, VECTORS>(unit, job);
+        self.groups::<U, 1, VECTORS>(unit, job);
     }
 
-    /// Takes `ROWS` rows at a time, and returns those that are left, with their totals.
+    /// Takes `ROWS` rows at a time, and returns the job for those that are left.
     #[inline(always)]
-    fn groups<'a, S: Simd, const ROWS: usize, const VECTORS: usize, const BUILDS_FMA: bool>(
+    fn groups<'a, U: Unit, const ROWS: usize, const VECTORS: usize>(
         &self,
-        simd: S,
-        a: &'a [PackedRow],
-        b: &[f32],
-        depth: usize,
-        totals: &'a mut [f32],
-    ) -> (&'a [PackedRow], &'a mut [f32]) {
-        let (cols, zero) = (VECTORS * S::f32s::LEN, S::f32s::splat(simd, 0.0));
-        let (b, b_scales) = b[..(DEPTH + MAX_SPANS) * cols].split_at(DEPTH * cols);
-        let (groups, rest) = a.as_chunks::<ROWS>();
-        let (totals, rest_totals) = totals.split_at_mut(groups.len() * ROWS * cols);
+        unit: U,
+        job: Job<'a>,
+    ) -> Job<'a> {
+        let (cols, shift) = (VECTORS * U::LANES, u32::from(self.has_pairs));
+        let (b, b_scales) = job.b[..(DEPTH + MAX_SPANS) * cols].split_at(DEPTH * cols);
+        let (words, span) = (job.depth.div_ceil(1 << shift).min(DEPTH), self.span >> shift);
+        let (groups, rest) = job.a.as_chunks::<ROWS>();
+        let (totals, rest_totals) = job.totals.split_at_mut(groups.len() * ROWS * cols);
         for (a, totals) in groups.iter().zip(totals.chunks_exact_mut(ROWS * cols)) {
-            let (mut start, depth) = (0, depth.min(DEPTH));
-            for (span, b_scales) in (0..MAX_SPANS).zip(b_scales.chunks_exact(cols)) {
-                if start >= depth {
+            let mut start = 0;
+            for (index, b_scales) in (0..MAX_SPANS).zip(b_scales.chunks_exact(cols)) {
+                if start >= words {
                     break;
                 }
-                let end = depth.min(start + self.span);
-                let mut sums = [[zero; VECTORS]; ROWS];
-                for (k, b) in (start..end).zip(b[start * cols..end * cols].chunks_exact(cols)) {
-                    let b = load::<S, VECTORS>(simd, b);
-                    for (sums, a) in sums.iter_mut().zip(a) {
-                        let a = S::f32s::splat(simd, a[k]);
-                        for (sum, b) in sums.iter_mut().zip(b) {
-                            *sum = if BUILDS_FMA {
-                                a.mul_add_precise(b, *sum)
-                            } else {
-                                a.mul_add(b, *sum)
-                            };
+                let (mut sums, last) =
+                    ([[unit.splat(0.0); VECTORS]; ROWS], words.min(start + span));
+                while start < last {
+                    job.upcoming.iter_mut().for_each(Region::fetch_share);
+                    let end = last.min(start + STRETCH);
+                    for (k, b) in (start..end).zip(b[start * cols..end * cols].chunks_exact(cols)) {
+                        let b = load::<U, VECTORS>(unit, b);
+                        for (sums, a) in sums.iter_mut().zip(a) {
+                            let a = unit.splat(a[k]);
+                            for (sum, b) in sums.iter_mut().zip(b) {
+                                *sum = unit.step(a, b, *sum);
+                            }
                         }
                     }
+                    start = end;
                 }
-                start = end;
-                self.fold(simd, sums, a, span, b_scales, totals);
-            }
-        }
-        (rest, rest_totals)
-    }
-
-    /// As [`Self::run`] for a single row, which uses each value of B once and so decodes it in
-    /// registers. Only the scales of `b` are read. It declines what it cannot do.
-    pub fn run_on_codes(
-        &self,
-        a: &[PackedRow; 1],
-        codes: Lines<'_>,
-        quads: &mut Quads,
-        b: &[f32],
-        totals: &mut [f32],
-    ) -> bool {
-        self.has_exact_products
-            && codes.len.is_multiple_of(4)
-            && dispatch!(self.level, simd => match is_wide(simd) {
-                true => self.one_row::<_, 4>(simd, a, codes, quads, b, totals),
-                false => self.one_row::<_, 2>(simd, a, codes, quads, b, totals),
-            })
-    }
-
-    #[inline(always)]
-    fn one_row<S: Simd, const VECTORS: usize>(
-        &self,
-        simd: S,
-        a: &[PackedRow; 1],
-        codes: Lines<'_>,
-        quads: &mut Quads,
-        b: &[f32],
-        totals: &mut [f32],
-    ) -> bool {
-        let (lanes, decoder) = (S::f32s::LEN, Decoder::new(simd, codes.encoding));
-        let cols = VECTORS * lanes;
-        let Some(words) = quads.turn(simd, codes, cols) else { return false };
-        // A takes back some of what B lacks. Then every product is exact, and sums round as they would.
-        let (mut raised, rest) = ([0.0; DEPTH], power_of_two(decoder.binades - MODERATE_BINADES));
-        raised
-            .iter_mut()
-            .zip(&a[0])
-            .for_each(|(raised, a)| *raised = a * power_of_two(MODERATE_BINADES));
-        let spans = raised[..codes.len].chunks(self.span).zip(words.chunks(self.span / 4 * cols));
-        for (span, (row, words)) in spans.enumerate() {
-            let mut sums = [S::f32s::splat(simd, 0.0); VECTORS];
-            for (row, words) in row.as_chunks::<4>().0.iter().zip(words.chunks_exact(cols)) {
-                for (sum, words) in sums.iter_mut().zip(words.chunks_exact(lanes)) {
-                    for (b, &a) in
-                        decoder.shrunk(S::u32s::from_slice(simd, words)).into_iter().zip(row)
-                    {
-                        *sum = b.mul_add(a, *sum);
-                    }
-                }
-            }
-            sums.iter_mut().for_each(|sum| *sum *= rest);
-            self.fold(simd, [sums], a, span, &b[(DEPTH + span) * cols..][..cols], totals);
-        }
-        true
-    }
-
-    /// Adds the sums of one span to the totals.
-    #[inline(always)]
-    fn fold<S: Simd, const ROWS: usize, const VECTORS: usize>(
-        &self,
-        simd: S,
-        sums: [[S::f32s; VECTORS]; ROWS],
-        a: &[PackedRow; ROWS],
-        span: usize,
-        b_scales: &[f32],
-        totals: &mut [f32],
-    ) {
-        let (lanes, b_scales) = (S::f32s::LEN, load::<S, VECTORS>(simd, b_scales));
-        for row in 0..ROWS {
-            for vector in 0..VECTORS {
-                let stored = &mut totals[(row * VECTORS + vector) * lanes..][..lanes];
-                let (total, sum) = (S::f32s::from_slice(simd, stored), sums[row][vector]);
-                let total = if self.has_blocks {
-                    sum.mul_add_precise(b_scales[vector] * a[row][DEPTH + span], total)
+                if self.blocks == Blocks::Folded {
+                    let b_scales = load::<U, VECTORS>(unit, b_scales);
+                    fold(
+                        unit,
+                        sums,
+                        totals,
+                        #[inline(always)]
+                        |[row, vector], sum, total| {
+                            let scale =
+                                unit.mul(b_scales[vector], unit.splat(a[row][DEPTH + index]));
+                            unit.fma(sum, scale, total)
+                        },
+                    );
                 } else {
-                    total + sum
-                };
-                total.store_slice(stored);
+                    fold(
+                        unit,
+                        sums,
+                        totals,
+                        #[inline(always)]
+                        |_, sum, total| unit.add(total, sum),
+                    );
+                }
             }
+        }
+        Job { a: rest, totals: rest_totals, ..job }
+    }
+}
+
+/// Adds the sums of one span to the totals.
+#[inline(always)]
+fn fold<U: Unit, const ROWS: usize, const VECTORS: usize>(
+    unit: U,
+    sums: [[U::Vector; VECTORS]; ROWS],
+    totals: &mut [f32],
+    add: impl Fn([usize; 2], U::Vector, U::Vector) -> U::Vector,
+) {
+    for (row, sums) in sums.into_iter().enumerate() {
+        for (vector, sum) in sums.into_iter().enumerate() {
+            let stored = &mut totals[(row * VECTORS + vector) * U::LANES..];
+            unit.store(add([row, vector], sum, unit.load(stored)), stored);
         }
     }
 }
 
 #[inline(always)]
-fn load<S: Simd, const VECTORS: usize>(simd: S, values: &[f32]) -> [S::f32s; VECTORS] {
-    let mut vectors = [S::f32s::splat(simd, 0.0); VECTORS];
-    for (vector, values) in vectors.iter_mut().zip(values.chunks_exact(S::f32s::LEN)) {
-        *vector = S::f32s::from_slice(simd, values);
+fn load<U: Unit, const VECTORS: usize>(unit: U, values: &[f32]) -> [U::Vector; VECTORS] {
+    let mut vectors = [unit.splat(0.0); VECTORS];
+    for (vector, values) in vectors.iter_mut().zip(values.chunks_exact(U::LANES)) {
+        *vector = unit.load(values);
     }
     vectors
 }

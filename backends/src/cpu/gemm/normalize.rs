@@ -5,7 +5,7 @@ use samebits_core::Encoding;
 use samebits_core::loss_math::power_of_two;
 
 use super::kernel::{DEPTH, PackedRow};
-use super::tensor_core::{PANEL_COLS, TensorKernel};
+use super::tensor_core::{Line, PANEL_COLS, TensorKernel};
 use crate::cpu::convert::MAGNITUDE;
 
 /// An exponent byte is this plus the exponent after normalising, which is at most 1. Zero gets 0.
@@ -119,17 +119,13 @@ impl TensorKernel {
         });
     }
 
-    /// Normalises a packed panel of B in place. Lanes from `cols` on are stale, and become zeros.
+    /// Normalises a packed panel of B in place.
     pub(super) fn normalize_panel(
         &self,
-        panel: &mut [f32],
-        [cols, depth]: [usize; 2],
+        lines: &mut [Line],
+        depth: usize,
         blocks: &mut ColumnBlocks,
     ) {
-        let lines = panel.as_chunks_mut::<PANEL_COLS>().0;
-        if cols < PANEL_COLS {
-            lines.iter_mut().for_each(|line| line[cols..].fill(0.0));
-        }
         dispatch!(self.level, _simd => blocks.fill(self, 1, lines, depth));
     }
 }

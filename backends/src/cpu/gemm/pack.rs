@@ -2,36 +2,28 @@
 
 use std::ops::Range;
 
+use bytemuck::{cast_slice, cast_slice_mut};
 use fearless_simd::prelude::*;
-use fearless_simd::{Level, dispatch, f32x4};
+use fearless_simd::{Level, dispatch};
 use samebits_core::op::GemmOperand;
-use samebits_core::{Result, Tiling, e8m0_value};
+use samebits_core::{DType, Result, Tiling};
 
-use super::kernel::{DEPTH, Kernel, MAX_SPANS, PackedRow};
-use super::quads::{Decoder, Lines, Quads};
-use crate::cpu::convert::Values;
+use super::kernel::{Blocks, DEPTH, Kernel, MAX_SPANS, PackedRow, STRETCH};
+use super::lines::Lines;
+use crate::cpu::convert::{INFINITY, Values};
 
-/// How many stored lines ahead to prefetch. Lines are short, so the hardware does not guess them.
-const LINES_AHEAD: usize = 8;
-
+/// How many rows of A ahead to prefetch. They are short, so the hardware does not guess them.
+const ROWS_AHEAD: usize = 4;
 /// Rows of a transposed B that are packed at once, so that each stored line gives whole cache lines.
 const TRANSPOSED_STRIP: usize = 128;
-
-static E8M0_VALUES: [f32; 256] = {
-    let (mut values, mut byte) = ([0.0; 256], 0);
-    while byte < 256 {
-        values[byte] = e8m0_value(byte as u8);
-        byte += 1;
-    }
-    values
-};
+const ROW_PITCH: usize = size_of::<PackedRow>() / size_of::<f32>();
 
 /// A or B, with its scales.
 pub(super) struct Operand<'a> {
     level: Level,
     values: Values<'a>,
     value_strides: [usize; 3],
-    transposed: bool,
+    pub transposed: bool,
     scales: Option<Values<'a>>,
     scale_strides: [usize; 3],
     tiling: Tiling,
@@ -59,122 +51,124 @@ impl<'a> Operand<'a> {
         })
     }
 
-    /// The scale that holds for a row at position `k`.
-    pub fn scale(&self, item: usize, row: usize, k: usize) -> f32 {
-        let [items, rows, depth] = self.scale_strides;
-        let (block_row, block_k) = (row / self.tiling.block_rows, k / self.tiling.block_cols);
-        self.scales
-            .map_or(1.0, |scales| scales.get(item * items + block_row * rows + block_k * depth))
-    }
-
-    /// Calls `put(row, span, scale)` for the whole window, counting from its corner.
-    #[inline(always)]
-    fn each_scale(&self, window: &Window, span: usize, mut put: impl FnMut(usize, usize, f32)) {
-        let [items, rows, depth] = self.scale_strides;
-        let (block_rows, mut offsets) = (self.tiling.block_rows, [0; MAX_SPANS]);
-        let offsets = &mut offsets[..window.k.len().div_ceil(span)];
-        for (index, offset) in offsets.iter_mut().enumerate() {
-            *offset = (window.k.start + index * span) / self.tiling.block_cols * depth;
-        }
-        let mut start = window.item * items + window.rows.start / block_rows * rows;
-        let mut phase = window.rows.start % block_rows;
-        for row in 0..window.rows.len() {
-            let indices = offsets.iter().map(|offset| start + offset).enumerate();
-            match &self.scales {
-                None => indices.for_each(|(span, _)| put(row, span, 1.0)),
-                Some(scales) => match scales.as_e8m0() {
-                    Some(bytes) => indices
-                        .for_each(|(span, at)| put(row, span, E8M0_VALUES[usize::from(bytes[at])])),
-                    None => indices.for_each(|(span, at)| put(row, span, scales.get(at))),
-                },
-            }
-            phase += 1;
-            if phase == block_rows {
-                (start, phase) = (start + rows, 0);
-            }
-        }
-    }
-
-    /// Where the window's `line`th stored line starts, and how far the next is. A line is a row, or if
-    /// transposed a value of k.
-    fn line_start(&self, window: &Window, line: usize) -> (usize, usize) {
+    /// A line is a row, or if transposed a value of k.
+    pub fn lines(&self, window: &Window) -> Lines<'a> {
         let [items, rows, depth] = self.value_strides;
         let corner = window.item * items + window.rows.start * rows + window.k.start * depth;
-        let stride = if self.transposed { depth } else { rows };
-        (corner + line * stride, stride)
+        let (bytes, dtype) = self.values.stored_from(if window.k.is_empty() { 0 } else { corner });
+        let (stride, count, len) = match self.transposed {
+            true => (depth, window.k.len(), window.rows.len()),
+            false => (rows, window.rows.len(), window.k.len()),
+        };
+        Lines { bytes, dtype, stride: stride * dtype.size(), count, len }
     }
 
-    fn widen_line(&self, window: &Window, line: usize, out: &mut [f32]) {
-        let (start, stride) = self.line_start(window, line);
-        self.values
-            .lookahead(start + LINES_AHEAD * stride)
-            .fetch_bytes(out.len() * self.values.element_size());
-        self.values.widen(start, out);
+    /// The elements of one line.
+    pub fn line(&self, lines: &Lines<'a>, line: usize) -> Values<'a> {
+        Values::of_bytes(self.level, &lines.bytes[line * lines.stride..], lines.dtype)
     }
 
-    /// The window's stored lines, if they are FP8 and there are any.
-    fn fp8_lines(&self, window: &Window) -> Option<Lines<'a>> {
-        let (codes, encoding) = self.values.as_fp8().filter(|_| !window.k.is_empty())?;
-        let ((start, stride), sides) = (self.line_start(window, 0), [&window.rows, &window.k]);
-        let [count, len] =
-            [self.transposed, !self.transposed].map(|side| sides[usize::from(side)].len());
-        Some(Lines { codes: &codes[start..], encoding, stride, count, len })
-    }
-
-    /// The codes of a panel's rows, if they are FP8 and stored along K.
-    pub fn panel_codes(&self, window: &Window) -> Option<Lines<'a>> {
-        self.fp8_lines(window).filter(|_| !self.transposed)
-    }
-
-    /// Widens four stored lines at a time, and hands `put(first line, position, values)` the four
-    /// values that they hold at each position. Positions are padded to a multiple of 4.
-    #[inline(always)]
-    fn each_across_lines(
-        &self,
-        window: &Window,
-        [lines, positions]: [usize; 2],
-        mut put: impl FnMut(usize, usize, [f32; 4]),
-    ) {
-        let mut buffers = [[0.0; DEPTH]; 4];
-        for first in (0..lines).step_by(4) {
-            for (line, buffer) in (first..lines).zip(&mut buffers) {
-                self.widen_line(window, line, &mut buffer[..positions]);
+    /// Writes the scale of each row and span, so many `steps` apart. With rows side by side, it may write
+    /// up to a whole vector of rows and four spans.
+    pub fn scales_into(&self, window: &Window, span: usize, out: &mut [f32], steps: [usize; 2]) {
+        let (spans, rows) = (window.k.len().div_ceil(span).max(1), window.rows.len());
+        let ([items, row_stride, k_stride], Tiling { block_rows, block_cols, .. }) =
+            (self.scale_strides, self.tiling);
+        let corner = window.item * items + window.rows.start / block_rows * row_stride;
+        let Some(scales) = self.scales else {
+            let places = (0..spans).flat_map(|span| (0..rows).map(move |row| [row, span]));
+            return places.for_each(|[row, span]| out[row * steps[0] + span * steps[1]] = 1.0);
+        };
+        let start_of =
+            |index: usize| corner + (window.k.start + index * span) / block_cols * k_stride;
+        if block_rows == 1 && steps[0] == 1 && row_stride == 1 {
+            let lines = out.chunks_mut(steps[1].max(rows)).take(spans).enumerate();
+            return lines.for_each(|(index, out)| scales.widen(start_of(index), &mut out[..rows]));
+        }
+        if block_rows == 1 && steps[0] == 1 && block_cols == span && spans > 1 {
+            let (bytes, dtype) = scales.stored_from(start_of(0));
+            let stride = row_stride * dtype.size();
+            return self.turn(
+                &Lines { bytes, dtype, stride, count: rows, len: spans },
+                out,
+                steps[1],
+            );
+        }
+        let first_block = block_rows - window.rows.start % block_rows;
+        for index in 0..spans {
+            let (mut at, mut row, mut end) = (start_of(index), 0, first_block);
+            while row < rows {
+                let scale = scales.get(at);
+                (row..end.min(rows)).for_each(|row| out[row * steps[0] + index * steps[1]] = scale);
+                (at, row, end) = (at + row_stride, end, end + block_rows);
             }
-            dispatch!(self.level, simd => for at in (0..positions.min(DEPTH)).step_by(4) {
-                let load = |line: usize| f32x4::from_slice(simd, &buffers[line][at..at + 4]);
-                let (low_even, high_even) = load(0).interleave(load(2));
-                let (low_odd, high_odd) = load(1).interleave(load(3));
-                let (low, high) = (low_even.interleave(low_odd), high_even.interleave(high_odd));
-                for (step, values) in [low.0, low.1, high.0, high.1].into_iter().enumerate() {
-                    put(first, at + step, values.to_array());
+        }
+    }
+
+    /// [`Lines::turn`] for any type.
+    #[inline(never)]
+    fn turn(&self, lines: &Lines<'_>, out: &mut [f32], pitch: usize) {
+        if !dispatch!(self.level, simd => lines.turn(simd, out, pitch)) {
+            self.widen_and_turn(lines, out, pitch);
+        }
+    }
+
+    #[inline(never)]
+    fn widen_and_turn(&self, lines: &Lines<'_>, out: &mut [f32], pitch: usize) {
+        const LINES: usize = 16;
+        let mut wide = [[0.0; DEPTH]; LINES];
+        for first in (0..lines.count).step_by(LINES) {
+            for start in (0..lines.len).step_by(DEPTH) {
+                let (count, len) = (LINES.min(lines.count - first), DEPTH.min(lines.len - start));
+                for (line, wide) in (first..).zip(&mut wide[..count]) {
+                    self.line(lines, line).widen(start, &mut wide[..len]);
                 }
-            });
+                let (bytes, stride) = (cast_slice(&wide), size_of_val(&wide[0]));
+                let floats = Lines { bytes, dtype: DType::F32, stride, count, len };
+                self.turn(&floats, &mut out[start * pitch + first..], pitch);
+            }
         }
     }
 
-    /// Packs at most [`DEPTH`] rows, one after another. `out` has a multiple of 16 rows.
-    pub fn pack_rows(
-        &self,
-        window: &Window,
-        kernel: &Kernel,
-        quads: &mut Quads,
-        out: &mut [PackedRow],
-    ) {
-        let (rows, depth) = (window.rows.len(), window.k.len());
-        if !self.transposed {
-            for (row, out) in out[..rows].iter_mut().enumerate() {
-                self.widen_line(window, row, &mut out[..depth]);
+    /// Packs at most [`DEPTH`] of each row. `out` has room for a multiple of 4 rows.
+    pub fn pack_rows(&self, window: &Window, kernel: &Kernel, out: &mut [PackedRow]) {
+        let (lines, depth) = (self.lines(window), window.k.len());
+        if depth == 0 {
+            return;
+        }
+        if self.transposed {
+            self.turn(&lines, out.as_flattened_mut(), ROW_PITCH);
+        }
+        if kernel.blocks != Blocks::Absent {
+            self.scales_into(
+                window,
+                kernel.span,
+                &mut out.as_flattened_mut()[DEPTH..],
+                [ROW_PITCH, 1],
+            );
+        }
+        dispatch!(self.level, simd => for (row, out) in out[..window.rows.len()].iter_mut().enumerate() {
+            let (values, scales) = out.split_at_mut(DEPTH);
+            if !self.transposed {
+                let line = self.line(&lines, row);
+                let ahead = ROWS_AHEAD * self.value_strides[1];
+                line.lookahead(ahead).fetch_bytes(depth * line.element_size());
+                line.widen(0, &mut values[..depth]);
             }
-        } else if !self.fp8_lines(window).is_some_and(|lines| {
-            dispatch!(self.level, simd => turn_into_rows(simd, lines, quads, out).is_some())
-        }) {
-            self.each_across_lines(window, [depth, rows], |k, row, values| {
-                out[row][k..k + 4].copy_from_slice(&values);
-            });
-        }
-        if kernel.has_blocks {
-            self.each_scale(window, kernel.span, |row, span, scale| out[row][DEPTH + span] = scale);
-        }
+            if kernel.blocks == Blocks::Packed {
+                let stretches = values.as_chunks_mut::<STRETCH>().0[..depth.div_ceil(STRETCH)].iter_mut();
+                for (index, values) in stretches.enumerate() {
+                    let scale = [scales[(index * STRETCH) >> kernel.span.trailing_zeros()]; STRETCH];
+                    scale_line(simd, values, &scale);
+                }
+            }
+            if kernel.has_pairs {
+                values[depth..depth.next_multiple_of(2)].fill(0.0);
+                let (mut words, pairs) = ([0.0; DEPTH / 2], values.as_chunks::<2>().0);
+                words.iter_mut().zip(pairs).for_each(|(word, &[a, b])| *word = pair(a, b));
+                values[..DEPTH / 2].copy_from_slice(&words);
+            }
+        });
     }
 
     /// How many rows [`Self::pack_panels`] takes at once: one panel, or a few.
@@ -184,92 +178,93 @@ impl<'a> Operand<'a> {
 
     /// Packs a strip as panels of `panel_cols` rows, each with k outermost. Lanes past the last row
     /// hold any values, whose results are never read.
-    pub fn pack_panels(
-        &self,
-        window: &Window,
-        kernel: &Kernel,
-        quads: &mut Quads,
-        out: &mut [f32],
-    ) {
-        let (rows, depth, width) = (window.rows.len(), window.k.len(), kernel.panel_cols);
-        if self.transposed {
-            let mut line = [0.0; TRANSPOSED_STRIP];
-            for k in 0..depth {
-                self.widen_line(window, k, &mut line[..rows]);
-                for (group, values) in line[..rows.next_multiple_of(8)].as_chunks::<8>().0.iter().enumerate() {
-                    out[index_in_panels(width, 8 * group, k)..][..8].copy_from_slice(values);
-                }
+    pub fn pack_panels(&self, window: &Window, kernel: &Kernel, out: &mut [f32]) {
+        let (lines, depth, width) = (self.lines(window), window.k.len(), kernel.panel_cols);
+        if depth == 0 {
+            return;
+        } else if self.transposed {
+            dispatch!(self.level, simd => self.deal_lines(simd, &lines, width, out));
+        } else {
+            self.turn(&lines, out, width);
+        }
+        let panels = out.chunks_exact_mut(width * (DEPTH + MAX_SPANS));
+        for (panel, first) in panels.zip(window.rows.clone().step_by(width)) {
+            let (values, scales) = panel.split_at_mut(DEPTH * width);
+            if kernel.blocks != Blocks::Absent {
+                let rows = first..window.rows.end.min(first + width);
+                self.scales_into(
+                    &Window { rows, ..window.clone() },
+                    kernel.span,
+                    scales,
+                    [1, width],
+                );
             }
-        } else if !self.fp8_lines(window).is_some_and(|lines| {
-            dispatch!(self.level, simd => turn_into_panel(simd, lines, width, quads, out).is_some())
-        }) {
-            self.each_across_lines(window, [rows, depth], |row, k, values| {
-                out[k * width + row..][..4].copy_from_slice(&values);
+            dispatch!(self.level, simd => {
+                if kernel.blocks == Blocks::Packed {
+                    let spans = values[..depth * width].chunks_mut(kernel.span * width);
+                    for (values, scales) in spans.zip(scales.chunks_exact(width)) {
+                        for line in values.chunks_exact_mut(width) {
+                            scale_line(simd, line, scales);
+                        }
+                    }
+                }
+                if kernel.has_pairs {
+                    values[depth * width..depth.next_multiple_of(2) * width].fill(0.0);
+                    pair_lines(simd, values, depth.div_ceil(2), width);
+                }
             });
         }
-        self.pack_scales(window, kernel, out);
     }
 
-    /// The part of [`Self::pack_panels`] that follows each panel's values.
-    pub fn pack_scales(&self, window: &Window, kernel: &Kernel, out: &mut [f32]) {
-        if kernel.has_blocks {
-            self.each_scale(window, kernel.span, |row, span, scale| {
-                out[index_in_panels(kernel.panel_cols, row, DEPTH + span)] = scale;
-            });
-        }
-    }
-}
-
-/// `width` is a power of two.
-#[inline(always)]
-fn index_in_panels(width: usize, row: usize, k: usize) -> usize {
-    (row & !(width - 1)) * (DEPTH + MAX_SPANS) + k * width + (row & (width - 1))
-}
-
-/// Lines of k become rows, unless they hold an infinity or a NaN.
-#[inline(always)]
-fn turn_into_rows<S: Simd>(
-    simd: S,
-    lines: Lines<'_>,
-    quads: &mut Quads,
-    out: &mut [PackedRow],
-) -> Option<()> {
-    let (lanes, decoder) = (S::f32s::LEN, Decoder::new(simd, lines.encoding));
-    for k in (0..lines.count).step_by(16) {
-        let rest =
-            Lines { codes: &lines.codes[k * lines.stride..], count: lines.count - k, ..lines };
-        let words = quads.turn(simd, rest, 16)?;
-        for (words, rows) in words.as_chunks::<16>().0.iter().zip(out.as_chunks_mut::<4>().0) {
-            for lane in (0..16).step_by(lanes) {
-                let words = S::u32s::from_slice(simd, &words[lane..][..lanes]);
-                for (row, values) in rows.iter_mut().zip(decoder.values(words)) {
-                    values.store_slice(&mut row[k + lane..][..lanes]);
+    /// Each line of k gives a line to each panel.
+    #[inline(always)]
+    fn deal_lines<S: Simd>(&self, simd: S, lines: &Lines<'_>, width: usize, out: &mut [f32]) {
+        let (lanes, mut wide) = (S::f32s::LEN, [0.0; TRANSPOSED_STRIP]);
+        for k in 0..lines.count {
+            let values = self.line(lines, k);
+            let line = match values.as_f32() {
+                Some(floats) if lines.len.is_multiple_of(lanes) => &floats[..lines.len],
+                _ => {
+                    values.widen(0, &mut wide[..lines.len]);
+                    &wide[..lines.len.next_multiple_of(lanes)]
                 }
+            };
+            for (row, vector) in (0..).step_by(lanes).zip(line.chunks_exact(lanes)) {
+                // `width` is a power of two.
+                let at =
+                    (row & !(width - 1)) * (DEPTH + MAX_SPANS) + k * width + (row & (width - 1));
+                S::f32s::from_slice(simd, vector).store_slice(&mut out[at..][..lanes]);
             }
         }
     }
-    Some(())
 }
 
-/// Rows become lanes, unless they hold an infinity or a NaN.
+/// Only zeros have the scale 2^-127 here. It counts as 0, since Intel's float unit is slow on subnormals.
 #[inline(always)]
-fn turn_into_panel<S: Simd>(
-    simd: S,
-    lines: Lines<'_>,
-    width: usize,
-    quads: &mut Quads,
-    out: &mut [f32],
-) -> Option<()> {
-    let (lanes, decoder) = (S::f32s::LEN, Decoder::new(simd, lines.encoding));
-    let words = quads.turn(simd, lines, width)?;
-    for (words, out) in words.chunks_exact(width).zip(out.chunks_exact_mut(4 * width)) {
-        for (vector, words) in words.chunks_exact(lanes).enumerate() {
-            let (words, out) =
-                (S::u32s::from_slice(simd, words), &mut out[vector * lanes..][..3 * width + lanes]);
-            for (byte, values) in decoder.values(words).into_iter().enumerate() {
-                values.store_slice(&mut out[byte * width..][..lanes]);
-            }
+fn scale_line<S: Simd>(simd: S, values: &mut [f32], scales: &[f32]) {
+    let lanes = S::f32s::LEN;
+    for (values, scales) in values.chunks_exact_mut(lanes).zip(scales.chunks_exact(lanes)) {
+        let scales: S::f32s = (S::u32s::from_slice(simd, cast_slice(scales)) & INFINITY).bitcast();
+        (S::f32s::from_slice(simd, values) * scales).store_slice(values);
+    }
+}
+
+#[inline(always)]
+fn pair(first: f32, second: f32) -> f32 {
+    f32::from_bits(first.to_bits() & 0xFFFF_0000 | second.to_bits() >> 16)
+}
+
+/// Makes a line of pairs of each two lines, in place.
+#[inline(always)]
+fn pair_lines<S: Simd>(simd: S, values: &mut [f32], pairs: usize, width: usize) {
+    let (lanes, words) = (S::u32s::LEN, cast_slice_mut::<_, u32>(values));
+    for line in 0..pairs {
+        for lane in (0..width).step_by(lanes) {
+            let first = S::u32s::from_slice(simd, &words[2 * line * width + lane..][..lanes]);
+            let second =
+                S::u32s::from_slice(simd, &words[(2 * line + 1) * width + lane..][..lanes]);
+            ((first & 0xFFFF_0000) | (second >> 16))
+                .store_slice(&mut words[line * width + lane..][..lanes]);
         }
     }
-    Some(())
 }

@@ -9,11 +9,15 @@ use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, f32x16, i32x16, u8x32, u32x8};
 use samebits_core::loss_math::power_of_two;
 use samebits_core::op::Gemm;
-use samebits_core::{DType, Factor, TensorCore};
+use samebits_core::{DType, Factor, Result, TensorCore};
 
-use super::kernel::{DEPTH, MAX_SPANS, PackedRow};
+use super::kernel::{DEPTH, Job, MAX_SPANS, PANEL_ROWS, PackedRow};
 use super::normalize::{Blocks, ColumnBlocks, RowBlocks};
 use super::tensor_sums::{FullSums, ShortSums, Sums};
+#[cfg(target_arch = "x86_64")]
+use super::toward_zero;
+use crate::cpu::SimdLevel;
+use crate::cpu::prefetch::Region;
 use crate::cpu::source::Source;
 
 /// Columns of D that the kernel takes at once.
@@ -22,7 +26,10 @@ pub(super) const PANEL_COLS: usize = 32;
 /// Half of the shortest block.
 const UNROLL: usize = 4;
 
-type Line = [f32; PANEL_COLS];
+/// The most rows that it takes in one call.
+const GROUP: usize = 4 * PANEL_ROWS;
+
+pub(super) type Line = [f32; PANEL_COLS];
 
 /// A profile, as one call uses it.
 #[derive(Clone, Copy)]
@@ -34,69 +41,136 @@ pub(super) struct TensorKernel {
     span: usize,
     is_one_span: bool,
     folds_scales: bool,
+    #[cfg(target_arch = "x86_64")]
+    rounds_toward_zero: bool,
 }
 
-/// Packed values, and what normalising took out of them.
-pub(super) struct Panel<'a> {
-    pub values: &'a [f32],
-    pub blocks: &'a ColumnBlocks,
+/// What a task has made of its packed rows, and of the panel that it has come to.
+pub(super) struct Prepared {
+    kernel: TensorKernel,
+    terms: Terms,
+}
+
+enum Terms {
+    Normalized(Vec<RowBlocks>, Box<ColumnBlocks>),
+    #[cfg(target_arch = "x86_64")]
+    TowardZero(Vec<toward_zero::Row>, Box<toward_zero::Panel>),
+}
+
+impl Prepared {
+    /// These rows take the place of those from `first` on.
+    pub fn add_rows(&mut self, first: usize, rows: &mut [PackedRow], depth: usize) {
+        let kernel = &self.kernel;
+        match &mut self.terms {
+            Terms::Normalized(blocks, _) => {
+                blocks.resize(first + rows.len(), RowBlocks::EMPTY);
+                kernel.normalize_rows(rows, depth, &mut blocks[first..]);
+            }
+            #[cfg(target_arch = "x86_64")]
+            Terms::TowardZero(known, _) => dispatch!(kernel.level, _simd => {
+                known.truncate(first);
+                for row in rows {
+                    row[depth..DEPTH].fill(0.0);
+                    known.push(toward_zero::Row::take_from(row, kernel.dtypes[0]));
+                }
+            }),
+        }
+    }
+
+    /// Lanes from `cols` on are stale, and become zeros.
+    pub fn set_panel(&mut self, panel: &mut [f32], [cols, depth]: [usize; 2]) {
+        let (kernel, lines) = (&self.kernel, panel.as_chunks_mut::<PANEL_COLS>().0);
+        if cols < PANEL_COLS {
+            lines.iter_mut().for_each(|line| line[cols..].fill(0.0));
+        }
+        match &mut self.terms {
+            Terms::Normalized(_, blocks) => kernel.normalize_panel(lines, depth, blocks),
+            #[cfg(target_arch = "x86_64")]
+            Terms::TowardZero(_, panel) => {
+                let lines = &mut lines[..depth.next_multiple_of(kernel.rule.block)];
+                lines[depth..].fill([0.0; PANEL_COLS]);
+                dispatch!(kernel.level, _simd => panel.fill(lines, kernel.dtypes[1]));
+            }
+        }
+    }
+
+    /// Folds more products into the totals of at most [`GROUP`] rows, which were added from `first` on. If
+    /// `continues`, what the totals hold begins the first span instead.
+    pub fn run(
+        &self,
+        Job { a, b, depth, totals, upcoming }: Job<'_>,
+        first: usize,
+        continues: bool,
+    ) {
+        let (lines, scales) = b.as_chunks::<PANEL_COLS>().0[..DEPTH + MAX_SPANS].split_at(DEPTH);
+        let (kernel, totals) = (&self.kernel, totals.as_chunks_mut::<PANEL_COLS>().0);
+        let span = if kernel.is_one_span { DEPTH } else { kernel.span };
+        dispatch!(kernel.level, simd => for (index, start) in (0..depth).step_by(span).enumerate() {
+            let mut sums = [[0.0; PANEL_COLS]; GROUP];
+            let sums = &mut sums[..totals.len()];
+            if kernel.is_one_span || (continues && index == 0) {
+                sums.swap_with_slice(totals);
+            }
+            for k in (start..depth.min(start + span)).step_by(kernel.rule.block) {
+                for _ in 0..a.len().div_ceil(PANEL_ROWS) {
+                    upcoming.iter_mut().for_each(Region::fetch_share);
+                }
+                match &self.terms {
+                    // The rows take turns, so that one's last steps overlap the next one's first.
+                    Terms::Normalized(rows, columns) => {
+                        for ((sum, a), blocks) in sums.iter_mut().zip(a).zip(&rows[first..]) {
+                            kernel.add_block(simd, k, (a, blocks), (lines, columns), sum);
+                        }
+                    }
+                    #[cfg(target_arch = "x86_64")]
+                    // SAFETY: these terms are made only where the processor has AVX-512.
+                    Terms::TowardZero(rows, panel) => unsafe {
+                        panel.add_block(kernel.rule, k, a, &rows[first..], sums);
+                    },
+                }
+            }
+            for ((total, sum), a) in totals.iter_mut().zip(sums).zip(a) {
+                if kernel.folds_scales {
+                    for ((total, sum), scale) in total.chunks_exact_mut(16).zip(sum.chunks_exact(16)).zip(scales[index].chunks_exact(16)) {
+                        let (sum, scale) = (f32x16::from_slice(simd, sum), f32x16::from_slice(simd, scale));
+                        sum.mul_add_precise(scale * a[DEPTH + index], f32x16::from_slice(simd, total)).store_slice(total);
+                    }
+                } else {
+                    *total = std::array::from_fn(|col| total[col] + sum[col]);
+                }
+            }
+        });
+    }
 }
 
 impl TensorKernel {
-    pub fn new(level: Level, op: &Gemm<'_>) -> Option<Self> {
-        Some(Self {
-            level,
-            rule: op.tensor_core()?,
-            dtypes: [op.a.values.dtype, op.b.values.dtype],
+    pub fn new(simd: SimdLevel, op: &Gemm<'_>) -> Result<Option<Self>> {
+        let Some(rule) = op.tensor_core() else { return Ok(None) };
+        Ok(Some(Self {
+            level: simd.level,
+            rule,
+            dtypes: op.types(),
             scales_in_products: op.scales_in_products(),
             span: op.span(),
             is_one_span: op.is_one_span(),
             folds_scales: op.folds_scales(),
-        })
+            #[cfg(target_arch = "x86_64")]
+            rounds_toward_zero: toward_zero::suits(simd, rule, op)?,
+        }))
     }
 
-    /// Folds `depth` more products into `totals`, which is [rows of `a`, 32]. If `continues`, what
-    /// `totals` holds begins the first span instead.
-    pub fn run(
-        &self,
-        a: &[PackedRow],
-        a_blocks: &[RowBlocks],
-        b: &Panel<'_>,
-        depth: usize,
-        continues: bool,
-        totals: &mut [f32],
-    ) {
-        let (lines, scales) =
-            b.values.as_chunks::<PANEL_COLS>().0[..DEPTH + MAX_SPANS].split_at(DEPTH);
-        let (totals, block) = (totals.as_chunks_mut::<PANEL_COLS>().0, self.rule.block);
-        let span = if self.is_one_span { DEPTH } else { self.span };
-        // A few rows take turns, so that one's last steps overlap the next one's first.
-        const GROUP: usize = 16;
-        dispatch!(self.level, simd => for (group, totals) in totals.chunks_mut(GROUP).enumerate() {
-            let (a, a_blocks) = (&a[group * GROUP..], &a_blocks[group * GROUP..]);
-            for (index, first) in (0..depth).step_by(span).enumerate() {
-                let mut sums = [[0.0; PANEL_COLS]; GROUP];
-                let sums = &mut sums[..totals.len()];
-                if self.is_one_span || (continues && index == 0) {
-                    sums.swap_with_slice(totals);
-                }
-                for k in (first..depth.min(first + span)).step_by(block) {
-                    for ((sum, a), a_blocks) in sums.iter_mut().zip(a).zip(a_blocks) {
-                        self.add_block(simd, k, (a, a_blocks), (lines, b.blocks), sum);
-                    }
-                }
-                for ((total, sum), a) in totals.iter_mut().zip(sums).zip(a) {
-                    if self.folds_scales {
-                        for ((total, sum), scale) in total.chunks_exact_mut(16).zip(sum.chunks_exact(16)).zip(scales[index].chunks_exact(16)) {
-                            let (sum, scale) = (f32x16::from_slice(simd, sum), f32x16::from_slice(simd, scale));
-                            sum.mul_add_precise(scale * a[DEPTH + index], f32x16::from_slice(simd, total)).store_slice(total);
-                        }
-                    } else {
-                        *total = std::array::from_fn(|col| total[col] + sum[col]);
-                    }
-                }
-            }
-        });
+    pub fn room(self) -> Prepared {
+        #[cfg(target_arch = "x86_64")]
+        if self.rounds_toward_zero {
+            return Prepared {
+                kernel: self,
+                terms: Terms::TowardZero(Vec::new(), toward_zero::Panel::empty()),
+            };
+        }
+        Prepared {
+            kernel: self,
+            terms: Terms::Normalized(Vec::new(), Box::new(ColumnBlocks::EMPTY)),
+        }
     }
 
     /// Adds the block that starts at `k` to `sums`.

@@ -1,22 +1,18 @@
-//! One task: the cache blocking of a tile of D, and its epilogue.
+//! One task: the cache blocking of a tile of D. Packed rows of A stay in the L2 cache while the strips of B
+//! pass, each packed just before its use.
 
 use std::cell::Cell;
 use std::ops::Range;
 
-use fearless_simd::prelude::*;
-use fearless_simd::{dispatch, f32x8};
 use samebits_core::{Result, host};
 
-use super::Problem;
-use super::kernel::{DEPTH, MAX_SPANS, PANEL_ROWS, PackedRow};
-use super::normalize::{ColumnBlocks, RowBlocks};
+use super::epilogue::Epilogue;
+use super::kernel::{DEPTH, FEW_ROWS, Job, MAX_SPANS, PANEL_ROWS, PackedRow, STRETCH};
 use super::pack::Window;
-use super::quads::Quads;
-use super::tensor_core::Panel;
-use crate::cpu::convert::store;
+use super::tensor_core::Prepared;
+use super::{Problem, TILE_ROWS};
+use crate::cpu::prefetch::Region;
 
-/// Rows of A that are packed at once; they stay in the L2 cache while the panels of B pass.
-const BLOCK_ROWS: usize = 24 * PANEL_ROWS;
 /// Floats in a cache line.
 const LINE: usize = 16;
 
@@ -26,10 +22,10 @@ thread_local! {
 }
 
 /// Runs `work` on cache-aligned slices of the given lengths, with unspecified contents.
-fn with_workspace<const N: usize>(
+fn with_workspace<const N: usize, T>(
     lens: [usize; N],
-    work: impl FnOnce([&mut [f32]; N]),
-) -> Result<()> {
+    work: impl FnOnce([&mut [f32]; N]) -> T,
+) -> Result<T> {
     let needed = lens.iter().map(|len| len.next_multiple_of(LINE)).sum::<usize>() + LINE;
     let mut workspace = WORKSPACE.take();
     if workspace.len() < needed {
@@ -37,13 +33,13 @@ fn with_workspace<const N: usize>(
     }
     let misalignment = workspace.as_ptr().addr() / size_of::<f32>() % LINE;
     let mut rest = &mut workspace[LINE - misalignment..];
-    work(lens.map(|len| {
+    let result = work(lens.map(|len| {
         let (slice, tail) = std::mem::take(&mut rest).split_at_mut(len.next_multiple_of(LINE));
         rest = tail;
         &mut slice[..len]
     }));
     WORKSPACE.set(workspace);
-    Ok(())
+    Ok(result)
 }
 
 /// Consecutive ranges of at most `step`. An empty range gives one empty step.
@@ -52,191 +48,182 @@ fn steps(range: Range<usize>, step: usize) -> impl Iterator<Item = Range<usize>>
     starts.map(move |start| start..range.end.min(start + step))
 }
 
-/// What each column of a tile needs in the epilogue.
-struct Columns<'a> {
-    scales: &'a [f32],
-    bias: &'a [f32],
+/// A rectangle of one item of D.
+pub(super) struct Tile<'a> {
+    pub item: usize,
+    pub rows: Range<usize>,
+    pub cols: Range<usize>,
+    /// The bytes of each row.
+    pub out: Vec<&'a mut [u8]>,
 }
 
-/// The decoded operands of one step along K.
-struct Packed<'a> {
-    a: &'a mut [PackedRow],
-    b: &'a mut [f32],
-    row_blocks: Vec<RowBlocks>,
-    column_blocks: Vec<ColumnBlocks>,
-    quads: Quads,
+/// A panel of B at one step along K, with all that it meets.
+struct Meeting<'a> {
+    k: &'a Range<usize>,
+    /// Counted from the tile's corner.
+    cols: Range<usize>,
+    a: &'a [PackedRow],
+    /// How many rows were packed before `a`.
+    first_row: usize,
+    b: &'a [f32],
+    totals: &'a mut [f32],
+    /// Of the parts of K that are done, if it is split.
+    sums: &'a mut [f32],
 }
 
 impl Problem<'_> {
-    /// Computes the tile whose corner is (`top`, `left`) and whose rows are `out`.
-    pub(super) fn compute_tile(
-        &self,
-        item: usize,
-        [top, left]: [usize; 2],
-        out: &mut [&mut [u8]],
-    ) -> Result<()> {
-        let width = self.kernel.panel_cols;
-        let (rows, cols) = (out.len(), out[0].len() / self.out.size());
-        let padded_cols = cols.next_multiple_of(width);
-        let is_split = self.k > self.part;
-        // With one step along K, each block of rows is finished at once and can reuse the totals.
-        let is_one_step = self.k <= DEPTH && !is_split;
-        // Likewise one block of rows needs each strip of B once, so all strips share a place in the cache.
-        let strip = self.b.strip(&self.kernel);
-        let kept_cols = if rows <= BLOCK_ROWS { strip } else { cols.next_multiple_of(strip) };
-        let lens = [
-            BLOCK_ROWS * size_of::<PackedRow>() / size_of::<f32>(),
-            kept_cols * (DEPTH + MAX_SPANS),
-            padded_cols * if is_one_step { rows.min(BLOCK_ROWS) } else { rows },
-            padded_cols * if is_split { rows } else { 0 },
-            padded_cols,
-            padded_cols,
-            padded_cols,
-        ];
-        with_workspace(lens, |[a, b, totals, sums, scales, bias, line]| {
-            let a: &mut [PackedRow] = a.as_chunks_mut().0;
-            sums.fill(0.0);
-            bias.fill(0.0);
-            self.bias.iter().for_each(|values| values.widen(left, &mut bias[..cols]));
-            if !self.kernel.has_blocks {
-                (0..cols).for_each(|col| scales[col] = self.b.scale(item, left + col, 0));
-            }
-            let columns = Columns { scales, bias };
-            let normalized = |count| if self.tensor_kernel.is_some() { count } else { 0 };
-            let mut packed = Packed {
-                a,
-                b,
-                row_blocks: vec![RowBlocks::EMPTY; normalized(rows.min(BLOCK_ROWS))],
-                column_blocks: vec![ColumnBlocks::EMPTY; normalized(kept_cols / width)],
-                quads: Quads::new(),
-            };
+    pub(super) fn compute_tile(&self, mut tile: Tile<'_>) -> Result<()> {
+        let cols = tile.cols.len().next_multiple_of(64);
+        let lens = [1, cols, cols, cols, 2 * self.k];
+        let is_done = self.is_one_row
+            && with_workspace(lens, |[a, b, bias, totals, room]| {
+                let is_right = self.one_row(tile.item, tile.cols.clone(), room, totals);
+                let (epilogue, cols) =
+                    (Epilogue::new(self, &tile, [a, b, bias]), 0..tile.cols.len());
+                epilogue.finish(totals, 0, cols, &mut tile.out);
+                is_right
+            })?;
+        if is_done { Ok(()) } else { self.in_panels(tile) }
+    }
 
-            for part in steps(0..self.k, self.part) {
-                for k in steps(part.clone(), DEPTH) {
-                    for block in steps(0..rows, BLOCK_ROWS) {
-                        let window =
-                            Window { item, rows: top + block.start..top + block.end, k: k.clone() };
-                        let first = if is_one_step { 0 } else { block.start * padded_cols };
-                        let stored = first..first + block.len() * padded_cols;
-                        let mut totals = &mut totals[stored.clone()];
-                        if k.start == part.start {
-                            self.start_totals(&window, left..left + cols, totals);
+    fn in_panels(&self, mut tile: Tile<'_>) -> Result<()> {
+        let (kernel, item, rows) = (&self.kernel, tile.item, tile.rows.len());
+        let (width, strip) = (kernel.panel_cols, self.b.strip(kernel));
+        let (padded_rows, cols) =
+            (rows.next_multiple_of(4), tile.cols.len().next_multiple_of(strip));
+        // Few rows read a panel just a few times, so it is kept short enough for the L1 cache.
+        let depth = if rows <= FEW_ROWS { DEPTH / 2 } else { DEPTH };
+        let mut all_steps =
+            steps(0..self.k, self.part).flat_map(|part| steps(part, depth)).peekable();
+        // With fewer rows, more of K is kept. If that is all of it, each strip is finished at once.
+        let (kept, is_split) = (TILE_ROWS / padded_rows, self.k > self.part);
+        let total_cols = if self.k <= kept * depth && !is_split { strip } else { cols };
+        let lens = [
+            TILE_ROWS * size_of::<PackedRow>() / size_of::<f32>(),
+            strip * (DEPTH + MAX_SPANS),
+            total_cols * rows,
+            if is_split { cols * rows } else { 0 },
+            TILE_ROWS,
+            cols,
+            cols,
+        ];
+        with_workspace(lens, |[a, b, totals, sums, row_scales, scales, bias]| {
+            let (a, epilogue) =
+                (a.as_chunks_mut().0, Epilogue::new(self, &tile, [row_scales, scales, bias]));
+            let mut prepared = self.tensor_kernel.map(|kernel| kernel.room());
+            sums.fill(0.0);
+            while all_steps.peek().is_some() {
+                let group = Vec::from_iter(all_steps.by_ref().take(kept));
+                for (index, (k, a)) in group.iter().zip(a.chunks_exact_mut(padded_rows)).enumerate()
+                {
+                    self.a.pack_rows(
+                        &Window { item, rows: tile.rows.clone(), k: k.clone() },
+                        kernel,
+                        a,
+                    );
+                    if let Some(prepared) = &mut prepared {
+                        prepared.add_rows(index * rows, &mut a[..rows], k.len());
+                    }
+                }
+                let strips = steps(tile.cols.clone(), strip);
+                let windows = strips.flat_map(|cols| {
+                    group.iter().map(move |k| Window { item, rows: cols.clone(), k: k.clone() })
+                });
+                let first_strip = tile.cols.start..tile.cols.end.min(tile.cols.start + strip);
+                let of_next_group =
+                    all_steps.peek().map(|k| Window { item, rows: first_strip, k: k.clone() });
+                let mut windows = (0..group.len()).cycle().zip(windows).peekable();
+                while let Some((index, window)) = windows.next() {
+                    self.b.pack_panels(&window, kernel, b);
+                    let next = windows.peek().map(|(_, next)| next).or(of_next_group.as_ref());
+                    let calls = rows.div_ceil(PANEL_ROWS) * window.rows.len().div_ceil(width);
+                    let next = next.map(|next| {
+                        self.b.lines(next).region().over(calls * self.stretches(&window.k))
+                    });
+                    let mut upcoming = [next.unwrap_or_default(), Region::default()];
+                    let own =
+                        window.rows.start - tile.cols.start..window.rows.end - tile.cols.start;
+                    for (cols, b) in
+                        steps(own, width).zip(b.chunks_exact_mut(width * (DEPTH + MAX_SPANS)))
+                    {
+                        if let Some(prepared) = &mut prepared {
+                            prepared.set_panel(b, [cols.len(), window.k.len()]);
                         }
-                        self.add_products(
-                            &window,
-                            left..left + cols,
-                            block.start == 0,
-                            &mut packed,
-                            totals,
-                        );
-                        if is_split && k.end == part.end {
-                            let sums = &mut sums[stored];
-                            sums.iter_mut().zip(totals).for_each(|(sum, total)| *sum += *total);
-                            totals = sums;
-                        }
-                        if k.end == self.k {
-                            self.finish(&window, totals, &columns, line, &mut out[block]);
-                        }
+                        let meeting = Meeting {
+                            k: &window.k,
+                            a: &a[index * padded_rows..][..rows],
+                            first_row: index * rows,
+                            b,
+                            totals: &mut totals[cols.start % total_cols * rows..][..width * rows],
+                            sums: sums.get_mut(cols.start * rows..).unwrap_or_default(),
+                            cols,
+                        };
+                        self.meet(meeting, prepared.as_ref(), &epilogue, &mut upcoming, &mut tile);
                     }
                 }
             }
         })
     }
 
-    /// Folds the products of a window of A into its totals. The first block of rows packs each strip of
-    /// B just before it is used.
-    fn add_products(
+    /// How often a few rows prefetch on their way through so much of K.
+    fn stretches(&self, k: &Range<usize>) -> usize {
+        k.len().div_ceil(if self.kernel.has_pairs {
+            self.kernel.span.min(2 * STRETCH)
+        } else {
+            STRETCH
+        })
+    }
+
+    /// A few rows at a time, so that their totals are started, added to and finished in the L1 cache.
+    fn meet(
         &self,
-        window: &Window,
-        cols: Range<usize>,
-        is_first_block: bool,
-        packed: &mut Packed<'_>,
-        totals: &mut [f32],
+        Meeting { k, cols, a, first_row, b, totals, sums }: Meeting<'_>,
+        prepared: Option<&Prepared>,
+        epilogue: &Epilogue<'_>,
+        upcoming: &mut [Region; 2],
+        tile: &mut Tile<'_>,
     ) {
-        let Packed { a, b, row_blocks, column_blocks, quads } = packed;
-        let (width, strip, depth) =
-            (self.kernel.panel_cols, self.b.strip(&self.kernel), window.k.len());
-        self.a.pack_rows(window, &self.kernel, quads, a);
-        let a = &mut a[..window.rows.len()];
-        if let Some(kernel) = &self.tensor_kernel {
-            kernel.normalize_rows(a, depth, row_blocks);
-        }
-        let (panel_len, mut place) = (width * (DEPTH + MAX_SPANS), 0);
-        for (cols, totals) in steps(cols, strip).zip(totals.chunks_mut(strip * a.len())) {
-            place = if place * panel_len == b.len() { 0 } else { place };
-            let (b, first_panel) = (&mut b[place * panel_len..], place);
-            place += strip / width;
-            let of_b = Window { rows: cols.clone(), ..window.clone() };
-            if is_first_block {
-                if let (Ok(row), None) = ((&*a).try_into(), self.tensor_kernel)
-                    && let Some(codes) = self.b.panel_codes(&of_b)
-                {
-                    self.b.pack_scales(&of_b, &self.kernel, b);
-                    if self.kernel.run_on_codes(row, codes, quads, b, totals) {
-                        continue;
-                    }
-                }
-                self.b.pack_panels(&of_b, &self.kernel, quads, b);
+        let (width, depth, size) = (self.kernel.panel_cols, k.len(), self.out.size());
+        let height = if width == 64 { PANEL_ROWS } else { 4 * PANEL_ROWS };
+        let (starts_part, is_last) = (k.start.is_multiple_of(self.part), k.end == self.k);
+        let ends_split = !sums.is_empty() && (is_last || k.end.is_multiple_of(self.part));
+        for (top, mut totals) in (0..).step_by(height).zip(totals.chunks_mut(height * width)) {
+            let a = &a[top..a.len().min(top + height)];
+            if starts_part {
+                self.start_totals(tile, top, &cols, totals);
             }
-            let panels =
-                b.chunks_exact_mut(panel_len).zip(totals.chunks_exact_mut(width * a.len()));
-            for (index, (values, totals)) in panels.enumerate() {
-                let Some(kernel) = &self.tensor_kernel else {
-                    self.kernel.run(a, values, depth, totals);
-                    continue;
-                };
-                let blocks = &mut column_blocks[first_panel + index];
-                if is_first_block {
-                    kernel.normalize_panel(values, [cols.len() - index * width, depth], blocks);
+            if is_last {
+                let corner = tile.out[top][cols.start * size..].as_ptr();
+                let results = Region::new(corner, [a.len(), cols.len() * size], self.n * size);
+                upcoming[1] = results.over(a.len().div_ceil(PANEL_ROWS) * self.stretches(k));
+            }
+            let job = Job { a, b, depth, totals, upcoming };
+            match prepared {
+                Some(prepared) => {
+                    prepared.run(job, first_row + top, self.c.is_some() && k.start == 0)
                 }
-                let continues = self.c.is_some() && window.k.start == 0;
-                kernel.run(a, row_blocks, &Panel { values, blocks }, depth, continues, totals);
+                None => self.kernel.run(job),
+            }
+            if ends_split {
+                let sums = &mut sums[top * width..][..totals.len()];
+                sums.iter_mut().zip(totals).for_each(|(sum, total)| *sum += *total);
+                totals = sums;
+            }
+            if is_last {
+                epilogue.finish(totals, top, cols.clone(), &mut tile.out[top..top + a.len()]);
             }
         }
     }
 
-    /// Sets a block of totals, which is stored panel by panel, to +0 or to `c`.
-    fn start_totals(&self, window: &Window, cols: Range<usize>, totals: &mut [f32]) {
+    /// Sets the totals of a panel, from the tile's row `top` on, to +0 or to `c`.
+    fn start_totals(&self, tile: &Tile<'_>, top: usize, cols: &Range<usize>, totals: &mut [f32]) {
         totals.fill(0.0);
-        let (Some((c, [items, rows])), width) = (self.c, self.kernel.panel_cols) else { return };
-        for (panel, cols) in
-            totals.chunks_exact_mut(width * window.rows.len()).zip(steps(cols, width))
+        let Some((c, items)) = self.c else { return };
+        for (row, line) in
+            (tile.rows.start + top..).zip(totals.chunks_exact_mut(self.kernel.panel_cols))
         {
-            for (line, row) in panel.chunks_exact_mut(width).zip(window.rows.clone()) {
-                c.widen(window.item * items + row * rows + cols.start, &mut line[..cols.len()]);
-            }
-        }
-    }
-
-    /// Applies scale and bias to a block of totals, which is stored panel by panel.
-    fn finish(
-        &self,
-        window: &Window,
-        totals: &[f32],
-        columns: &Columns<'_>,
-        line: &mut [f32],
-        out: &mut [&mut [u8]],
-    ) {
-        let (width, rows) = (self.kernel.panel_cols, out.len());
-        for (row, out) in out.iter_mut().enumerate() {
-            dispatch!(self.level, simd => {
-                for (line, panel) in line.chunks_exact_mut(width).zip(totals.chunks_exact(width * rows)) {
-                    let from = panel[row * width..][..width].as_chunks::<8>().0;
-                    line.as_chunks_mut().0.iter_mut().zip(from).for_each(|(to, from)| *to = *from);
-                }
-                // Parts are added from +0 even if there is only one, which turns -0 into +0.
-                if self.kernel.has_blocks {
-                    line.iter_mut().zip(columns.bias).for_each(|(y, bias)| *y = (0.0 + *y) + bias);
-                } else {
-                    let row_scale = self.a.scale(window.item, window.rows.start + row, 0);
-                    let [bias, scales] = [columns.bias, columns.scales].map(|values| values.as_chunks::<8>().0);
-                    for ((y, bias), scale) in line.as_chunks_mut::<8>().0.iter_mut().zip(bias).zip(scales) {
-                        let (total, scale) = (f32x8::from_slice(simd, y), f32x8::from_slice(simd, scale));
-                        (total + 0.0).mul_add_precise(scale * row_scale, f32x8::from_slice(simd, bias)).store_slice(y);
-                    }
-                }
-            });
-            store(self.level, &line[..out.len() / self.out.size()], self.out, out);
+            let start = tile.item * items + row * self.n + tile.cols.start + cols.start;
+            c.widen(start, &mut line[..cols.len()]);
         }
     }
 }

@@ -6,7 +6,6 @@ use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
 use fearless_simd::{Level, dispatch};
-use rayon::prelude::*;
 use samebits_core::host::{self, HostMemory};
 use samebits_core::loss_math::{
     RowRange, half_gap, normalizer, power_of_two, reduce_losses, row_loss,
@@ -18,8 +17,9 @@ use samebits_core::{CANONICAL_NAN, DType, Input, Output, Result};
 
 use self::runs::{Softmax, fixed_sum, range_keys, sum_of_exps};
 use super::convert::{Values, store};
-use super::simd::Lookahead;
+use super::prefetch::Lookahead;
 use super::{RUN, TASK};
+use crate::threads;
 
 /// Longer rows are shared among threads.
 const SHARED_ROW: usize = 4 * TASK;
@@ -48,19 +48,20 @@ pub(super) fn cross_entropy(level: Level, op: CrossEntropy<'_>, memory: &HostMem
     let rows = Rows { level, labels, targets: host::slice(labels.target)? };
     match stage {
         LossStage::Range(logits) => {
-            let (shard, range) = (Shard::new(level, logits)?, host::slice_mut(out)?.par_iter_mut());
-            let range = range.enumerate().with_min_len(rows_per_task(shard.cols));
-            range.for_each(|(row, keys)| rows.fold_range(shard, row, keys));
+            let shard = Shard::new(level, logits)?;
+            let chunks = [1, rows_per_task(shard.cols, rows.targets.len())];
+            threads::each_chunk(host::slice_mut(out)?, chunks, |row, keys| {
+                rows.fold_range(shard, row, &mut keys[0]);
+            });
             Ok(())
         }
         LossStage::Sums(logits, range) => {
             memory.record(labels.first_bad_target(rows.targets));
             let (shard, keys) = (Shard::new(level, logits)?, host::slice(range)?);
-            let sums = host::slice_mut(out)?
-                .par_iter_mut()
-                .enumerate()
-                .with_min_len(rows_per_task(shard.cols));
-            sums.for_each(|(row, sums)| rows.fold_sums(shard, row, keys[row], RUN, sums));
+            let chunks = [1, rows_per_task(shard.cols, rows.targets.len())];
+            threads::each_chunk(host::slice_mut(out)?, chunks, |row, sums| {
+                rows.fold_sums(shard, row, keys[row], RUN, &mut sums[0]);
+            });
             Ok(())
         }
         LossStage::Loss(totals) => rows.loss(totals, host::slice_mut(out)?),
@@ -77,10 +78,13 @@ pub(super) fn totals(level: Level, op: LossTotals<'_>, memory: &HostMemory) -> R
     memory.record(labels.first_bad_target(rows.targets));
     let shard = Shard::new(level, logits)?;
     let ahead = if shard.cols <= SHARED_ROW { shard.cols.max(RUN) } else { RUN };
-    let totals = host::slice_mut(range)?.par_iter_mut().zip(host::slice_mut(sums)?);
-    totals.enumerate().with_min_len(rows_per_task(shard.cols)).for_each(|(row, (keys, sums))| {
-        rows.fold_range(shard, row, keys);
-        rows.fold_sums(shard, row, *keys, ahead, sums);
+    let (per_task, sums) = (rows_per_task(shard.cols, rows.targets.len()), host::slice_mut(sums)?);
+    let tasks = host::slice_mut(range)?.chunks_mut(per_task).zip(sums.chunks_mut(per_task));
+    threads::each(tasks.enumerate(), |(task, (range, sums))| {
+        for (row, (keys, sums)) in (task * per_task..).zip(range.iter_mut().zip(sums)) {
+            rows.fold_range(shard, row, keys);
+            rows.fold_sums(shard, row, *keys, ahead, sums);
+        }
     });
     Ok(())
 }
@@ -94,20 +98,21 @@ fn reduce_row(
 ) -> [u64; 2] {
     let merge = |a: [u64; 2], b: [u64; 2]| [combine(a[0], b[0]), combine(a[1], b[1])];
     if row.len() > SHARED_ROW {
-        let middle = row.start + row.len() / 2;
-        let (first, second) = rayon::join(
-            || reduce_row(values, row.start..middle, of_run, combine),
-            || reduce_row(values, middle..row.end, of_run, combine),
-        );
-        return merge(first, second);
+        let mut parts = vec![[0; 2]; row.len().div_ceil(TASK)];
+        threads::each(row.clone().step_by(TASK).zip(&mut parts), |(start, part)| {
+            *part = reduce_row(values, start..row.end.min(start + TASK), of_run, combine);
+        });
+        return parts.into_iter().fold([0; 2], merge);
     }
     let mut scratch = [0.0; RUN];
     let runs = row.clone().step_by(RUN).map(|start| start..row.end.min(start + RUN));
     runs.map(|run| of_run(values.run(run.clone(), &mut scratch), run.start)).fold([0; 2], merge)
 }
 
-fn rows_per_task(cols: usize) -> usize {
-    TASK.div_ceil(cols.max(1))
+/// A few long rows are one task, so that all threads can share each of them.
+fn rows_per_task(cols: usize, rows: usize) -> usize {
+    let are_shared = cols > SHARED_ROW && rows < threads::count();
+    if are_shared { rows.max(1) } else { TASK.div_ceil(cols.max(1)) }
 }
 
 impl Rows<'_> {
@@ -160,8 +165,8 @@ impl Rows<'_> {
         let (keys, sums) = (host::slice(totals.range)?, host::slice(totals.sums)?);
         let (vocabulary, smoothing) = (self.labels.vocabulary, self.labels.smoothing());
         let mut losses = host::zeroed::<f32>(self.targets.len())?;
-        losses.par_iter_mut().enumerate().with_min_len(RUN).for_each(|(row, loss)| {
-            *loss = match self.counted(row, keys[row]) {
+        threads::each_chunk(&mut losses, [1, RUN], |row, loss| {
+            loss[0] = match self.counted(row, keys[row]) {
                 Ok((_, range)) => row_loss(range, sums[row], vocabulary, smoothing),
                 Err(fill) => fill,
             };
@@ -208,8 +213,7 @@ impl Rows<'_> {
                     run[i] = (softmax.excess(x[i]) - smoothing.confidence) * weight;
                 }
             };
-        let tasks = host::slice_mut::<u8>(out)?.par_chunks_mut(TASK * size);
-        tasks.enumerate().for_each(|(task, mut out)| {
+        threads::each_chunk(host::slice_mut::<u8>(out)?, [TASK * size, 1], |task, mut out| {
             let (mut position, mut gradients, mut scratch) = (task * TASK, [0.0; RUN], [0.0; RUN]);
             while !out.is_empty() {
                 let (row, col) = (position / cols, position % cols);

@@ -7,7 +7,7 @@ use samebits_core::loss_math::{
     half_gap, order_key, power_of_two,
 };
 
-use crate::cpu::simd::Lookahead;
+use crate::cpu::prefetch::Lookahead;
 
 /// Vectors that go through exp side by side, since one alone is a long chain.
 const CHAINS: usize = 4;

@@ -3,8 +3,8 @@
 
 use std::ops::Range;
 
+use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
-use rayon::prelude::*;
 use samebits_core::op::{Fold, Per};
 use samebits_core::{Combine, DType, Result, host};
 
@@ -12,6 +12,7 @@ use super::TASK;
 use super::terms::{Evaluator, Patch, Scratch};
 use crate::cpu::RUN;
 use crate::cpu::convert::store;
+use crate::threads;
 
 /// The columns that go down the rows together.
 const STRIP: usize = 256;
@@ -19,31 +20,39 @@ const STRIP: usize = 256;
 struct Job<'a> {
     terms: Evaluator<'a>,
     combine: Combine,
+    per: Per,
 }
 
 pub(in crate::cpu) fn fold(level: Level, op: Fold<'_>) -> Result<()> {
     let combine = op.terms.formula.combine().unwrap_or(Combine::Sum);
-    let (job, [rows, cols]) =
-        (Job { terms: Evaluator::new(level, &op.terms)?, combine }, op.terms.matrix());
-    let lines_per_task =
-        if op.per == Per::Row { (TASK / cols.max(1)).clamp(1, STRIP) } else { STRIP };
-    let tasks = host::slice_mut::<u8>(op.out)?.par_chunks_mut(lines_per_task * size_of::<f32>());
-    tasks.enumerate().for_each(|(task, out)| {
-        let lines = task * lines_per_task..task * lines_per_task + out.len() / size_of::<f32>();
-        let mut totals = [combine.identity(); STRIP];
-        Scratch::with(|scratch| match op.per {
-            _ if rows == 0 || cols == 0 => {}
-            Per::Row if cols <= RUN => job.short_rows(lines.clone(), cols, scratch, &mut totals),
-            Per::Row => lines
-                .clone()
-                .zip(&mut totals)
-                .for_each(|(row, total)| *total = job.long_row(row, 0..cols, scratch)),
-            Per::Column => totals = job.columns(0..rows, &lines, scratch),
-        });
-        let totals = &mut totals[..lines.len()];
+    let job = Job { terms: Evaluator::new(level, &op.terms, None)?, combine, per: op.per };
+    let ([rows, cols], out) = (op.terms.matrix(), host::slice_mut::<u8>(op.out)?);
+    let [lines, depth] = if op.per == Per::Row { [rows, cols] } else { [cols, rows] };
+    let width = if op.per == Per::Row { (TASK / cols.max(1)).clamp(1, STRIP) } else { STRIP };
+    let groups = (0..lines).step_by(width).map(|first| first..lines.min(first + width));
+    let tasks = groups.zip(out.chunks_mut(width * size_of::<f32>()));
+    let finish = |totals: &mut [f32], out: &mut [u8]| {
         totals.iter_mut().for_each(|total| *total = (0.0 + *total) / op.divisor);
         store(level, totals, DType::F32, out);
-    });
+    };
+    // Where there are few lines, the threads share each of them.
+    let is_long = depth * width.min(lines) > 4 * TASK;
+    let pieces = if is_long { 4 * threads::count() } else { 0 };
+    if pieces <= 4 || tasks.len() >= pieces {
+        threads::each(tasks, |(lines, out)| {
+            finish(&mut job.totals(&lines, 0..depth)[..lines.len()], out)
+        });
+        return Ok(());
+    }
+    let piece = depth.div_ceil(pieces).next_power_of_two();
+    for (lines, out) in tasks {
+        let mut totals = vec![[0.0; STRIP]; depth.div_ceil(piece)];
+        threads::each((0..).step_by(piece).zip(&mut totals), |(start, totals)| {
+            *totals = job.totals(&lines, start..depth.min(start + piece));
+        });
+        job.down_rows(totals.as_flattened_mut(), STRIP);
+        finish(&mut totals[0][..lines.len()], out);
+    }
     Ok(())
 }
 
@@ -53,72 +62,47 @@ fn halves(range: &Range<usize>) -> [Range<usize>; 2] {
     [range.start..middle, middle..range.end]
 }
 
-/// Runs `work` on both halves, side by side if each has more than a task's `terms`.
-fn on_halves<T: Send>(
-    range: &Range<usize>,
-    terms: usize,
-    scratch: &mut Scratch,
-    work: impl Fn(Range<usize>, &mut Scratch) -> T + Sync,
-) -> (T, T) {
-    let [first, second] = halves(range);
-    if terms > 2 * TASK {
-        rayon::join(|| work(first, scratch), || Scratch::with(|scratch| work(second, scratch)))
-    } else {
-        (work(first, scratch), work(second, scratch))
-    }
-}
-
 impl Job<'_> {
-    fn short_rows(
-        &self,
-        rows: Range<usize>,
-        cols: usize,
-        scratch: &mut Scratch,
-        totals: &mut [f32],
-    ) {
-        let spare = &mut [0.0; RUN];
-        for patch in self.terms.patches(rows.clone(), 0..cols) {
-            let found = self.along_rows(self.terms.evaluate(&patch, scratch), cols, spare);
-            totals[patch.rows.start - rows.start..][..found.len()].copy_from_slice(found);
-        }
+    /// Of a stretch of each of these rows, or columns.
+    fn totals(&self, lines: &Range<usize>, stretch: Range<usize>) -> [f32; STRIP] {
+        let mut totals = [self.combine.identity(); STRIP];
+        Scratch::with(|scratch| match self.per {
+            _ if stretch.is_empty() => {}
+            Per::Row if stretch.len() <= RUN => {
+                for patch in self.terms.patches(lines.clone(), stretch.clone()) {
+                    let found = self.along_rows(&patch, scratch);
+                    totals[patch.rows.start - lines.start..][..found.len()].copy_from_slice(found);
+                }
+            }
+            Per::Row => (lines.clone().zip(&mut totals))
+                .for_each(|(row, total)| *total = self.long_row(row, stretch.clone(), scratch)),
+            Per::Column => self.columns(stretch.clone(), lines, scratch, &mut totals),
+        });
+        totals
     }
 
     fn long_row(&self, row: usize, cols: Range<usize>, scratch: &mut Scratch) -> f32 {
         if cols.len() <= RUN {
-            let (width, patch) = (cols.len(), Patch { rows: row..row + 1, cols });
-            return self.along_rows(self.terms.evaluate(&patch, scratch), width, &mut [0.0; RUN])
-                [0];
+            return self.along_rows(&Patch { rows: row..row + 1, cols }, scratch)[0];
         }
-        let (left, right) = on_halves(&cols, cols.len(), scratch, |cols, scratch| {
-            self.long_row(row, cols, scratch)
-        });
+        let [left, right] = halves(&cols).map(|cols| self.long_row(row, cols, scratch));
         self.combine.apply(left, right)
     }
 
-    /// The total of each row of `terms`. While rows are even, a level is one loop over all of them.
+    /// The total of each row of a patch.
     fn along_rows<'s>(
         &self,
-        mut terms: &'s mut [f32],
-        mut width: usize,
-        mut spare: &'s mut [f32],
+        patch: &Patch,
+        Scratch { terms, spare, work }: &'s mut Scratch,
     ) -> &'s [f32] {
-        let rows = terms.len() / width;
-        while width > 1 {
-            let (run, next) = if width.is_multiple_of(2) {
-                (rows * width, rows * width / 2)
-            } else {
-                (width, width.div_ceil(2))
-            };
-            for (from, to) in
-                terms[..rows * width].chunks_exact(run).zip(spare.chunks_exact_mut(next))
-            {
-                let (pairs, odd) = from.as_chunks::<2>();
-                self.join(pairs.iter().map(|pair| (pair[0], pair[1])), to);
-                to[pairs.len()..].copy_from_slice(odd);
-            }
-            (terms, spare, width) = (spare, terms, width.div_ceil(2));
-        }
-        &terms[..rows]
+        let shape @ [rows, width] = [patch.rows.len(), patch.cols.len()];
+        self.terms.evaluate(patch, work, &mut terms[..rows * width]);
+        dispatch!(self.terms.level, simd => match self.combine {
+            Combine::Sum => levels(simd, shape, [terms, spare], #[inline(always)] |a, b| a + b),
+            Combine::Max => levels(simd, shape, [terms, spare], #[inline(always)] |a, b| {
+                (a.simd_gt(b) | !a.simd_eq(a)).select(a, b)
+            }),
+        })
     }
 
     fn columns(
@@ -126,35 +110,69 @@ impl Job<'_> {
         rows: Range<usize>,
         cols: &Range<usize>,
         scratch: &mut Scratch,
-    ) -> [f32; STRIP] {
-        let (width, mut totals) = (cols.len(), [0.0; STRIP]);
-        if rows.len() * width > RUN {
-            let (upper, lower) = on_halves(&rows, rows.len() * width, scratch, |rows, scratch| {
-                self.columns(rows, cols, scratch)
-            });
-            self.join(upper.iter().copied().zip(lower.iter().copied()), &mut totals[..width]);
-            return totals;
+        totals: &mut [f32; STRIP],
+    ) {
+        let (width, len) = (cols.len(), rows.len() * cols.len());
+        if len > RUN {
+            let ([upper, lower], mut others) = (halves(&rows), [0.0; STRIP]);
+            self.columns(upper, cols, scratch, totals);
+            self.columns(lower, cols, scratch, &mut others);
+            return self.join(&mut totals[..width], &others);
         }
-        let terms = self.terms.evaluate(&Patch { rows: rows.clone(), cols: cols.clone() }, scratch);
-        for step in (0..).map(|level| width << level).take_while(|&step| step < rows.len() * width)
-        {
-            for pair in terms.chunks_mut(2 * step).filter(|pair| pair.len() > step) {
-                self.join(
-                    pair[..width].iter().copied().zip(pair[step..].iter().copied()),
-                    &mut totals,
-                );
-                pair[..width].copy_from_slice(&totals[..width]);
-            }
-        }
+        let terms = &mut scratch.terms[..len];
+        self.terms.evaluate(&Patch { rows, cols: cols.clone() }, &mut scratch.work, terms);
+        self.down_rows(terms, width);
         totals[..width].copy_from_slice(&terms[..width]);
-        totals
     }
 
-    fn join(&self, pairs: impl Iterator<Item = (f32, f32)>, out: &mut [f32]) {
-        let joined = out.iter_mut().zip(pairs);
+    /// Leaves the total of each column in the first row.
+    fn down_rows(&self, terms: &mut [f32], width: usize) {
+        let len = terms.len();
+        for step in (0..).map(|level| width << level).take_while(|&step| step < len) {
+            for pair in terms.chunks_mut(2 * step).filter(|pair| pair.len() > step) {
+                let (upper, lower) = pair.split_at_mut(step);
+                self.join(&mut upper[..width], lower);
+            }
+        }
+    }
+
+    fn join(&self, left: &mut [f32], right: &[f32]) {
+        let pairs = left.iter_mut().zip(right);
         dispatch!(self.terms.level, _simd => match self.combine {
-            Combine::Sum => for (out, (left, right)) in joined { *out = left + right },
-            Combine::Max => for (out, (left, right)) in joined { *out = Combine::Max.apply(left, right) },
+            Combine::Sum => for (left, right) in pairs { *left += right },
+            Combine::Max => for (left, right) in pairs { *left = Combine::Max.apply(*left, *right) },
         });
     }
+}
+
+/// Joins neighbours in the first buffer until each row is one term. While rows are even, a level is one
+/// loop over all of them. Vectors may run past a row's end, where later rows write again.
+#[inline(always)]
+fn levels<S: Simd>(
+    simd: S,
+    [rows, mut width]: [usize; 2],
+    [mut from, mut to]: [&mut [f32]; 2],
+    join: impl Fn(S::f32s, S::f32s) -> S::f32s,
+) -> &[f32] {
+    let lanes = S::f32s::LEN;
+    while width > 1 {
+        let (runs, run) = if width.is_multiple_of(2) { (1, rows * width) } else { (rows, width) };
+        let (next, vectors) = (run.div_ceil(2), (run / 2).div_ceil(lanes));
+        for index in 0..runs {
+            let (from, to) = (&from[index * run..], &mut to[index * next..]);
+            for (pair, to) in
+                from.chunks_exact(2 * lanes).zip(to[..vectors * lanes].chunks_exact_mut(lanes))
+            {
+                let (first, second) = pair.split_at(lanes);
+                let (left, right) = S::f32s::from_slice(simd, first)
+                    .deinterleave(S::f32s::from_slice(simd, second));
+                join(left, right).store_slice(to);
+            }
+            if !run.is_multiple_of(2) {
+                to[next - 1] = from[run - 1];
+            }
+        }
+        (from, to, width) = (to, from, width.div_ceil(2));
+    }
+    &from[..rows]
 }

@@ -2,9 +2,13 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use fearless_simd::{Level, dispatch};
-use samebits_core::formula::{Instruction, MAX_INPUTS, PARAMETERS, Program};
+use samebits_core::formula::{Instruction, MAX_INPUTS, PARAMETERS, Program, Word, exponential};
 
-const STRIP: usize = 256;
+use crate::cpu::prefetch::Streams;
+
+pub(super) const STRIP: usize = 256;
+/// The next patch is prefetched in so many parts of each strip, between its steps.
+const FETCHES: usize = 4;
 
 /// Aligned, so that no vector lies across two cache lines.
 #[derive(Clone, Copy)]
@@ -18,33 +22,61 @@ pub(super) struct Registers {
     pub has_constants: bool,
 }
 
-pub(super) struct Interpreter<'a> {
-    instructions: &'a [Instruction],
-    /// The register of each value. That of a step is used again after the value's last read.
-    homes: Vec<usize>,
+/// One value of the program.
+#[derive(Clone, Copy)]
+struct Line {
+    instruction: Instruction,
+    /// If it is the exp of a value. That is common enough to be compiled, which keeps it in registers.
+    exp_of: Option<usize>,
+    /// The last value that reads it, unless none that is needed does.
+    last_use: Option<usize>,
+    /// Its register. That of a step is used again after the value's last read.
+    home: usize,
+}
+
+impl Line {
+    fn operands(&self) -> &[usize] {
+        if self.exp_of.is_some() { self.exp_of.as_slice() } else { self.instruction.operands() }
+    }
+}
+
+pub(super) struct Interpreter {
+    lines: Vec<Line>,
+    /// Those that a strip goes through.
+    order: Vec<usize>,
     registers: usize,
 }
 
-impl<'a> Interpreter<'a> {
-    pub fn new(program: &'a Program) -> Self {
-        let instructions = program.instructions();
-        let mut last_use = vec![0; instructions.len()];
-        for (index, instruction) in instructions.iter().enumerate() {
-            instruction.operands().iter().for_each(|&operand| last_use[operand] = index);
-        }
-        let is_step = |index: usize| matches!(instructions[index], Instruction::Step(..));
-        let (mut homes, mut free, mut registers) = (Vec::new(), Vec::new(), 0);
-        for (index, instruction) in instructions.iter().enumerate() {
-            homes.push(free.pop_if(|_| is_step(index)).unwrap_or(registers));
-            registers = registers.max(homes[index] + 1);
-            for &operand in instruction.operands() {
-                if is_step(operand) && last_use[operand] == index && !free.contains(&homes[operand])
-                {
-                    free.push(homes[operand]);
-                }
+impl Interpreter {
+    pub fn new(program: &Program) -> Self {
+        let line = |&instruction| Line { instruction, exp_of: None, last_use: None, home: 0 };
+        let mut lines = Vec::from_iter(program.instructions().iter().map(line));
+        program.exponentials().iter().for_each(|&[x, result]| lines[result].exp_of = Some(x));
+        let last = lines.len() - 1;
+        lines[last].last_use = Some(last);
+        for index in (0..=last).rev() {
+            let line = lines[index];
+            for &operand in line.operands().iter().filter(|_| line.last_use.is_some()) {
+                lines[operand].last_use.get_or_insert(index);
             }
         }
-        Self { instructions, homes, registers }
+        let (mut order, mut free, mut registers) = (Vec::with_capacity(last + 1), Vec::new(), 0);
+        for index in 0..=last {
+            let line = lines[index];
+            if line.last_use.is_none() {
+                continue;
+            }
+            lines[index].home = free.pop_if(|_| !line.operands().is_empty()).unwrap_or(registers);
+            registers = registers.max(lines[index].home + 1);
+            for operand in line.operands().iter().map(|&operand| &lines[operand]) {
+                let is_free = !operand.operands().is_empty() && operand.last_use == Some(index);
+                free.extend((is_free && !free.contains(&operand.home)).then_some(operand.home));
+            }
+            if !matches!(line.instruction, Instruction::Parameter(_) | Instruction::Constant(_)) {
+                order.push(index);
+            }
+        }
+        Self { lines, order, registers }
     }
 
     pub fn run(
@@ -53,18 +85,20 @@ impl<'a> Interpreter<'a> {
         (parameters, random): ([u32; PARAMETERS], &[u16]),
         inputs: &[&[f32]; MAX_INPUTS],
         registers: &mut Registers,
+        upcoming: &mut Streams,
         out: &mut [f32],
     ) {
         if !std::mem::replace(&mut registers.has_constants, true) {
-            self.load_constants(parameters, &mut registers.values);
+            dispatch!(level, _simd => self.load_constants(parameters, &mut registers.values));
         }
-        let (registers, last) = (&mut registers.values[..], self.homes.len() - 1);
+        let (registers, last) = (&mut registers.values[..], self.lines.len() - 1);
         dispatch!(level, _simd => for (strip, out) in cast_slice_mut::<_, u32>(out).chunks_mut(STRIP).enumerate() {
-            let (len, start) = (out.len(), strip * STRIP);
+            let (len, start, mut fetches) = (out.len(), strip * STRIP, 0..FETCHES);
             let input = |which: usize| cast_slice::<_, u32>(&inputs[which][start..start + len]);
             // A whole strip is read and written where it lies.
-            let is_direct = len == STRIP && !self.instructions[last].operands().is_empty();
-            for (index, (&instruction, &home)) in self.instructions.iter().zip(&self.homes).enumerate() {
+            let is_direct = len == STRIP && !self.lines[last].operands().is_empty();
+            for &index in &self.order {
+                let Line { instruction, exp_of, home, .. } = self.lines[index];
                 let Some((before, [own, after @ ..])) = registers.split_at_mut_checked(home) else { continue };
                 match instruction {
                     Instruction::Input(which) if !is_direct => own.0[..len].copy_from_slice(input(which)),
@@ -73,33 +107,52 @@ impl<'a> Interpreter<'a> {
                     },
                     Instruction::Step(step, from) => {
                         let mut operands = [&[0; STRIP]; 3];
-                        for (operand, at) in operands.iter_mut().zip(from) {
-                            *operand = match self.instructions[at] {
+                        for (operand, at) in operands.iter_mut().zip(exp_of.map_or(from, |x| [x; 3])) {
+                            *operand = match self.lines[at].instruction {
                                 Instruction::Input(which) if is_direct => &input(which).as_chunks().0[0],
-                                _ => other(before, after, self.homes[at]),
+                                _ => other(before, after, self.lines[at].home),
                             };
                         }
                         let to = if is_direct && index == last { &mut out.as_chunks_mut().0[0] } else { &mut own.0 };
-                        step.compute_each(operands, to);
+                        if fetches.next().is_some() {
+                            upcoming.fetch(STRIP / FETCHES);
+                        }
+                        match exp_of {
+                            Some(_) => exp_of_each(operands[0], to),
+                            None => step.compute_each(operands, to),
+                        }
                     }
                     _ => {}
                 }
             }
+            upcoming.fetch(fetches.len() * STRIP / FETCHES);
             if !is_direct {
-                out.copy_from_slice(&registers[self.homes[last]].0[..len]);
+                out.copy_from_slice(&registers[self.lines[last].home].0[..len]);
             }
         });
     }
 
+    #[inline(always)]
     fn load_constants(&self, parameters: [u32; PARAMETERS], registers: &mut Vec<Register>) {
         registers.resize(registers.len().max(self.registers), Register([0; STRIP]));
-        for (instruction, &home) in self.instructions.iter().zip(&self.homes) {
-            match *instruction {
-                Instruction::Parameter(which) => registers[home].0.fill(parameters[which]),
-                Instruction::Constant(bits) => registers[home].0.fill(bits),
+        for line in self.lines.iter().filter(|line| line.last_use.is_some()) {
+            match line.instruction {
+                Instruction::Parameter(which) => registers[line.home].0.fill(parameters[which]),
+                Instruction::Constant(bits) => registers[line.home].0.fill(bits),
                 _ => {}
             }
         }
+    }
+}
+
+/// One exp is a long chain, so those of four parts of the strip go side by side.
+#[inline(always)]
+fn exp_of_each(x: &[u32; STRIP], out: &mut [u32; STRIP]) {
+    const PART: usize = STRIP / 4;
+    for at in 0..PART {
+        let results =
+            exponential::exp(Word([x[at], x[at + PART], x[at + 2 * PART], x[at + 3 * PART]]));
+        [out[at], out[at + PART], out[at + 2 * PART], out[at + 3 * PART]] = results.0;
     }
 }
 

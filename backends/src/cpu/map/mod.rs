@@ -8,14 +8,16 @@ mod terms;
 
 use std::ops::Range;
 
-use fearless_simd::Level;
+use bytemuck::cast_slice_mut;
+use fearless_simd::{Level, dispatch};
 use samebits_core::op::Map;
-use samebits_core::{DType, Result, host};
+use samebits_core::{CANONICAL_NAN, DType, Result, host};
 
 pub(super) use self::fold::fold;
-use self::terms::{Evaluator, Scratch};
+use self::terms::{Evaluator, Patch, Scratch};
 use super::RUN;
-use super::convert::store;
+use super::convert::{Values, store};
+use crate::threads;
 
 /// Terms in a task. They cost more than a cast's elements do.
 const TASK: usize = 16 * RUN;
@@ -26,59 +28,84 @@ struct Job<'a> {
     strides: [usize; 4],
 }
 
-pub(super) fn map(level: Level, op: Map<'_>) -> Result<()> {
+/// The input `updated`, if any, is what the result's memory holds before.
+pub(super) fn map(level: Level, op: Map<'_>, updated: Option<usize>) -> Result<()> {
     let [rows, cols] = op.terms.matrix();
-    if rows > 0 && cols > 0 {
-        let job = Job {
-            terms: Evaluator::new(level, &op.terms)?,
-            dtype: op.out.dtype,
-            strides: op.out_strides,
-        };
-        job.split(0..rows, 0..cols, host::slice_mut(op.out)?);
+    if rows == 0 || cols == 0 {
+        return Ok(());
     }
+    let terms = Evaluator::new(level, &op.terms, updated)?;
+    let job = Job { terms, dtype: op.out.dtype, strides: op.out_strides };
+    let (height, mut out, mut done) = (TASK.div_ceil(cols), host::slice_mut(op.out)?, 0);
+    let width = if cols > 2 * TASK { TASK } else { cols };
+    let patches = (0..rows).step_by(height).flat_map(|top| {
+        let rows = top..rows.min(top + height);
+        (0..cols)
+            .step_by(width)
+            .map(move |left| Patch { rows: rows.clone(), cols: left..cols.min(left + width) })
+    });
+    let tasks = patches.map(|patch| {
+        let [start, end] = [
+            job.start(patch.rows.start, patch.cols.start),
+            job.start(patch.rows.end - 1, patch.cols.end),
+        ];
+        let (own, rest) =
+            std::mem::take::<&mut [u8]>(&mut out)[start - done..].split_at_mut(end - start);
+        (out, done) = (rest, end);
+        (patch, own)
+    });
+    threads::each(tasks, |(Patch { rows, cols }, out)| job.fill(rows, cols, out));
     Ok(())
 }
 
 impl Job<'_> {
-    /// Halves the rectangle until it is one task. `out` starts at its corner.
-    fn split(&self, rows: Range<usize>, cols: Range<usize>, out: &mut [u8]) {
-        let size = self.dtype.size();
-        let (corner, left) = (self.terms.offset(self.strides, rows.start), cols.start);
-        let start_of =
-            |row, col| (self.terms.offset(self.strides, row) - corner + col - left) * size;
-        if rows.len() * cols.len() > TASK {
-            let (mut first, mut second) =
-                ((rows.clone(), cols.clone()), (rows.clone(), cols.clone()));
-            if rows.len() > 1 {
-                (first.0.end, second.0.start) =
-                    (rows.start + rows.len() / 2, rows.start + rows.len() / 2);
-            } else {
-                (first.1.end, second.1.start) = (left + cols.len() / 2, left + cols.len() / 2);
-            }
-            let (near, far) = out.split_at_mut(start_of(second.0.start, second.1.start));
-            rayon::join(
-                || self.split(first.0, first.1, near),
-                || self.split(second.0, second.1, far),
-            );
-            return;
-        }
-        let strips = cols.clone().step_by(RUN).map(|start| start..cols.end.min(start + RUN));
-        Scratch::with(|scratch| {
-            for patch in strips.flat_map(|strip| self.terms.patches(rows.clone(), strip)) {
-                let (terms, width) = (self.terms.evaluate(&patch, scratch), patch.cols.len());
-                let (start, run) = (
-                    start_of(patch.rows.start, patch.cols.start),
-                    if self.strides[2] == width { terms.len() } else { width },
+    /// Where a position is in the result, in bytes.
+    fn start(&self, row: usize, col: usize) -> usize {
+        (Evaluator::offset(self.strides, self.terms.place(row)) + col) * self.dtype.size()
+    }
+
+    /// `out` starts at the rectangle's corner.
+    fn fill(&self, rows: Range<usize>, cols: Range<usize>, out: &mut [u8]) {
+        let (level, dtype, size) = (self.terms.level, self.dtype, self.dtype.size());
+        let (corner, pitch) = (self.start(rows.start, cols.start), self.strides[2] * size);
+        Scratch::with(|Scratch { work, terms, .. }| {
+            for patch in self.terms.patches(rows, cols) {
+                let (out, width) = (
+                    &mut out[self.start(patch.rows.start, patch.cols.start) - corner..],
+                    patch.cols.len(),
                 );
-                for (row, terms) in terms.chunks_exact(run).enumerate() {
-                    let out = &mut out[start + row * self.strides[2] * size..][..run * size];
-                    if self.dtype.is_integer() {
-                        loose::store(terms, self.dtype, out);
+                let len = patch.rows.len() * width;
+                let run = if self.strides[2] == width { len } else { width };
+                if let Some(old) = self.terms.updated(work) {
+                    for (row, old) in old[..len].chunks_exact_mut(run).enumerate() {
+                        Values::of_bytes(level, &out[row * pitch..], dtype).widen(0, old);
+                    }
+                }
+                work.expect_output(out[len * size..].as_ptr(), size);
+                if dtype == DType::F32 && run == len {
+                    let out = cast_slice_mut(&mut out[..len * size]);
+                    self.terms.evaluate(&patch, work, out);
+                    settle_nans(level, out);
+                    continue;
+                }
+                self.terms.evaluate(&patch, work, &mut terms[..len]);
+                for (row, terms) in terms[..len].chunks_exact(run).enumerate() {
+                    let out = &mut out[row * pitch..][..run * size];
+                    if dtype.is_integer() {
+                        loose::store(terms, dtype, out);
                     } else {
-                        store(self.terms.level, terms, self.dtype, out);
+                        store(level, terms, dtype, out);
                     }
                 }
             }
         });
+    }
+}
+
+/// They are rare, and looking takes no store.
+fn settle_nans(level: Level, values: &mut [f32]) {
+    let magnitudes = values.iter().map(|value| value.abs().to_bits() as i32);
+    if dispatch!(level, _simd => magnitudes.fold(0, i32::max)) > f32::INFINITY.to_bits() as i32 {
+        values.iter_mut().filter(|x| x.is_nan()).for_each(|x| *x = f32::from_bits(CANONICAL_NAN));
     }
 }

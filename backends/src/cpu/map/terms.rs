@@ -4,46 +4,61 @@
 use std::cell::Cell;
 use std::ops::Range;
 
+use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
 use samebits_core::formula::{PARAMETERS, Site, Word, layers};
 use samebits_core::op::Terms;
 use samebits_core::{Formula, Function, MAX_INPUTS, Result, host, with_functions};
 
-use super::fused::{Interpreter, Registers};
+use super::fused::{Interpreter, Registers, STRIP};
 use super::loose;
 use super::noise::Noise;
 use crate::cpu::RUN;
 use crate::cpu::convert::Values;
+use crate::cpu::prefetch::Streams;
 
 static ZEROS: [f32; RUN] = [0.0; RUN];
+/// Room for vectors that run past the last term.
+pub(super) const SLACK: usize = 32;
 
-/// At most [`RUN`] positions, whose rows differ only on the box's third axis.
+/// A rectangle of positions. One that is evaluated has at most [`RUN`], in rows that differ only on the
+/// box's third axis.
 pub(super) struct Patch {
     pub rows: Range<usize>,
     pub cols: Range<usize>,
 }
 
-enum Code<'a> {
+enum Code {
     Compiled(Function),
-    Interpreted(Interpreter<'a>),
+    Interpreted(Interpreter),
 }
 
 pub(super) struct Evaluator<'a> {
     pub level: Level,
-    code: Code<'a>,
+    code: Code,
     shape: [usize; 4],
     parameters: [u32; PARAMETERS],
     key: Option<&'a [u32]>,
     inputs: [Option<(Values<'a>, [usize; 4])>; MAX_INPUTS],
+    /// The input that the caller lays out.
+    updated: Option<usize>,
 }
 
 /// A task's own memory, for one formula.
 #[repr(C, align(64))]
 pub(super) struct Scratch {
-    inputs: [[f32; RUN]; MAX_INPUTS],
-    pub terms: [f32; RUN],
+    pub terms: [f32; RUN + SLACK],
+    pub spare: [f32; RUN + SLACK],
+    pub work: Work,
+}
+
+/// The part that an evaluation takes.
+#[repr(C, align(64))]
+pub(super) struct Work {
+    inputs: [[f32; RUN + SLACK]; MAX_INPUTS],
     noise: Noise,
     registers: Registers,
+    upcoming: Streams,
 }
 
 thread_local! {
@@ -52,25 +67,36 @@ thread_local! {
 }
 
 impl Scratch {
+    #[inline(never)]
+    fn new() -> Box<Self> {
+        let (noise, registers, upcoming) = Default::default();
+        let work = Work { inputs: [[0.0; _]; _], noise, registers, upcoming };
+        Box::new(Self { terms: [0.0; _], spare: [0.0; _], work })
+    }
+
     pub fn with<T>(work: impl FnOnce(&mut Self) -> T) -> T {
-        let mut scratch = SPARE.take().unwrap_or_else(|| {
-            let (noise, registers) = Default::default();
-            Box::new(Self { inputs: [[0.0; RUN]; MAX_INPUTS], terms: [0.0; RUN], noise, registers })
-        });
-        scratch.registers.has_constants = false;
+        let mut scratch = SPARE.take().unwrap_or_else(Self::new);
+        scratch.work.registers.has_constants = false;
         let result = work(&mut scratch);
         SPARE.set(Some(scratch));
         result
     }
 }
 
+impl Work {
+    /// Makes the next evaluation prefetch the results of the one after it.
+    pub fn expect_output(&mut self, start: *const u8, size: usize) {
+        self.upcoming.add(start, size);
+    }
+}
+
 impl<'a> Evaluator<'a> {
-    pub fn new(level: Level, terms: &Terms<'a>) -> Result<Self> {
+    pub fn new(level: Level, terms: &Terms<'a>, updated: Option<usize>) -> Result<Self> {
         let mut inputs = [None; MAX_INPUTS];
-        for (slot, input) in inputs.iter_mut().zip(terms.inputs) {
-            *slot = input
-                .map(|input| Values::new(level, input.values).map(|values| (values, input.strides)))
-                .transpose()?;
+        for (slot, input) in inputs.iter_mut().zip(&terms.inputs) {
+            if let Some(input) = input {
+                *slot = Some((Values::new(level, input.values)?, input.strides));
+            }
         }
         Ok(Self {
             level,
@@ -82,38 +108,55 @@ impl<'a> Evaluator<'a> {
             parameters: terms.parameters,
             key: terms.key.map(host::slice).transpose()?,
             inputs,
+            updated,
         })
     }
 
-    /// Where a row starts under these strides.
-    pub fn offset(&self, strides: [usize; 4], row: usize) -> usize {
-        let (plane, [_, second, third, _]) = (row / self.shape[2], self.shape);
-        plane / second * strides[0] + plane % second * strides[1] + row % third * strides[2]
+    /// Where the caller puts the updated input, before each evaluation.
+    pub fn updated<'w>(&self, work: &'w mut Work) -> Option<&'w mut [f32]> {
+        self.updated.map(|index| &mut work.inputs[index][..])
     }
 
-    /// Cuts rows into patches, where `cols` is at most [`RUN`] wide.
+    /// A row's place on the first three axes.
+    pub fn place(&self, row: usize) -> [usize; 3] {
+        let [_, second, third, _] = self.shape;
+        if row < third {
+            [0, 0, row]
+        } else {
+            [row / third / second, row / third % second, row % third]
+        }
+    }
+
+    pub fn offset(strides: [usize; 4], place: [usize; 3]) -> usize {
+        place[0] * strides[0] + place[1] * strides[1] + place[2] * strides[2]
+    }
+
+    /// Cuts a rectangle into patches, in row-major order.
     pub fn patches(
         &self,
         mut rows: Range<usize>,
         cols: Range<usize>,
     ) -> impl Iterator<Item = Patch> {
-        let (height, plane) = (RUN / cols.len(), self.shape[2]);
+        let (height, mut left) = ((RUN / cols.len()).max(1), cols.start);
         std::iter::from_fn(move || {
-            let start = rows.start;
-            rows.start = rows.end.min(start + height).min((start / plane + 1) * plane);
-            (start < rows.start).then(|| Patch { rows: start..rows.start, cols: cols.clone() })
+            let (top, start) = (rows.start, left);
+            let bottom = rows.end.min(top + height.min(self.shape[2] - self.place(top)[2]));
+            left = cols.end.min(start + RUN);
+            let patch = Patch { rows: top..bottom, cols: start..left };
+            if left == cols.end {
+                (rows.start, left) = (bottom, cols.start);
+            }
+            (top < bottom).then_some(patch)
         })
     }
 
     fn lay_out<'s>(
-        &'s self,
-        index: usize,
-        patch: &Patch,
-        scratch: &'s mut [f32; RUN],
+        &self,
+        (values, strides): &'s (Values<'a>, [usize; 4]),
+        first: usize,
+        [height, width]: [usize; 2],
+        scratch: &'s mut [f32],
     ) -> &'s [f32] {
-        let (height, width) = (patch.rows.len(), patch.cols.len());
-        let Some((values, strides)) = &self.inputs[index] else { return &ZEROS };
-        let first = self.offset(*strides, patch.rows.start) + patch.cols.start * strides[3];
         let stored @ (_, dtype) = values.stored_from(first);
         if strides[3] > 1 || dtype.is_integer() {
             let flat = &mut scratch[..height * width];
@@ -124,69 +167,104 @@ impl<'a> Evaluator<'a> {
             return values.run(first..first + height * width, scratch);
         }
         // One value for the whole patch is one long row.
-        let (height, width) =
-            if strides[2..] == [0; 2] { (1, height * width) } else { (height, width) };
-        let mut short = [0.0];
-        dispatch!(self.level, _simd => for (row, line) in scratch[..height * width].chunks_exact_mut(width).enumerate() {
-            let start = first + row * strides[2];
-            match (strides[3], values.as_f32()) {
-                (0, _) => line.fill(values.run(start..start + 1, &mut short)[0]),
-                (_, Some(floats)) => line.copy_from_slice(&floats[start..start + width]),
-                (_, None) => values.widen(start, line),
-            }
-        });
+        let shape = if strides[2..] == [0; 2] { [1, height * width] } else { [height, width] };
+        dispatch!(self.level, simd => gather_rows(simd, values, first, [strides[2], strides[3]], shape, scratch));
         scratch
     }
 
-    /// The patch's terms, row after row.
-    pub fn evaluate<'s>(&self, patch: &Patch, scratch: &'s mut Scratch) -> &'s mut [f32] {
-        let out = &mut scratch.terms[..patch.rows.len() * patch.cols.len()];
+    /// Writes the patch's terms, row after row.
+    pub fn evaluate(&self, patch: &Patch, work: &mut Work, out: &mut [f32]) {
+        let (place, shape) = (self.place(patch.rows.start), [patch.rows.len(), patch.cols.len()]);
         let mut inputs = [&ZEROS[..]; MAX_INPUTS];
-        for (index, (input, scratch)) in inputs.iter_mut().zip(&mut scratch.inputs).enumerate() {
-            *input = self.lay_out(index, patch, scratch);
+        for (index, (input, scratch)) in inputs.iter_mut().zip(&mut work.inputs).enumerate() {
+            if let Some(laid @ (values, strides)) = &self.inputs[index] {
+                let first = Self::offset(*strides, place) + patch.cols.start * strides[3];
+                if strides[3] == 1 && (strides[2] == self.shape[3] || self.shape[2] == 1) {
+                    work.upcoming.add(values.lookahead(first + out.len()).0, values.element_size());
+                }
+                *input = self.lay_out(laid, first, shape, scratch);
+            } else if self.updated == Some(index) {
+                *input = scratch;
+            }
         }
-        let (level, parameters) = (self.level, self.parameters);
+        let (level, parameters, upcoming) = (self.level, self.parameters, &mut work.upcoming);
         let random = match self.key {
-            Some(key) => scratch.noise.draw(level, [key[0], key[1]], patch),
+            Some(key) => work.noise.draw(level, [key[0], key[1]], patch),
             None => bytemuck::cast_slice(&ZEROS),
         };
         macro_rules! evaluate {
             ($($variant:ident: $formula:ident / $inputs:literal, $combine:expr;)+) => {
                 match &self.code {
                     $(Code::Compiled(Function::$variant) => dispatch!(level, _simd => {
-                        line(parameters, random, &inputs, out, #[inline(always)] |site, x| layers::$formula(site, x))
+                        line((parameters, random), &inputs, upcoming, out, #[inline(always)] |site, x| layers::$formula(site, x))
                     }),)+
                     Code::Interpreted(program) => {
-                        program.run(level, (parameters, random), &inputs, &mut scratch.registers, out);
+                        program.run(level, (parameters, random), &inputs, &mut work.registers, upcoming, out);
                     }
                 }
             };
         }
         with_functions!(evaluate);
-        out
+        upcoming.clear();
+    }
+}
+
+/// Lays out rows that repeat one value or lie apart. It may write a vector past the last.
+#[inline(always)]
+fn gather_rows<S: Simd>(
+    simd: S,
+    values: &Values<'_>,
+    first: usize,
+    [down, across]: [usize; 2],
+    [height, width]: [usize; 2],
+    out: &mut [f32],
+) {
+    let lanes = S::f32s::LEN;
+    for row in 0..height {
+        let (start, line) =
+            (first + row * down, &mut out[row * width..][..width.next_multiple_of(lanes)]);
+        match values.as_f32() {
+            _ if across == 0 => {
+                let value = S::f32s::splat(simd, values.get(start));
+                for vector in line.chunks_exact_mut(lanes) {
+                    value.store_slice(vector);
+                }
+            }
+            Some(floats) if start + line.len() <= floats.len() => {
+                for (to, from) in
+                    line.chunks_exact_mut(lanes).zip(floats[start..].chunks_exact(lanes))
+                {
+                    S::f32s::from_slice(simd, from).store_slice(to);
+                }
+            }
+            _ => values.widen(start, &mut line[..width]),
+        }
     }
 }
 
 #[inline(always)]
 fn line<const N: usize>(
-    parameters: [u32; PARAMETERS],
-    random: &[u16],
+    (parameters, random): ([u32; PARAMETERS], &[u16]),
     inputs: &[&[f32]; MAX_INPUTS],
+    upcoming: &mut Streams,
     out: &mut [f32],
     formula: impl Fn(&Site<u32>, [Word<u32>; N]) -> Word<u32>,
 ) {
-    let (mut lines, random) = ([&ZEROS[..0]; N], &random[..out.len()]);
-    for (line, input) in lines.iter_mut().zip(inputs) {
-        *line = &input[..out.len()];
-    }
     let parameters = parameters.map(Word);
-    for (col, (out, &random)) in out.iter_mut().zip(random).enumerate() {
-        let mut x = [Word(0); N];
-        for (x, line) in x.iter_mut().zip(&lines) {
-            // SAFETY: each line was cut to the length of `out`. A checked index would keep the last
-            // vector of every line on a scalar path.
-            *x = Word(unsafe { line.get_unchecked(col) }.to_bits());
+    for (start, out) in (0..).step_by(STRIP / 2).zip(out.chunks_mut(STRIP / 2)) {
+        upcoming.fetch(STRIP / 2);
+        let (mut lines, random) = ([&ZEROS[..0]; N], &random[start..][..out.len()]);
+        for (line, input) in lines.iter_mut().zip(inputs) {
+            *line = &input[start..][..out.len()];
         }
-        *out = f32::from_bits(formula(&Site { parameters, random: Word(random.into()) }, x).0);
+        for (col, (out, &random)) in out.iter_mut().zip(random).enumerate() {
+            let mut x = [Word(0); N];
+            for (x, line) in x.iter_mut().zip(&lines) {
+                // SAFETY: each line was cut to the length of `out`. A checked index would keep the last
+                // vector of every line on a scalar path.
+                *x = Word(unsafe { line.get_unchecked(col) }.to_bits());
+            }
+            *out = f32::from_bits(formula(&Site { parameters, random: Word(random.into()) }, x).0);
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::f64::consts::FRAC_2_SQRT_PI;
 
 use samebits_core::formula::SIGN;
 
-use super::exponential::{Power, exp, logarithm_of_pair};
+use super::exponential::{exp, fraction, logarithm_of_pair, power_of};
 use super::pair::Pair;
 use super::{Word, capped, polynomial, scaled};
 
@@ -77,9 +77,9 @@ pub fn erfc(x: Word<'_>) -> Word<'_> {
     let size = capped(x.abs(), 10.1);
     let (square, moved) =
         (-Pair::product(size, size), Pair::sum(size, -2f32) / Pair::sum(size, 2f32));
-    let power = Power::of(square, square.high);
+    let power = power_of(square, square.high);
     let ratio = moved.polynomial(&COMPLEMENT, 3) / Pair::sum(size + size, 1f32);
-    let found = scaled((ratio * power.fraction()).high, power.binades);
+    let found = scaled((ratio * fraction(&power)).high, power.binades);
     x.less(0f32).select(2.0 - found, found)
 }
 

@@ -2,97 +2,77 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E, LOG10_E};
 
-use samebits_core::formula::SIGN;
-use samebits_core::loss_math::{ROUNDER, power_of_two};
+use samebits_core::formula::exponential::{self, LN_2_HIGH, LN_2_LOW};
+use samebits_core::formula::{Recorded, SIGN};
+use samebits_core::loss_math::power_of_two;
 
 use super::pair::Pair;
 use super::whole::trunc;
-use super::{NEGLIGIBLE, Word, capped, odd, polynomial, scaled, small_to_float};
+use super::{NEGLIGIBLE, Word, capped, odd, polynomial, small_to_float};
 
-/// ln 2 in two parts. The first has 15 bits, so that its multiples are exact.
-const LN_2_HIGH: f32 = 22_713.0 / 32_768.0;
-const LN_2_LOW: f32 = (LN_2 - LN_2_HIGH as f64) as f32;
-/// Past this, exp is 0 or Inf.
-const LIMIT: f32 = 110.0;
+type Power<'a> = exponential::Power<Recorded<'a>>;
+
 /// Past this, 1 is lost beside exp(x), and exp(-x) beside 1.
 const DOMINANT: f32 = 20.0;
 
-/// exp(x) as 2^`binades` · (1 + `lead` + `tail`).
-pub(super) struct Power<'a> {
-    pub binades: Word<'a>,
-    lead: Word<'a>,
-    tail: Word<'a>,
-}
-
-impl<'a> Power<'a> {
-    /// `rough` is near `x`, and decides alone where the result is out of range, so `x` may be NaN there.
-    pub fn of(x: Pair<'a>, rough: Word<'a>) -> Self {
-        let limit = Pair::from(rough & SIGN | LIMIT.to_bits());
-        let Pair { high, low } = limit.if_set(rough.abs().exceeds(LIMIT), x);
-        let shifted = high * LOG2_E as f32 + ROUNDER;
-        let (lead, small) =
-            (high - (shifted - ROUNDER) * LN_2_HIGH, low - (shifted - ROUNDER) * LN_2_LOW);
-        let rest = lead + small;
-        let series = [2.0, 6.0, 24.0, 120.0, 720.0, 5040.0, 40320.0].map(f64::recip);
-        let tail = small + rest * rest * polynomial(rest, &series);
-        // Whatever bits a NaN has, the factors must not depend on them.
-        let binades = high.is_nan().select(0u32, shifted.minus(ROUNDER));
-        Self { binades, lead, tail }
-    }
-
-    pub fn fraction(&self) -> Pair<'a> {
-        Pair::ordered_sum(1f32, self.lead).nudged(self.tail)
-    }
-
-    fn rounded(&self) -> Word<'a> {
-        scaled(self.fraction().high, self.binades)
-    }
-
-    fn halved(&self) -> Word<'a> {
-        scaled(self.fraction().high, self.binades.minus(1u32))
-    }
-
-    /// exp(x) - 1, while 2^`binades` is a normal number.
-    fn less_one(&self) -> Pair<'a> {
-        let factor = self.binades.plus(127u32) << 23;
-        Pair::sum(factor - 1.0, factor * self.lead).nudged(factor * self.tail)
-    }
+/// `rough` is near `x`, and decides alone where the result is out of range, so `x` may be NaN there.
+pub(super) fn power_of<'a>(x: Pair<'a>, rough: Word<'a>) -> Power<'a> {
+    Power::of([x.high, x.low], rough)
 }
 
 fn power(x: Word<'_>) -> Power<'_> {
-    Power::of(x.into(), x)
+    power_of(x.into(), x)
+}
+
+pub(super) fn fraction<'a>(power: &Power<'a>) -> Pair<'a> {
+    let [high, low] = power.fraction();
+    Pair::ordered_sum(high, low)
+}
+
+fn rounded<'a>(power: &Power<'a>) -> Word<'a> {
+    power.scaled(power.binades)
+}
+
+fn halved<'a>(power: &Power<'a>) -> Word<'a> {
+    power.scaled(power.binades.minus(1u32))
+}
+
+/// exp(x) - 1, while 2^`binades` is a normal number.
+fn less_one<'a>(power: &Power<'a>) -> Pair<'a> {
+    let factor = power.binades.plus(127u32) << 23;
+    Pair::sum(factor - 1.0, factor * power.lead).nudged(factor * power.tail)
 }
 
 pub fn exp(x: Word<'_>) -> Word<'_> {
-    power(x).rounded()
+    x.exp()
 }
 
 pub fn exp2(x: Word<'_>) -> Word<'_> {
-    Power::of(Pair::from(x) * LN_2, x * LN_2 as f32).rounded()
+    rounded(&power_of(Pair::from(x) * LN_2, x * LN_2 as f32))
 }
 
 pub fn expm1(x: Word<'_>) -> Word<'_> {
-    let far = x.abs().exceeds(DOMINANT).select(exp(x) - 1.0, power(x).less_one().high);
+    let far = x.abs().exceeds(DOMINANT).select(exp(x) - 1.0, less_one(&power(x)).high);
     x.is_set().select(far, x)
 }
 
 pub fn sinh(x: Word<'_>) -> Word<'_> {
     let (power, is_large) = (power(x.abs()), x.abs().exceeds(DOMINANT));
-    let excess = power.less_one();
+    let excess = less_one(&power);
     odd(
         x,
         NEGLIGIBLE,
-        is_large.select(power.halved(), (excess + excess / (excess + 1.0)).high * 0.5),
+        is_large.select(halved(&power), (excess + excess / (excess + 1.0)).high * 0.5),
     )
 }
 
 pub fn cosh(x: Word<'_>) -> Word<'_> {
-    let half = power(x.abs()).halved();
+    let half = halved(&power(x.abs()));
     half + 0.25 / half
 }
 
 pub fn tanh(x: Word<'_>) -> Word<'_> {
-    let excess = power(capped(x.abs() * 2.0, DOMINANT)).less_one();
+    let excess = less_one(&power(capped(x.abs() * 2.0, DOMINANT)));
     odd(x, NEGLIGIBLE, (excess / (excess + 2.0)).high)
 }
 
@@ -170,7 +150,7 @@ pub fn pow<'a>(x: Word<'a>, y: Word<'a>) -> Word<'a> {
     let rough = at_edges(size, logarithm.high) * y;
     let edge = rough.exceeds(0f32).select(f32::INFINITY, rough.less(0f32).select(0f32, f32::NAN));
     let is_ordinary = size.exceeds(0f32) & size.at_most(f32::MAX);
-    let magnitude = is_ordinary.select(Power::of(logarithm * y, rough).rounded(), edge);
+    let magnitude = is_ordinary.select(rounded(&power_of(logarithm * y, rough)), edge);
     let magnitude = (size.equal(1f32) & !y.is_nan()).select(1f32, magnitude);
     let is_whole = trunc(y).equal(y);
     let is_odd = is_whole & !trunc(y * 0.5).equal(y * 0.5);

@@ -9,6 +9,7 @@ pub(super) mod random;
 pub(super) mod whole;
 
 use samebits_core::formula::SIGN;
+use samebits_core::formula::exponential::scaled;
 
 use super::value::Word;
 
@@ -34,10 +35,4 @@ fn capped(x: Word<'_>, limit: f32) -> Word<'_> {
 /// A word below 2^23, as an f32.
 fn small_to_float(word: Word<'_>) -> Word<'_> {
     (word | whole::UNITS.to_bits()) - whole::UNITS
-}
-
-/// y · 2^`binades`, for up to 252 either way. Two factors reach the subnormals, and only the last rounds.
-fn scaled<'a>(y: Word<'a>, binades: Word<'a>) -> Word<'a> {
-    let both = binades.plus(2 * 127u32);
-    y * (both >> 1 << 23) * (both.minus(both >> 1) << 23)
 }

@@ -1,7 +1,6 @@
 """The scope, and how it follows work into threads and processes."""
 
 import copy
-import ctypes
 import functools
 import multiprocessing.spawn
 import os
@@ -59,12 +58,9 @@ class Scope:
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.outer: list[tuple[Scope | None, bool, int]] = []
+        self.outer: list[tuple[Scope | None, bool]] = []
 
 
-_loaded = ctypes.CDLL(None) if os.name == "posix" else None
-_set_openmp_threads: Callable[[int], object] = getattr(_loaded, "omp_set_num_threads", int)
-"""For the calling thread alone, unlike `torch.set_num_threads`. Without OpenMP it does nothing."""
 _thread, _preparing = _Thread(), threading.RLock()
 
 
@@ -73,21 +69,14 @@ def _current() -> Scope | None:
 
 
 def _enter(scope: Scope | None) -> None:
-    _thread.outer.append(
-        (_current(), keys.optimize_scripts(scope is None), torch.get_num_threads())
-    )
+    _thread.outer.append((_current(), keys.optimize_scripts(scope is None)))
     keys.switch(scope)
-    if scope is not None and scope.strict:
-        # After each move of bits, PyTorch's threads would spin on the cores that ours need.
-        _set_openmp_threads(1)
 
 
 def _leave() -> None:
-    scope, optimizes, threads = _thread.outer.pop()
+    scope, optimizes = _thread.outer.pop()
     keys.switch(scope)
     keys.optimize_scripts(optimizes)
-    if torch.get_num_threads() == 1:
-        _set_openmp_threads(threads)
 
 
 def _run_in(scope: Scope | None, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
@@ -116,7 +105,11 @@ def _for_new_process(prepare: Callable[[str], dict[str, Any]], name: str) -> dic
 
 def _after_fork() -> None:
     """A child cannot use its parent's GPU, and `cpu` has the same bits."""
-    if (scope := _current()) is not None and scope.backend != "reference":
+    if (scope := _current()) is None:
+        return
+    # PyTorch would wait for ever for the parent's threads, which our kernels may have started.
+    torch.set_num_threads(1)
+    if scope.backend != "reference":
         keys.switch(Scope("cpu", scope.accumulate, scope.strict).opened())
 
 

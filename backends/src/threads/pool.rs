@@ -1,4 +1,4 @@
-//! The host's threads. They are rayon's global pool where that works. It can be started only once, and a
+//! Threads of our own. They are rayon's global pool where that works. It can be started only once, and a
 //! forked child lacks its threads, so after a failure or a fork they are a pool of our own.
 
 use std::error::Error as _;
@@ -47,14 +47,32 @@ fn own_pool() -> Result<Option<&'static ThreadPool>> {
     Ok(started.get().and_then(Option::as_ref))
 }
 
-/// Runs work that uses rayon. A caller that is in a pool stays there.
-pub(crate) fn run<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-    // A browser has no threads to give, and there rayon works on the caller's by itself.
-    if cfg!(target_family = "wasm") || rayon::current_thread_index().is_some() {
-        return work();
+/// The pool that the caller is in, or else the process's.
+#[derive(Clone, Copy)]
+pub(crate) struct Pool(Option<&'static ThreadPool>);
+
+impl Pool {
+    pub fn started() -> Result<Self> {
+        // A browser has no threads to give, and there rayon works on the caller's by itself.
+        if cfg!(target_family = "wasm") || rayon::current_thread_index().is_some() {
+            return Ok(Self(None));
+        }
+        own_pool().map(Self)
     }
-    match own_pool()? {
-        Some(pool) => pool.install(work),
-        None => work(),
+
+    pub fn size(self) -> usize {
+        self.0.map_or_else(rayon::current_num_threads, ThreadPool::current_num_threads)
+    }
+
+    /// Calls `member` with each number below `seats`, and with 0 on this thread.
+    pub(super) fn run<'a>(self, seats: usize, member: &'a (dyn Fn(usize) + Sync)) {
+        let work = |scope: &rayon::Scope<'a>| {
+            (1..seats).for_each(|seat| scope.spawn(move |_| member(seat)));
+            member(0);
+        };
+        match self.0 {
+            Some(pool) => pool.in_place_scope(work),
+            None => rayon::in_place_scope(work),
+        }
     }
 }

@@ -1,0 +1,156 @@
+//! Widens the elements that a 32-bit word holds, in a vector of such words.
+
+use fearless_simd::prelude::*;
+use fearless_simd::u8x16;
+use samebits_core::loss_math::power_of_two;
+use samebits_core::{CANONICAL_NAN, Encoding, Format};
+
+pub(super) trait Decoder<S: Simd> {
+    /// Elements in a word.
+    const COUNT: usize;
+
+    /// The first [`Self::COUNT`] are the elements, times 2^-[`Self::binades`].
+    fn shrunk(&mut self, words: S::u32s) -> [S::f32s; 4];
+
+    #[inline(always)]
+    fn binades(&self) -> i32 {
+        0
+    }
+
+    /// The elements themselves.
+    #[inline(always)]
+    fn values(&mut self, words: S::u32s) -> [S::f32s; 4] {
+        self.shrunk(words)
+    }
+
+    /// Whether it has met only what it can widen.
+    #[inline(always)]
+    fn was_right(&self) -> bool {
+        true
+    }
+}
+
+pub(super) struct Floats;
+
+impl<S: Simd> Decoder<S> for Floats {
+    const COUNT: usize = 1;
+
+    #[inline(always)]
+    fn shrunk(&mut self, words: S::u32s) -> [S::f32s; 4] {
+        [words.bitcast(); 4]
+    }
+}
+
+pub(super) struct Bf16Pairs;
+
+impl<S: Simd> Decoder<S> for Bf16Pairs {
+    const COUNT: usize = 2;
+
+    #[inline(always)]
+    fn shrunk(&mut self, words: S::u32s) -> [S::f32s; 4] {
+        let (first, second) = ((words << 16).bitcast(), (words & 0xFFFF_0000).bitcast());
+        [first, second, first, second]
+    }
+}
+
+pub(super) struct E8m0Bytes;
+
+impl<S: Simd> Decoder<S> for E8m0Bytes {
+    const COUNT: usize = 4;
+
+    #[inline(always)]
+    fn shrunk(&mut self, words: S::u32s) -> [S::f32s; 4] {
+        let mut values = [words.bitcast(); 4];
+        for (index, value) in (0..).zip(&mut values) {
+            let byte = (words >> (8 * index)) & 0xFF;
+            let bits = (byte << 23).max(1 << 22);
+            *value = byte.simd_eq(0xFF).select(bits | CANONICAL_NAN, bits).bitcast();
+        }
+        values
+    }
+}
+
+/// What the magnitudes up to 8 gain, so that subnormals become normal under a longer exponent.
+const fn raises(fraction_bits: u32) -> [u8; 16] {
+    let (mut raises, mut code) = ([0; 16], 1u32);
+    while code <= 8 {
+        let top = if code.ilog2() < fraction_bits { code.ilog2() } else { fraction_bits };
+        raises[code as usize] =
+            ((top << fraction_bits) + (code << (fraction_bits - top)) - code) as u8;
+        code += 1;
+    }
+    raises
+}
+
+/// Finite FP8, in narrow lanes. No subnormal reaches the float unit, since Intel's is slow on them.
+pub(super) struct Codes<S: Simd> {
+    raises: S::u8s,
+    /// From the top of 16 bits to where bf16 has the same fields.
+    shift: u32,
+    binades: i32,
+    /// A code is not finite if it passes the limit, once these bits are flipped and those kept.
+    flipped: S::u8s,
+    kept: S::u8s,
+    limit: u8,
+    largest: S::u8s,
+}
+
+impl<S: Simd> Codes<S> {
+    #[inline(always)]
+    pub fn new(simd: S, format: Format) -> Self {
+        let encoding @ Encoding { fraction_bits, bias, .. } = Encoding::of_format(format);
+        let raises = if fraction_bits == 3 { const { raises(3) } } else { const { raises(2) } };
+        let [flipped, kept, limit] = match encoding.unsigned_zero() {
+            true => [0x7F, 0xFF, 0xFE],
+            false => [0, 0x7F, encoding.max_finite as u8],
+        };
+        Self {
+            raises: S::u8s::block_splat(u8x16::from_slice(simd, &raises)),
+            shift: fraction_bits + 1,
+            binades: 127 - bias - fraction_bits as i32,
+            flipped: S::u8s::splat(simd, flipped),
+            kept: S::u8s::splat(simd, kept),
+            limit,
+            largest: S::u8s::splat(simd, 0),
+        }
+    }
+}
+
+impl<S: Simd> Decoder<S> for Codes<S> {
+    const COUNT: usize = 4;
+
+    /// The exponents lack their bias.
+    #[inline(always)]
+    fn shrunk(&mut self, words: S::u32s) -> [S::f32s; 4] {
+        let bytes: S::u8s = words.bitcast();
+        self.largest = self.largest.max((bytes ^ self.flipped) & self.kept);
+        let magnitudes = bytes & 0x7F;
+        let raised: S::u16s =
+            (magnitudes + self.raises.swizzle_dyn_within_blocks(magnitudes.min(8))).bitcast();
+        let codes: S::u16s = words.bitcast();
+        let even: S::u32s = (((raised << 8) >> self.shift) | ((codes << 8) & 0x8000)).bitcast();
+        let odd: S::u32s = (((raised & 0xFF00) >> self.shift) | (codes & 0x8000)).bitcast();
+        [
+            (even << 16).bitcast(),
+            (odd << 16).bitcast(),
+            (even & 0xFFFF_0000).bitcast(),
+            (odd & 0xFFFF_0000).bitcast(),
+        ]
+    }
+
+    #[inline(always)]
+    fn binades(&self) -> i32 {
+        self.binades
+    }
+
+    #[inline(always)]
+    fn values(&mut self, words: S::u32s) -> [S::f32s; 4] {
+        let ([a, b, c, d], factor) = (self.shrunk(words), power_of_two(self.binades));
+        [a * factor, b * factor, c * factor, d * factor]
+    }
+
+    #[inline(always)]
+    fn was_right(&self) -> bool {
+        self.largest.reduce_max() <= self.limit
+    }
+}

@@ -1,0 +1,73 @@
+//! The threads of another library's OpenMP. They spin for a while after each of its ops, on the cores that
+//! a pool of our own would need. Working on them costs no wake-up, and leaves no core contested.
+
+use std::any::Any;
+use std::ffi::{c_int, c_uint, c_void};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Mutex;
+
+use samebits_core::host::{lock, process_id};
+
+use crate::float_mode;
+use crate::fork::Published;
+
+/// Entry points that the runtimes of GCC, LLVM and Intel all have.
+#[derive(Clone, Copy)]
+pub struct Entries {
+    /// `GOMP_parallel`.
+    pub parallel: unsafe extern "C" fn(extern "C" fn(*mut c_void), *mut c_void, c_uint, c_uint),
+    /// `omp_get_max_threads`.
+    pub max_threads: extern "C" fn() -> c_int,
+    /// `omp_get_thread_num`.
+    pub thread_number: extern "C" fn() -> c_int,
+}
+
+pub(super) struct OpenMp {
+    entries: Entries,
+    /// A forked child would wait for ever for its parent's threads.
+    process: u32,
+    /// What `RAYON_NUM_THREADS` asks for.
+    wanted: Option<usize>,
+}
+
+static SHARED: Published<OpenMp> = Published::empty();
+
+/// From now on, `cpu` works on this runtime's threads wherever it has more than one.
+pub fn share(entries: Entries) {
+    let wanted = std::env::var("RAYON_NUM_THREADS").ok().and_then(|count| count.parse().ok());
+    let wanted = wanted.filter(|&count| count > 0);
+    SHARED.replace(SHARED.get(), OpenMp { entries, process: process_id(), wanted });
+}
+
+struct Region<'a> {
+    entries: Entries,
+    member: &'a (dyn Fn(usize) + Sync),
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+extern "C" fn enter(region: *mut c_void) {
+    // SAFETY: `run` passes its region, and keeps that until all threads have returned from here.
+    let region = unsafe { &*region.cast::<Region<'_>>() };
+    let work = || (region.member)((region.entries.thread_number)() as usize);
+    if let Err(panic) = catch_unwind(AssertUnwindSafe(|| float_mode::with_default(work))) {
+        *lock(&region.panic) = Some(panic);
+    }
+}
+
+impl OpenMp {
+    /// With the size of this thread's team. A team of another size would end or start threads each time.
+    pub fn shared() -> Option<(&'static Self, usize)> {
+        let runtime = SHARED.get().filter(|runtime| runtime.process == process_id())?;
+        let size = (runtime.entries.max_threads)() as usize;
+        (size > 1 && runtime.wanted.is_none_or(|wanted| wanted == size)).then_some((runtime, size))
+    }
+
+    /// Calls `member` on each thread of the team, with its number.
+    pub fn run(&self, member: &(dyn Fn(usize) + Sync)) {
+        let region = Region { entries: self.entries, member, panic: Mutex::default() };
+        // SAFETY: `enter` takes a `Region`, which threads may share, and this returns after they all have.
+        unsafe { (self.entries.parallel)(enter, (&raw const region).cast_mut().cast(), 0, 0) };
+        let panic = lock(&region.panic).take();
+        panic.into_iter().for_each(|panic| resume_unwind(panic));
+    }
+}

@@ -1,0 +1,72 @@
+//! The exp of tensors, and the steps that the other powers share with it.
+
+use std::f64::consts::{LN_2, LOG2_E};
+
+use super::{SIGN, Steps, Word};
+use crate::loss_math::ROUNDER;
+
+/// ln 2 in two parts. The first has 15 bits, so that its multiples are exact.
+pub const LN_2_HIGH: f32 = 22_713.0 / 32_768.0;
+/// The rest.
+pub const LN_2_LOW: f32 = (LN_2 - LN_2_HIGH as f64) as f32;
+/// Past this, exp is 0 or Inf.
+const LIMIT: f32 = 110.0;
+
+/// exp(x) as 2^`binades` · (1 + `lead` + `tail`).
+pub struct Power<S> {
+    /// An integer.
+    pub binades: Word<S>,
+    /// Exact.
+    pub lead: Word<S>,
+    /// Much smaller.
+    pub tail: Word<S>,
+}
+
+impl<S: Steps> Power<S> {
+    /// Of `high` + `low`. `rough` is near that, and decides alone where the result is out of range, so they
+    /// may be NaN there.
+    #[inline(always)]
+    pub fn of([high, low]: [Word<S>; 2], rough: Word<S>) -> Self {
+        let is_far = rough.abs().exceeds(LIMIT);
+        let (high, low) =
+            (is_far.select(rough & SIGN | LIMIT.to_bits(), high), is_far.select(0f32, low));
+        let shifted = high * LOG2_E as f32 + ROUNDER;
+        let (lead, small) =
+            (high - (shifted - ROUNDER) * LN_2_HIGH, low - (shifted - ROUNDER) * LN_2_LOW);
+        let (rest, mut series) = (lead + small, Word::from((1.0 / 40320f64) as f32));
+        for factorial in [5040f64, 720.0, 120.0, 24.0, 6.0, 2.0] {
+            series = series * rest + (1.0 / factorial) as f32;
+        }
+        // Whatever bits a NaN has, the factors must not depend on them.
+        let binades = high.is_nan().select(0u32, shifted.minus(ROUNDER));
+        Self { binades, lead, tail: small + rest * rest * series }
+    }
+
+    /// The last factor as two terms, of which the first is the larger.
+    #[inline(always)]
+    pub fn fraction(&self) -> [Word<S>; 2] {
+        let high = 1.0 + self.lead;
+        [high, self.lead - (high - 1.0) + self.tail]
+    }
+
+    /// Times 2^`binades`, which takes the place of its own.
+    #[inline(always)]
+    pub fn scaled(&self, binades: Word<S>) -> Word<S> {
+        let [high, low] = self.fraction();
+        scaled(high + low, binades)
+    }
+}
+
+/// y · 2^`binades`, for up to 252 either way. Two factors reach the subnormals, and only the last rounds.
+#[inline(always)]
+pub fn scaled<S: Steps>(y: Word<S>, binades: Word<S>) -> Word<S> {
+    let both = binades.plus(2 * 127u32);
+    y * (both >> 1 << 23) * (both.minus(both >> 1) << 23)
+}
+
+/// e^x.
+#[inline(always)]
+pub fn exp<S: Steps>(x: Word<S>) -> Word<S> {
+    let power = Power::of([x, 0f32.into()], x);
+    power.scaled(power.binades)
+}
