@@ -127,6 +127,11 @@ pub trait Backend: Any + Send + Sync {
     /// Combines such a formula along rows or columns.
     fn fold(&self, op: Checked<op::Fold<'_>>) -> Result<()>;
 
+    /// Several of those over the same rows. A backend with a cache may take them together, row by row.
+    fn passes(&self, op: Checked<op::Passes<'_>>) -> Result<()> {
+        op.one_by_one(self)
+    }
+
     /// Reads the elements that indices name.
     fn gather(&self, op: Checked<op::Gather<'_>>) -> Result<()>;
 

@@ -35,6 +35,7 @@ class Switch:
     ) -> Switch: ...
     def __call__(self, keys: object, *given: Any, **keywords: Any) -> Any: ...
 
+def share_threads() -> None: ...
 def kernel_signatures() -> list[tuple[str, str]]: ...
 def linear(reshaped: Callable[..., Any], x: Any, weight: Any, bias: Any = None) -> Any: ...
 
@@ -104,7 +105,7 @@ class Product:
     def forward(
         self,
         x: Tensor,
-        weight: Tensor,
+        weight: Tensor | None,
         bias: Tensor | None,
         out: str,
         wanted: Sequence[bool],

@@ -36,12 +36,24 @@ fn as_matrix(x: &samebits_engine::Tensor) -> Result<samebits_engine::Tensor> {
     x.reshape(&[rows.iter().product(), *width])
 }
 
-fn matrix_for(x: &Tensor, weight: &Tensor) -> Result<samebits_engine::Tensor> {
-    let shape = weight.0.shape();
+/// The input as a matrix, and the weight's number of rows.
+fn matrix_for(
+    x: &Tensor,
+    weight: Option<&Tensor>,
+    kept: Option<&hosted::KeptWeight>,
+) -> Result<(samebits_engine::Tensor, usize)> {
+    let codes = kept.and_then(|kept| kept.copies().next()).map(Quantized::codes);
+    let shape = weight.map(|weight| &weight.0).or(codes).ok_or_else(no_weight)?.shape();
     ensure!(shape.len() == 2, Shape, "Linear: the weight is {shape:?}; expected a matrix");
-    ensure_dtype("Linear", "the weight", weight.0.dtype(), FLOATS)?;
+    weight
+        .iter()
+        .try_for_each(|weight| ensure_dtype("Linear", "the weight", weight.0.dtype(), FLOATS))?;
     hosted::ensure_width("Linear", &x.0, shape[1])?;
-    as_matrix(&x.0)
+    Ok((as_matrix(&x.0)?, shape[0]))
+}
+
+fn no_weight() -> Error {
+    Error::Option("Linear: this pass needs the weight's values".into())
 }
 
 fn side(factor: Option<Factor>) -> Side {
@@ -89,13 +101,14 @@ impl Product {
         run(py, || Ok(Self { product: hosted::Product::named(&pass, name)?, recipe }))
     }
 
-    /// The output, the factors that are `wanted` for `backward`, the weight to keep, and the amaxes.
+    /// The output, the factors that are `wanted` for `backward`, the weight to keep, and the amaxes. A pass that
+    /// takes the `kept` codes needs no weight.
     #[allow(clippy::too_many_arguments, clippy::type_complexity, reason = "they are Python's")]
     fn forward(
         &self,
         py: Python<'_>,
         x: Tensor,
-        weight: Tensor,
+        weight: Option<Tensor>,
         bias: Option<Tensor>,
         out: &str,
         wanted: Pair<bool>,
@@ -103,14 +116,15 @@ impl Product {
         given: Option<Tensor>,
     ) -> PyResult<(Tensor, Pair<Side>, Option<KeptWeight>, Option<Tensor>)> {
         run(py, || {
-            let (matrix, mut kept) = (matrix_for(&x, &weight)?, kept.map(|kept| kept.0));
+            let mut kept = kept.map(|kept| kept.0);
+            let (matrix, outputs) = matrix_for(&x, weight.as_ref(), kept.as_ref())?;
             let mut gauges = Gauge::each_of(given.as_ref().map(|given| &given.0))?;
-            let whole = || Ok(weight.0.clone());
+            let whole = || weight.clone().map(|weight| weight.0).ok_or_else(no_weight);
             let (rowwise, saved) =
                 self.product.factors(&matrix, whole, wanted, &mut kept, &mut gauges)?;
             let bias = bias.as_ref().map(|bias| &bias.0);
             let y = self.product.output(&rowwise, bias, dtype_named(out)?)?;
-            let shape = [&x.0.shape()[..x.0.shape().len() - 1], &weight.0.shape()[..1]].concat();
+            let shape = [&x.0.shape()[..x.0.shape().len() - 1], &[outputs]].concat();
             let (y, amaxes) = (Tensor(y.reshape(&shape)?), amaxes(&gauges, &y)?);
             Ok((y, saved.map(side), kept.map(KeptWeight), amaxes))
         })
@@ -127,7 +141,8 @@ impl Product {
         given: Option<Tensor>,
     ) -> PyResult<(Pair<Side>, Option<Tensor>)> {
         run(py, || {
-            let (matrix, mut kept) = (matrix_for(&x, &weight)?, kept.map(|kept| kept.0));
+            let ((matrix, _), mut kept) =
+                (matrix_for(&x, Some(&weight), None)?, kept.map(|kept| kept.0));
             let mut gauges = Gauge::each_of(given.as_ref().map(|given| &given.0))?;
             let whole = || Ok(weight.0.clone());
             let (_, saved) =

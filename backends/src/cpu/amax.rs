@@ -12,6 +12,7 @@ use samebits_core::{Result, Tiling, host};
 use super::convert::{INFINITY, MAGNITUDE, Run, Values};
 use super::encode::STEP;
 use super::pieces::{Piece, flattened, pieces};
+use super::prefetch::prefetch;
 use super::source::Source;
 use super::{RUN, TASK};
 use crate::threads;
@@ -99,7 +100,19 @@ fn fold_piece<S: Simd, T: Source>(
         }
         rest_maxima.iter_mut().zip(rest).for_each(|(maximum, x)| *maximum = raised(*maximum, *x));
     } else if block_cols == STEP && piece.phase == 0 && x.len().is_multiple_of(STEP) {
-        for (maximum, block) in maxima.iter_mut().zip(x.as_chunks::<STEP>().0) {
+        let (mut blocks, mut maxima) = (x.as_chunks::<STEP>().0, maxima);
+        while let Some((sixteen, rest)) = blocks.split_first_chunk().filter(|_| S::f32s::LEN == 16)
+        {
+            let largest = sixteen_maxima(simd, sixteen);
+            if largest.simd_gt(INFINITY as i32).any_true() {
+                break;
+            }
+            let (own, others) = maxima.split_at_mut(16);
+            let own = cast_slice_mut(own);
+            largest.max(i32x16::from_slice(simd, own)).store_slice(own);
+            (blocks, maxima) = (rest, others);
+        }
+        for (maximum, block) in maxima.iter_mut().zip(blocks) {
             *maximum = (*maximum).max(run_maximum(simd, block));
         }
     } else {
@@ -107,6 +120,24 @@ fn fold_piece<S: Simd, T: Source>(
             *maximum = (*maximum).max(run_maximum(simd, &x[block]));
         }
     }
+}
+
+/// That of each block in its own lane. Joining them in pairs takes a third of the shuffles that each would alone.
+#[inline(always)]
+fn sixteen_maxima<S: Simd, T: Source>(simd: S, blocks: &[[T; STEP]; 16]) -> i32x16<S> {
+    let mut maxima = [i32x16::splat(simd, 0); 16];
+    for (maximum, block) in maxima.iter_mut().zip(blocks) {
+        // Half of the lines, so that memory is as busy now as while the casts fetch the others.
+        prefetch(block.as_ptr().wrapping_add(2 * RUN).cast());
+        *maximum = T::larger_half(simd, block);
+    }
+    for count in [8, 4, 2, 1] {
+        for pair in 0..count {
+            let (even, odd) = maxima[2 * pair].deinterleave(maxima[2 * pair + 1]);
+            maxima[pair] = even.max(odd);
+        }
+    }
+    maxima[0]
 }
 
 /// The f32 bits of the largest magnitude that is not NaN.

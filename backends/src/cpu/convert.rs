@@ -7,6 +7,7 @@ use fearless_simd::{Level, dispatch};
 use samebits_core::loss_math::power_of_two;
 use samebits_core::{CANONICAL_NAN, DType, Encoding, Input, Result, e8m0_value, host};
 
+use super::decode::widen_codes;
 use super::prefetch::Lookahead;
 
 pub(super) const MAGNITUDE: u32 = 0x7FFF_FFFF;
@@ -90,14 +91,19 @@ impl<'a> Values<'a> {
     pub fn widen(&self, start: usize, out: &mut [f32]) {
         let size = self.dtype.size();
         let bytes = &self.bytes[start * size..][..out.len() * size];
-        dispatch!(self.level, _simd => match self.dtype {
+        dispatch!(self.level, simd => match self.dtype {
             DType::F32 => out.copy_from_slice(cast_slice(bytes)),
             DType::Bf16 => {
                 map(cast_slice(bytes), out, |code: u16| f32::from_bits(u32::from(code) << 16));
             }
             DType::F16 => widen_small::<u16>(Encoding::F16, cast_slice(bytes), out),
             DType::U8 => map(bytes, out, e8m0_value),
-            dtype => widen_small(Encoding::of(dtype), bytes, out),
+            dtype => {
+                let done = if let DType::Fp8(format) = dtype { widen_codes(simd, format, bytes, out) } else { 0 };
+                if done < out.len() {
+                    widen_small(Encoding::of(dtype), &bytes[done..], &mut out[done..]);
+                }
+            }
         });
     }
 }

@@ -1,10 +1,13 @@
 //! Codes times scales.
 
-use fearless_simd::{Level, dispatch};
+use bytemuck::cast_slice_mut;
+use fearless_simd::prelude::*;
+use fearless_simd::{Level, dispatch, f32x16};
 use samebits_core::op::Dequantize;
-use samebits_core::{Result, host};
+use samebits_core::{CANONICAL_NAN, DType, Result, host};
 
 use super::convert::{Values, store};
+use super::encode::STEP;
 use super::pieces::{flattened, pieces};
 use super::prefetch::Lookahead;
 use super::{RUN, TASK};
@@ -20,11 +23,21 @@ pub(super) fn dequantize(level: Level, op: Dequantize<'_>) -> Result<()> {
         for piece in pieces(tiling, first..first + out.len() / size) {
             let values = &mut values[..piece.positions.len()];
             let out = &mut out[(piece.positions.start - first) * size..][..values.len() * size];
-            // The result's lines arrive while the codes are widened.
-            Lookahead(out.as_ptr()).fetch_bytes(out.len());
             codes.widen(piece.positions.start, values);
             let blocks = piece.block..piece.block + piece.blocks(tiling.block_cols);
             let scales = scales.run(blocks, &mut scratch);
+            if dtype == DType::F32
+                && (tiling.block_cols | piece.phase | values.len()).is_multiple_of(STEP)
+            {
+                let (blocks, out) =
+                    (scales.iter().zip(piece.by_block(tiling.block_cols)), cast_slice_mut(out));
+                dispatch!(level, simd => for (&scale, block) in blocks {
+                    scale_into(simd, &values[block.clone()], scale, &mut out[block]);
+                });
+                continue;
+            }
+            // The result's lines arrive while the values are scaled.
+            Lookahead(out.as_ptr()).fetch_bytes(out.len());
             dispatch!(level, _simd => if tiling.block_cols == 1 {
                 values.iter_mut().zip(scales).for_each(|(value, scale)| *value *= scale);
             } else {
@@ -36,4 +49,20 @@ pub(super) fn dequantize(level: Level, op: Dequantize<'_>) -> Result<()> {
         }
     });
     Ok(())
+}
+
+/// Whole steps, straight into the result. It fetches the lines of the next run's.
+#[inline(always)]
+fn scale_into<S: Simd>(simd: S, values: &[f32], scale: f32, out: &mut [f32]) {
+    let (nan, mut upcoming) = (
+        f32x16::splat(simd, f32::from_bits(CANONICAL_NAN)),
+        Lookahead(out.as_ptr().wrapping_add(RUN).cast()),
+    );
+    for (values, out) in values.as_chunks::<STEP>().0.iter().zip(out.as_chunks_mut::<STEP>().0) {
+        upcoming.fetch::<[f32; STEP]>();
+        for (values, out) in values.chunks_exact(16).zip(out.chunks_exact_mut(16)) {
+            let y = f32x16::from_slice(simd, values) * scale;
+            y.simd_eq(y).select(y, nan).store_slice(out);
+        }
+    }
 }

@@ -9,10 +9,12 @@ mod block_range;
 mod cast;
 mod convert;
 mod copy;
+mod decode;
 mod dequantize;
 mod encode;
 mod gemm;
 mod indexed;
+mod lines;
 mod loss;
 mod map;
 mod narrow;
@@ -23,6 +25,7 @@ mod scales;
 mod simd;
 mod source;
 mod statistics;
+mod transpose;
 
 use samebits_core::host::{self, HostMemory};
 use samebits_core::op::{self, Checked};
@@ -147,6 +150,13 @@ impl Backend for Cpu {
 
     fn fold(&self, op: Checked<op::Fold<'_>>) -> Result<()> {
         map::fold(self.simd.level, op.into_inner())
+    }
+
+    fn passes(&self, op: Checked<op::Passes<'_>>) -> Result<()> {
+        match map::passes::suit(op.get()) {
+            true => map::passes::passes(self.simd.level, op.into_inner()),
+            false => op.one_by_one(self),
+        }
     }
 
     fn gather(&self, op: Checked<op::Gather<'_>>) -> Result<()> {

@@ -4,7 +4,7 @@ const LINE: usize = 64;
 
 #[inline(always)]
 #[allow(unused_variables, reason = "some targets cannot prefetch")]
-fn prefetch(address: *const u8) {
+pub(super) fn prefetch(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: SSE is part of x86-64, and a prefetch never faults or reads.
     unsafe {
@@ -90,22 +90,30 @@ impl Region {
     }
 }
 
-/// Tensors that a loop goes through side by side, each with the size of its elements.
+/// Tensors that several loops go through side by side. Each loop fetches an equal share of what follows.
 #[derive(Default)]
-pub(super) struct Streams(Vec<(Lookahead, usize)>);
+pub(super) struct Streams {
+    /// Each with the bytes that a loop fetches for 64 elements.
+    streams: Vec<(Lookahead, usize)>,
+    loops: usize,
+}
 
 impl Streams {
+    pub fn begin(&mut self, loops: usize) {
+        self.streams.clear();
+        self.loops = loops;
+    }
+
+    /// One whose elements have this size.
     pub fn add(&mut self, start: *const u8, size: usize) {
-        self.0.push((Lookahead(start), size));
+        self.streams.push((Lookahead(start), (64 * size).div_ceil(self.loops)));
     }
 
-    pub fn clear(&mut self) {
-        self.0.clear();
-    }
-
-    /// So many more elements of each.
+    /// For so many more elements of a loop.
     #[inline(always)]
     pub fn fetch(&mut self, elements: usize) {
-        self.0.iter_mut().for_each(|(stream, size)| stream.fetch_bytes(elements * *size));
+        self.streams
+            .iter_mut()
+            .for_each(|(stream, bytes)| stream.fetch_bytes(elements * *bytes / 64));
     }
 }

@@ -12,6 +12,13 @@ pub(super) trait Source: Copy + Default {
 
     fn load<S: Simd>(simd: S, step: &[Self; STEP]) -> [f32x16<S>; 2];
 
+    /// The f32 bits of 16 magnitudes, among which is the largest, or a NaN if there is one.
+    #[inline(always)]
+    fn larger_half<S: Simd>(simd: S, step: &[Self; STEP]) -> i32x16<S> {
+        let [low, high] = Self::load(simd, step);
+        low.abs().bitcast::<i32x16<S>>().max(high.abs().bitcast::<i32x16<S>>())
+    }
+
     /// The f32 bits of the largest magnitude, which is a NaN if there is one.
     fn largest<S: Simd>(simd: S, steps: &[[Self; STEP]]) -> u32;
 
@@ -41,9 +48,7 @@ impl Source for f32 {
     fn largest<S: Simd>(simd: S, steps: &[[Self; STEP]]) -> u32 {
         let mut largest = i32x16::splat(simd, 0);
         for step in steps {
-            let [low, high] = Self::load(simd, step);
-            largest = largest
-                .max(low.abs().bitcast::<i32x16<S>>().max(high.abs().bitcast::<i32x16<S>>()));
+            largest = largest.max(Self::larger_half(simd, step));
         }
         largest.reduce_max() as u32
     }
@@ -59,6 +64,12 @@ impl Source for u16 {
     fn load<S: Simd>(simd: S, step: &[Self; STEP]) -> [f32x16<S>; 2] {
         let (low, high) = u16x32::from_slice(simd, step).widen();
         [(low << 16).bitcast(), (high << 16).bitcast()]
+    }
+
+    #[inline(always)]
+    fn larger_half<S: Simd>(simd: S, step: &[Self; STEP]) -> i32x16<S> {
+        let pairs: i32x16<S> = (u16x32::from_slice(simd, step) & 0x7FFF).bitcast();
+        (pairs << 16).max(pairs & !0xFFFF)
     }
 
     #[inline(always)]

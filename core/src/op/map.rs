@@ -40,7 +40,7 @@ impl Terms<'_> {
         [product(&self.shape[..3]), self.shape[3]]
     }
 
-    fn validate(&self, check: &Checker) -> Result<()> {
+    pub(super) fn validate(&self, check: &Checker) -> Result<()> {
         let (Self { formula, shape, .. }, [rows, cols]) = (self, self.matrix());
         ensure!(
             rows.max(cols) <= MAX_DIMENSION,

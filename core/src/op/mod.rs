@@ -6,6 +6,7 @@ mod gemm;
 mod indexed;
 mod loss;
 mod map;
+mod passes;
 mod quantize;
 mod statistics;
 mod transfer;
@@ -16,6 +17,7 @@ pub use gemm::{Gemm, GemmOperand};
 pub use indexed::{Gather, Indices, Scatter};
 pub use loss::{CrossEntropy, Labels, Logits, LossStage, LossTotals, Reduction, RowTotals};
 pub use map::{Fold, Laid, Map, Per, Terms};
+pub use passes::{MAX_ROW_VALUES, Pass, Passes};
 pub use quantize::{Amax, Dequantize, Quantize, ScaleSource, Scales, Scaling};
 pub use statistics::{MAX_RANGE_SIDE, Measure, Statistics};
 pub use transfer::{Read, StridedCopy, Upload};
@@ -32,6 +34,11 @@ pub const SCALES: &[DType] = &[DType::F32, DType::U8];
 pub struct Checked<T>(T);
 
 impl<T> Checked<T> {
+    /// A look at the descriptor.
+    pub fn get(&self) -> &T {
+        &self.0
+    }
+
     /// The descriptor.
     pub fn into_inner(self) -> T {
         self.0

@@ -35,7 +35,9 @@ pub(super) fn floats(
     let of_rows = |rows: Tensor| {
         let terms =
             Terms::of(if reducer == Reducer::Max { Function::Max } else { Function::Sum }, &rows);
-        if reducer == Reducer::Mean { terms.mean() } else { terms.total(Per::Row) }?.reshape(result)
+        if reducer == Reducer::Mean { terms.averaged() } else { terms }
+            .total(Per::Row)?
+            .reshape(result)
     };
     let matrix = [product(result), count];
     if shape.contains(&0) {

@@ -18,6 +18,8 @@ pub(crate) struct Terms<'a> {
     inputs: [Option<(&'a Tensor, Strided)>; MAX_INPUTS],
     parameters: [u32; PARAMETERS],
     key: Option<&'a Tensor>,
+    earlier: [Option<usize>; MAX_INPUTS],
+    divisor: f32,
     added: usize,
 }
 
@@ -30,7 +32,17 @@ pub(crate) fn dense([_, second, third, cols]: [usize; 4]) -> Strided {
 impl<'a> Terms<'a> {
     pub fn over(device: &'a Device, function: Function, shape: [usize; 4]) -> Self {
         let (inputs, parameters) = ([None; MAX_INPUTS], [0; PARAMETERS]);
-        Self { device, function, shape, inputs, parameters, key: None, added: 0 }
+        Self {
+            device,
+            function,
+            shape,
+            inputs,
+            parameters,
+            key: None,
+            earlier: [None; MAX_INPUTS],
+            divisor: 1.0,
+            added: 0,
+        }
     }
 
     /// Over `x` as a matrix, with `x` as the first input.
@@ -55,6 +67,17 @@ impl<'a> Terms<'a> {
             tensor,
             Strided { offset: 0, strides: [second.saturating_mul(third), third, 1, 0] },
         )
+    }
+
+    /// What one of the [`passes`] before this has given for the row.
+    pub fn of_pass(mut self, pass: impl Into<Option<usize>>) -> Self {
+        self.earlier[self.added] = pass.into();
+        Self { added: self.added + 1, ..self }
+    }
+
+    /// Makes the total of a row its mean.
+    pub fn averaged(self) -> Self {
+        Self { divisor: self.shape[3] as f32, ..self }
     }
 
     pub fn per_column(self, tensor: impl Into<Option<&'a Tensor>>) -> Self {
@@ -108,22 +131,31 @@ impl<'a> Terms<'a> {
 
     /// The f32 total of each row or column.
     pub fn total(self, per: Per) -> Result<Tensor> {
-        self.fold(per, 1.0)
-    }
-
-    /// The f32 mean of each row.
-    pub fn mean(self) -> Result<Tensor> {
-        self.fold(Per::Row, self.shape[3] as f32)
-    }
-
-    fn fold(self, per: Per, divisor: f32) -> Result<Tensor> {
         let terms = self.descriptor()?;
         let lines = terms.matrix()[usize::from(per == Per::Column)];
         let mut out = self.device.empty(DType::F32, &[lines])?;
-        let op = op::Fold { terms, per, divisor, out: out.output()? };
+        let op = op::Fold { terms, per, divisor: self.divisor, out: out.output()? };
         self.device.backend().fold(self.device.check(op)?)?;
         Ok(out)
     }
+}
+
+/// Formulas over the same rows. Each `of_rows` gives one f32 a row, and `last` a tensor of this type and shape.
+pub(crate) fn passes(
+    of_rows: &[Terms<'_>],
+    last: Terms<'_>,
+    (dtype, shape): (DType, &[usize]),
+) -> Result<(Vec<Tensor>, Tensor)> {
+    let (device, rows) = (last.device, op::product(&last.shape[..3]));
+    let mut values =
+        of_rows.iter().map(|_| device.empty(DType::F32, &[rows])).collect::<Result<Vec<_>>>()?;
+    let mut result = device.empty(dtype, shape)?;
+    let all = of_rows.iter().zip(&mut values).chain([(&last, &mut result)]).map(|(terms, out)| {
+        let Terms { earlier, divisor, .. } = *terms;
+        Ok(op::Pass { terms: terms.descriptor()?, earlier, divisor, out: out.output()? })
+    });
+    device.backend().passes(device.check(op::Passes(all.collect::<Result<_>>()?))?)?;
+    Ok((values, result))
 }
 
 /// a + b for tensors of one shape, in the type of `a`.

@@ -10,8 +10,8 @@ from .. import _native
 from .._arrays import Call
 from .._errors import BadValue, Unsupported
 from . import _op
+from ._codes import built
 from ._layer_ops import draw_of
-from ._linear_op import built
 
 CACHE = "cache"
 """In place of the keys' format: packed, and without a gradient."""
@@ -160,9 +160,7 @@ attention = _op.differentiable(
 
 def _through_fp8(x: Tensor, recipe: str, is_gradient: bool) -> Any:
     call = Call(x)
-    engine, _ = built(recipe)
-    assert engine is not None
-    return call.give(_native.through_fp8(engine, call.take(x), is_gradient))
+    return call.give(_native.through_fp8(built(recipe), call.take(x), is_gradient))
 
 
 _gradient_through_fp8 = _op.define(

@@ -45,7 +45,7 @@ def _weight_recipe(text: str) -> str:
 
 
 @functools.lru_cache(64)
-def _engine(text: str) -> _native.Recipe:
+def built(text: str) -> _native.Recipe:
     return _from_text(text)._build()
 
 
@@ -65,12 +65,12 @@ class Scheme(NamedTuple):
 
     @property
     def block(self) -> str:
-        columnwise, _ = _engine(self.recipe).saved_layouts()[1]
+        columnwise, _ = built(self.recipe).saved_layouts()[1]
         return "x".join(reversed(columnwise.split("x")))
 
     @property
     def is_e8m0(self) -> bool:
-        return _engine(self.recipe).saved_layouts()[1][1]
+        return built(self.recipe).saved_layouts()[1][1]
 
     @property
     def is_square(self) -> bool:
@@ -78,7 +78,7 @@ class Scheme(NamedTuple):
         return not self.block.startswith("1x")
 
     def steps(self, shape: Sequence[int], dtype: torch.dtype) -> _native.ShardedWeight:
-        return _native.ShardedWeight(_engine(self.recipe), shape, type_name(dtype), None)
+        return _native.ShardedWeight(built(self.recipe), shape, type_name(dtype), None)
 
     def fitted(self, amax: Tensor) -> Tensor:
         """The amaxes that decide the scales: for a part, the next 448 · 2ⁿ."""
@@ -152,7 +152,7 @@ class Codes(NamedTuple):
     def kept(self, call: Call, is_delayed: bool, needs_columns: bool) -> _native.KeptWeight:
         """For a product whose recipe suits the scheme."""
         scheme, shape = self.scheme, self.codes.shape
-        engine = _engine(_DELAYED if is_delayed else scheme.recipe)
+        engine = built(_DELAYED if is_delayed else scheme.recipe)
         steps = _native.ShardedWeight(engine, shape, "f32", None)
         amax, copies = self._amax(), [call.take(self.codes.reshape(-1))]
         if not scheme.is_square and needs_columns:

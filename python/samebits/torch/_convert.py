@@ -13,7 +13,7 @@ from torch.nn.utils import parametrize
 
 from .._errors import BadType, BadValue, Unsupported, warn
 from ..recipe import Recipe
-from . import _autocast, _context, _op, _private, _stacks, _upstream
+from . import _autocast, _context, _op, _private, _stacks, _upstream, _watch
 from ._attention import DotProductAttention
 from ._context import Plan
 from ._layers import Linear
@@ -29,6 +29,14 @@ class _Conversion:
     """What the layers of one call of `convert` share."""
 
     has_trained_in_a_scope: bool = False
+
+
+def _watched(weight: torch.Tensor) -> torch.Tensor:
+    """Before products take views of it, after which no watch can start."""
+    is_trained = weight.requires_grad and torch.is_grad_enabled()
+    if not (torch.compiler.is_compiling() or is_trained or _private.is_observed()):
+        _watch.start(weight)
+    return weight
 
 
 class _Converted(Scaled):
@@ -75,7 +83,7 @@ class _ConvertedLinear(_Converted, Linear):
     ) -> Any:
         _upstream.check("forward", upstream)
         _op.check_input(input)
-        weight = self.weight.T if self._scaling.is_transposed else self.weight
+        weight = _watched(self.weight).T if self._scaling.is_transposed else self.weight
         return self._multiply(input, weight, self.bias, is_first_microbatch)
 
 
@@ -108,7 +116,7 @@ class _ConvertedExperts(_Converted):
             for name, size in self._stack_sizes.items():
                 if len(stack := getattr(self, name)) > size:
                     raise BadValue(f"{owner}.{name} has more than the {size} converted experts")
-                stacks.append((stack, first))
+                stacks.append((_watched(stack), first))
                 first += size
             with StackProducts(owner, stacks, multiply):
                 return _stacks.plain_forward(self._original)(self, *arguments, **keywords)

@@ -12,7 +12,8 @@ from .. import _native, debug
 from .._arrays import Call, type_name
 from .._errors import Error
 from ..recipe import DelayedScaling, _from_text
-from . import _context, _op
+from . import _context, _frozen, _op
+from ._codes import built
 from ._scaled_mm import scale_grid
 from ._scaling import Direction, Scaling
 
@@ -46,12 +47,9 @@ _SETTINGS = (
 
 
 @functools.lru_cache(64)
-def built(text: str) -> tuple[_native.Recipe | None, bool]:
+def _recipe_of(text: str) -> tuple[_native.Recipe | None, bool]:
     """The engine's recipe, and whether it is delayed."""
-    if text in ("", UNSCOPED):
-        return None, False
-    recipe = _from_text(text)
-    return recipe._build(), recipe.delayed()
+    return (None, False) if text in ("", UNSCOPED) else (built(text), _from_text(text).delayed())
 
 
 class _Pass:
@@ -62,7 +60,7 @@ class _Pass:
     ) -> None:
         self._call, self._settings, self.kept = call, settings, stored
         self._is_stored = stored is not None
-        self._recipe, self._is_delayed = built(settings.recipe)
+        self._recipe, self._is_delayed = _recipe_of(settings.recipe)
         calibrating = self._recipe is not None and not settings.is_fp8
         self._scaling = scaling = Scaling.alive.get(settings.scaling) if settings.scaling else None
         if scaling is None:
@@ -133,6 +131,12 @@ def forward(
     stored: Stored = None,
 ) -> Any:
     call, settings = Call(x), Settings(*rest)
+    if frozen := _frozen.offered(weight):
+        given = call.take(x), None, call.take_optional(bias), type_name(out)
+        y = frozen.product.forward(*given, (False, False), frozen.kept, None)[0]
+        empties = [x.new_empty(0) for _ in range(4)]
+        codes = frozen.columnwise(weight) if settings.needs_dx else empties[2:]
+        return call.give(y), *empties[:2], *codes
     this = _Pass(call, settings, weight, stored)
     y, factors, kept, amaxes = this.product.forward(
         call.take(x),
@@ -151,7 +155,7 @@ def forward(
 
 def _forward_shapes(x: Tensor, weight: Tensor, bias: Any, out: torch.dtype, *rest: Any) -> Any:
     settings, saved = Settings(*rest), []
-    recipe, _ = built(settings.recipe)
+    recipe, _ = _recipe_of(settings.recipe)
     matrices = [math.prod(x.shape[:-1]), x.shape[-1]], weight.shape
     for side, is_needed in enumerate([settings.needs_dw, settings.needs_dx]):
         if not (recipe and settings.saves_codes and is_needed):

@@ -85,6 +85,32 @@ def is_transforming() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def is_observed() -> bool:
+    """Whether anything but autograd follows the ops that run: a tracer, a mode or a transform."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._get_tracing_state()
+        or torch._C._is_torch_function_mode_enabled()
+        or is_transforming()
+        or may_have_tangents()
+    )
+
+
+def is_plain_inference(*tensors: torch.Tensor) -> bool:
+    """Whether a kernel may take these host tensors past the dispatcher, since nothing would see it."""
+    has_gradients = torch.is_grad_enabled()
+    for each in tensors:
+        if type(each) is not torch.Tensor or (has_gradients and each.requires_grad):
+            return False
+        if not each.is_cpu or each.layout is not torch.strided or each.is_nested or each.is_neg():
+            return False
+    return not is_observed()
+
+
+to_capsule: Callable[[torch.Tensor], object] = torch._C._to_dlpack
+from_capsule: Callable[[object], torch.Tensor] = torch._C._from_dlpack
+
+
 def outside_transforms() -> Any:
     return torch._C._DisableFuncTorch()
 

@@ -8,7 +8,7 @@ import torch
 
 from .._errors import Unsupported
 from ..recipe import DelayedScaling, Recipe
-from . import _context, _eager_linear, _op, _private, _state_file
+from . import _context, _eager_linear, _frozen, _op, _private, _state_file, _watch
 from ._context import Plan
 from ._fp8_weight import Fp8Weight, is_stored, keeping_codes
 from ._linear_op import Settings, linear
@@ -73,8 +73,8 @@ class Scaled(Module):
                     f"{_eager_linear.FEATURES} do not work with fullgraph=True or torch.export"
                 )
             outside = torch.compiler.disable(self._multiply)
-            y: torch.Tensor = outside(x, weight, bias, is_first_microbatch, product)
-            return y
+            result: torch.Tensor = outside(x, weight, bias, is_first_microbatch, product)
+            return result
         _op.check_parameters(x, *parts, bias)
         if out is not None and not plan.is_fp8:
             x = x.to(out)
@@ -87,6 +87,18 @@ class Scaled(Module):
             raise Unsupported(
                 "an exported graph cannot hold delayed scales, kept weights or a debug session"
             )
+        frozen = None
+        if plan.is_fp8 and len(parts) == 1 and not torch.compiler.is_compiling():
+            is_followed = has_gradients and any(
+                each is not None and each.requires_grad for each in (x, bias)
+            )
+            if not (has_state or will_train or is_eager or _private.is_observed()):
+                is_reusable = plan.saves_codes or not is_followed
+                frozen = _frozen.of(parts[0], plan.recipe) if is_reusable else None
+            elif will_train and not _private.is_observed():
+                _watch.end(parts[0])
+            if frozen and not is_followed and (y := frozen.multiply(x, bias, out or x.dtype)) is not None:
+                return y
         # A debug session logs both gradients, and a graph or a transform may come to need them.
         needs_both = ambient.is_debugged or _private.is_transforming()
         settings = (
@@ -106,7 +118,11 @@ class Scaled(Module):
         weight = parts[0] if len(parts) == 1 else torch.cat(parts)
         if out is not None and not plan.is_fp8:
             weight = weight.to(out)
-        return linear(x, weight, bias, x.dtype if out is None else out, *settings)
+        given = x, weight, bias, x.dtype if out is None else out, *settings
+        if frozen is None:
+            return linear(*given)
+        with _frozen.offering(weight, frozen):
+            return linear(*given)
 
     def _meet_scope(self, plan: Plan, has_gradients: bool) -> None:
         if plan.is_fp8 and (scope := _context.current().scope) is not None:

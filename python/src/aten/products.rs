@@ -1,8 +1,9 @@
 //! Matrix products.
 
 use samebits_core::ensure;
+use samebits_engine::ops::attention::{Attention, QkvFormat, Real, Tokens};
 use samebits_engine::ops::gemm::product_options;
-use samebits_engine::{DType, Operand, Result, Tensor, gemm};
+use samebits_engine::{DType, Error, Operand, Result, Tensor, gemm};
 
 use super::Op;
 use super::call::{Call, rounded, widened};
@@ -67,8 +68,34 @@ fn multiply(call: &Call<'_>, [left, right]: [&str; 2], rank: usize) -> Result<Ve
     rounded(&if beta == 0.0 { scaled } else { scaled + addend * beta }, out)
 }
 
+/// Attention for one query a head that sees all keys, in [batch, heads, tokens, size]. The heads that share
+/// keys become the queries of one sequence. That changes no bit, and the keys are read where they lie.
+fn attend_once(call: &Call<'_>) -> Result<Vec<Tensor>> {
+    let (q, k, v) = (call.tensor("query")?, call.tensor("key")?, call.tensor("value")?);
+    let (&[batch, heads, 1, size], &[_, groups @ (1..), keys, _], &[.., value_size]) =
+        (q.shape(), k.shape(), v.shape())
+    else {
+        return Err(Error::Shape(format!("{}: the query is {:?}", call.op, q.shape())));
+    };
+    let tokens = Tokens { format: QkvFormat::Bshd, real: Real::All };
+    let attention = Attention {
+        tokens: [tokens.clone(), tokens],
+        scale: call.number("scale"),
+        accumulate: call.accumulate,
+        ..Attention::default()
+    };
+    let sequences = |x: &Tensor, len, size| x.reshape(&[batch * groups, len, 1, size]);
+    let [q, k, v] = [
+        sequences(&q, heads / groups, size)?,
+        sequences(&k, keys, size)?,
+        sequences(&v, keys, value_size)?,
+    ];
+    Ok(vec![attention.forward([&q, &k, &v])?.0.reshape(&[batch, heads, 1, value_size])?])
+}
+
 pub fn ops() -> Vec<Op> {
     vec![
+        Op::of_floats("samebits::attend_once", "query key value scale", attend_once),
         Op::of_floats("mm", "self mat2 out_dtype?", |call| multiply(call, ["self", "mat2"], 2)),
         Op::of_floats("bmm", "self mat2 out_dtype?", |call| multiply(call, ["self", "mat2"], 3)),
         Op::of_floats("addmm", "mat1 mat2 self beta alpha out_dtype?", |call| {

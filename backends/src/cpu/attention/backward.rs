@@ -105,7 +105,7 @@ impl Backward<'_> {
             for (values, size, rows, columns) in &mut inputs {
                 let of = [task.place[1], op.heads, *size];
                 problem.read(values, (sequence, 0, queries.clone()), of, rows);
-                columns.turn(rows, [count, *size]);
+                columns.turn(problem.level, rows, [count, *size]);
                 if !rows.is_finite(problem.level) {
                     rows.keep_finite();
                 }

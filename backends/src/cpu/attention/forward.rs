@@ -54,7 +54,7 @@ impl Problem<'_> {
         let (mut rows, mut q) = (Matrix::zeros(count, size)?, Matrix::padded(size, count)?);
         let queries = (sequence, 0, tile.queries.clone());
         self.read(&self.q, queries, [place[1], op.heads, size], &mut rows);
-        q.turn(&rows, [count, size]);
+        q.turn(self.level, &rows, [count, size]);
 
         let [weights, sums, added, state, total] =
             [TILE.min(sequence.lens[1]), value_size, value_size, 4, 1]

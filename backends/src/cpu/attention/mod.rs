@@ -10,12 +10,13 @@ use std::ops::Range;
 
 use fearless_simd::{Level, dispatch};
 use samebits_core::op::{Scores, Sequence};
-use samebits_core::{Result, host};
+use samebits_core::{DType, Result, host};
 
 pub(super) use self::backward::attend_back;
 pub(super) use self::forward::attend;
 use self::product::{Multiplier, SLACK};
 use super::convert::Values;
+use super::lines::Lines;
 use super::{RUN, SimdLevel, TASK};
 use crate::threads;
 
@@ -64,15 +65,12 @@ impl Matrix {
         &mut self.values[self.start + row * self.pitch + col..]
     }
 
-    /// Makes the rows of `source` its columns.
-    fn turn(&mut self, source: &Self, [rows, cols]: [usize; 2]) {
-        for row in 0..rows {
-            let (pitch, column) = (self.pitch, self.at_mut(0, row).iter_mut());
-            column
-                .step_by(pitch)
-                .zip(&source.at(row, 0)[..cols])
-                .for_each(|(to, from)| *to = *from);
-        }
+    /// Makes the rows of `source` its columns, and what follows them those up to a whole vector.
+    fn turn(&mut self, level: Level, source: &Self, [count, len]: [usize; 2]) {
+        let (bytes, stride) =
+            (bytemuck::cast_slice(source.at(0, 0)), source.pitch * size_of::<f32>());
+        let (lines, pitch) = (Lines { bytes, dtype: DType::F32, stride, count, len }, self.pitch);
+        lines.turn(level, self.at_mut(0, 0), pitch);
     }
 
     fn column_into(&self, col: usize, out: &mut [f32]) {
@@ -102,7 +100,7 @@ struct Keys {
 }
 
 /// Each token's elements in an output.
-type Lines<'a> = Vec<&'a mut [f32]>;
+type Tokens<'a> = Vec<&'a mut [f32]>;
 
 impl<'a> Problem<'a> {
     fn new(simd: SimdLevel, op: Scores<'a>) -> Result<Self> {
@@ -176,8 +174,8 @@ impl<'a> Problem<'a> {
     }
 
     /// Deals an output of [rows, heads, `size`] out to each head of each sequence.
-    fn deal<'o>(&self, out: &'o mut [f32], side: usize, size: usize) -> Vec<Lines<'o>> {
-        let (op, mut lines) = (&self.op, Lines::from_iter(out.chunks_mut(size)));
+    fn deal<'o>(&self, out: &'o mut [f32], side: usize, size: usize) -> Vec<Tokens<'o>> {
+        let (op, mut lines) = (&self.op, Tokens::from_iter(out.chunks_mut(size)));
         let mut dealt = Vec::new();
         for sequence in op.sequences {
             for head in 0..op.heads {

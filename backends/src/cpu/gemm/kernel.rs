@@ -15,9 +15,9 @@ pub(super) const PANEL_ROWS: usize = 6;
 /// How much of K is packed at once: a multiple of every span.
 pub(super) const DEPTH: usize = 256;
 /// The most spans in [`DEPTH`].
-pub(super) const MAX_SPANS: usize = DEPTH / STRETCH;
-/// The shortest span. The kernel prefetches after so many words.
-pub(super) const STRETCH: usize = 32;
+pub(super) const MAX_SPANS: usize = DEPTH / SHORTEST_SPAN;
+pub(super) const SHORTEST_SPAN: usize = 32;
+const UNROLL: usize = 4;
 /// With no more rows than this, one more pass over B costs more than it saves.
 pub(super) const FEW_ROWS: usize = 4 * PANEL_ROWS;
 
@@ -57,7 +57,7 @@ pub(super) struct Job<'a> {
     pub depth: usize,
     /// [rows of `a`, `panel_cols`].
     pub totals: &'a mut [f32],
-    /// What is needed next. The arithmetic hides the wait for it.
+    /// What is needed next. Each span of each [`PANEL_ROWS`] fetches a share.
     pub upcoming: &'a mut [Region; 2],
 }
 
@@ -168,22 +168,18 @@ impl Kernel {
                 if start >= words {
                     break;
                 }
-                let (mut sums, last) =
-                    ([[unit.splat(0.0); VECTORS]; ROWS], words.min(start + span));
-                while start < last {
-                    job.upcoming.iter_mut().for_each(Region::fetch_share);
-                    let end = last.min(start + STRETCH);
-                    for (k, b) in (start..end).zip(b[start * cols..end * cols].chunks_exact(cols)) {
-                        let b = load::<U, VECTORS>(unit, b);
-                        for (sums, a) in sums.iter_mut().zip(a) {
-                            let a = unit.splat(a[k]);
-                            for (sum, b) in sums.iter_mut().zip(b) {
-                                *sum = unit.step(a, b, *sum);
-                            }
-                        }
+                job.upcoming.iter_mut().for_each(Region::fetch_share);
+                let (mut sums, end) = ([[unit.splat(0.0); VECTORS]; ROWS], words.min(start + span));
+                let mut lines = b[start * cols..end * cols].chunks_exact(UNROLL * cols);
+                for (first, lines) in (start / UNROLL..DEPTH / UNROLL).zip(&mut lines) {
+                    for (k, b) in (0..UNROLL).zip(lines.chunks_exact(cols)) {
+                        step(unit, a, first * UNROLL + k, b, &mut sums);
                     }
-                    start = end;
                 }
+                for (k, b) in (end - end % UNROLL..end).zip(lines.remainder().chunks_exact(cols)) {
+                    step(unit, a, k, b, &mut sums);
+                }
+                start = end;
                 if self.blocks == Blocks::Folded {
                     let b_scales = load::<U, VECTORS>(unit, b_scales);
                     fold(
@@ -209,6 +205,23 @@ impl Kernel {
             }
         }
         Job { a: rest, totals: rest_totals, ..job }
+    }
+}
+
+#[inline(always)]
+fn step<U: Unit, const ROWS: usize, const VECTORS: usize>(
+    unit: U,
+    a: &[PackedRow; ROWS],
+    k: usize,
+    b: &[f32],
+    sums: &mut [[U::Vector; VECTORS]; ROWS],
+) {
+    let b = load::<U, VECTORS>(unit, b);
+    for row in 0..ROWS {
+        let a = unit.splat(a[row][k]);
+        for vector in 0..VECTORS {
+            sums[row][vector] = unit.step(a, b[vector], sums[row][vector]);
+        }
     }
 }
 

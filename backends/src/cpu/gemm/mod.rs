@@ -1,9 +1,7 @@
 //! GEMM. Each task owns a tile of D and walks all of K, so threads never wait for each other.
 
-mod decode;
 mod epilogue;
 mod kernel;
-mod lines;
 mod normalize;
 mod one_row;
 mod pack;

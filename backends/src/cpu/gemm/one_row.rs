@@ -10,22 +10,18 @@ use samebits_core::op::Gemm;
 use samebits_core::{DType, Result};
 
 use super::Problem;
-use super::decode::{Bf16Pairs, Codes, Decoder, Floats};
-use super::kernel::{Blocks, STRETCH};
-use super::lines::Lines;
+use super::kernel::{Blocks, SHORTEST_SPAN};
 use super::pack::Window;
 use super::ranges::is_moderate;
-use crate::cpu::prefetch::Lookahead;
+use crate::cpu::decode::{Bf16Pairs, Codes, Decoder, Floats};
+use crate::cpu::prefetch::prefetch;
 
 /// The longest row that is widened whole.
 const LONGEST_ROW: usize = 1 << 20;
-/// Rows of B that go side by side, at most. The hardware's prefetcher follows no more.
-const MOST_LINES: usize = 32;
-/// How much of K is turned at once: a multiple of every span.
-const PIECE: usize = 128;
+/// Rows of B that go side by side.
+const LINES: usize = 16;
 /// How much of K has its scales turned at once.
-const SCALED_PIECE: usize = 16 * PIECE;
-
+const SCALED_PIECE: usize = 2048;
 /// What a moderate A gains beside shrunk FP8, so that no product overflows or is subnormal.
 const RAISED_BINADES: i32 = 64;
 
@@ -38,20 +34,20 @@ struct Row<'a> {
     scales: &'a [f32],
 }
 
-/// Whether a product has one row, and a B that is stored along K in whole words.
+/// Whether a product has one row, and a B that is stored along K in whole spans.
 pub(super) fn suits(level: Level, op: &Gemm<'_>) -> Result<bool> {
     let dtype = op.b.values.dtype;
     Ok(op.m == 1
         && !(op.a.transposed || op.b.transposed || dtype == DType::F16)
         && op.tensor_core().is_none()
         && (1..=LONGEST_ROW.min(op.part())).contains(&op.k)
-        && (op.k * dtype.size()).is_multiple_of(4)
+        && op.k.is_multiple_of(SHORTEST_SPAN)
         && (!matches!(dtype, DType::Fp8(_)) || is_moderate(level, op.a.values)?))
 }
 
 impl Problem<'_> {
-    /// Writes the totals of some columns, up to a multiple of [`MOST_LINES`]. It declines FP8 that is not
-    /// finite. `room` has twice K.
+    /// Writes the totals of some columns, up to a multiple of [`LINES`]. It declines FP8 that is not
+    /// finite. `room` has twice K, and 64 more.
     pub(super) fn one_row(
         &self,
         item: usize,
@@ -60,8 +56,9 @@ impl Problem<'_> {
         totals: &mut [f32],
     ) -> bool {
         let (window, (values, scales)) =
-            (Window { item, rows: 0..1, k: 0..self.k }, room.split_at_mut(self.k));
-        self.a.line(&self.a.lines(&window), 0).widen(0, values);
+            (Window { item, rows: 0..1, k: 0..self.k }, room.split_at_mut(self.k + 64));
+        self.a.lines(&window).line(self.level, 0).widen(0, &mut values[..self.k]);
+        values[self.k..].fill(0.0);
         if self.kernel.blocks != Blocks::Absent {
             self.a.scales_into(&window, self.kernel.span, scales, [0, 1]);
         }
@@ -88,55 +85,89 @@ impl Problem<'_> {
         totals: &mut [f32],
     ) -> bool {
         let (lanes, span, zero) = (S::f32s::LEN, self.kernel.span, S::f32s::splat(simd, 0.0));
-        let (width, is_shrunk) = (MOST_LINES.min(4 * lanes), D::COUNT == 4);
-        let rest = if is_shrunk { power_of_two(decoder.binades() - RAISED_BINADES) } else { 1.0 };
-        let Aligned(words) = &mut Aligned([0.0; PIECE * MOST_LINES]);
-        let Aligned(b_scales) = &mut Aligned([0.0; SCALED_PIECE / STRETCH * MOST_LINES]);
-        let (all, last_span) = (self.b.lines(window), SCALED_PIECE / span - 1);
-        for (first, out) in (0..all.count).step_by(width).zip(totals.chunks_exact_mut(width)) {
-            let (bytes, count) = (&all.bytes[first * all.stride..], width.min(all.count - first));
-            let mut upcoming = Lookahead(bytes.as_ptr().wrapping_add(width * all.stride));
-            let (mut totals, mut spans) = ([zero; 4], 0);
-            for (start, values) in (0..).step_by(PIECE).zip(a.values.chunks(PIECE)) {
-                if self.kernel.blocks != Blocks::Absent && start % SCALED_PIECE == 0 {
-                    let top = window.rows.start + first;
-                    let (rows, k) = (top..top + count, start..self.k.min(start + SCALED_PIECE));
-                    self.b.scales_into(&Window { rows, k, ..*window }, span, b_scales, [1, width]);
+        let (groups, step, lines) = (LINES / lanes, lanes * D::COUNT, self.b.lines(window));
+        let rest = power_of_two(if D::COUNT == 4 { decoder.binades() - RAISED_BINADES } else { 0 });
+        let Aligned(b_scales) = &mut Aligned([0.0; SCALED_PIECE / SHORTEST_SPAN * LINES]);
+        let (has_blocks, mut words) =
+            (self.kernel.blocks != Blocks::Absent, [zero.bitcast(); LINES]);
+        for (top, out) in (0..lines.count).step_by(LINES).zip(totals.chunks_exact_mut(LINES)) {
+            let (mut totals, mut sums, mut spans) = ([zero; 4], [zero; 4], 0);
+            for (start, values) in (0..self.k).step_by(step).zip(a.values.chunks_exact(step)) {
+                if has_blocks && start % SCALED_PIECE == 0 {
+                    let first = window.rows.start + top;
+                    let rows = first..window.rows.end.min(first + LINES);
+                    let k = start..self.k.min(start + SCALED_PIECE);
+                    self.b.scales_into(&Window { rows, k, ..*window }, span, b_scales, [1, LINES]);
                 }
-                let (bytes, len) = (&bytes[start * 4 / D::COUNT..], values.len() / D::COUNT);
-                Lines { bytes, count, len, ..all }.turn_with(simd, Floats, words, width);
-                let mut lines = words.chunks_exact(width);
-                for values in values.chunks(span) {
-                    let mut sums = [zero; 4];
-                    for (a, words) in values.chunks_exact(D::COUNT).zip(&mut lines) {
-                        upcoming.fetch_bytes(4 * width);
-                        for (sum, words) in sums.iter_mut().zip(words.chunks_exact(lanes)) {
-                            let b = decoder.shrunk(S::f32s::from_slice(simd, words).bitcast());
-                            for (&a, b) in a.iter().zip(b) {
-                                let a = S::f32s::splat(simd, a);
-                                *sum = if is_shrunk {
-                                    b.mul_add(a, *sum)
-                                } else {
-                                    b.mul_add_precise(a, *sum)
-                                };
-                            }
+                for group in 0..groups {
+                    lines.square(
+                        simd,
+                        top + group * lanes,
+                        start / D::COUNT,
+                        &mut words[group * lanes..],
+                    );
+                }
+                // The same place in the next lines, one for each vector of words.
+                let mut upcoming = lines
+                    .bytes
+                    .as_ptr()
+                    .wrapping_add((top + LINES) * lines.stride + 4 * start / D::COUNT);
+                macro_rules! add_word {
+                    ($sum:expr, $group:expr, $word:expr) => {
+                        prefetch(upcoming);
+                        upcoming = upcoming.wrapping_add(lines.stride);
+                        let b = decoder.shrunk(words[$group * lanes + $word]);
+                        for at in 0..D::COUNT {
+                            let a = S::f32s::splat(simd, values[$word * D::COUNT + at]);
+                            $sum = if D::COUNT == 4 {
+                                b[at].mul_add(a, $sum)
+                            } else {
+                                b[at].mul_add_precise(a, $sum)
+                            };
+                        }
+                    };
+                }
+                let has_two_spans = step > SHORTEST_SPAN && span == SHORTEST_SPAN;
+                if has_two_spans {
+                    // They take turns, since each is one long chain.
+                    for word in 0..lanes / 2 {
+                        add_word!(sums[0], 0, word);
+                        add_word!(sums[1], 0, (word + lanes / 2));
+                    }
+                } else {
+                    for word in 0..lanes {
+                        for group in 0..groups {
+                            add_word!(sums[group], group, word);
                         }
                     }
-                    let scales = &b_scales[(spans & last_span) * width..][..width];
-                    for ((total, sum), scales) in
-                        totals.iter_mut().zip(sums).zip(scales.chunks_exact(lanes))
-                    {
-                        let sum = if is_shrunk { sum * rest } else { sum };
-                        *total = match self.kernel.blocks {
-                            Blocks::Absent => *total + sum,
-                            _ => sum.mul_add_precise(
-                                S::f32s::from_slice(simd, scales) * a.scales[spans],
-                                *total,
-                            ),
-                        };
-                    }
-                    spans += 1;
                 }
+                if (start + step) & (span - 1) != 0 && start + step < self.k {
+                    continue;
+                }
+                for second in 0..1 + usize::from(step > SHORTEST_SPAN) {
+                    if second == 0 || (has_two_spans && start + span < self.k) {
+                        let scales = &b_scales
+                            [((start & (SCALED_PIECE - 1)) >> span.trailing_zeros()) * LINES..];
+                        for group in 0..groups {
+                            let sum = if D::COUNT == 4 {
+                                sums[group + second] * rest
+                            } else {
+                                sums[group]
+                            };
+                            totals[group] = if has_blocks {
+                                let scales = &scales[second * LINES + group * lanes..][..lanes];
+                                sum.mul_add_precise(
+                                    S::f32s::from_slice(simd, scales) * a.scales[spans],
+                                    totals[group],
+                                )
+                            } else {
+                                totals[group] + sum
+                            };
+                        }
+                        spans += 1;
+                    }
+                }
+                sums = [zero; 4];
             }
             totals
                 .iter()

@@ -6,11 +6,11 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
 use samebits_core::op::GemmOperand;
-use samebits_core::{DType, Result, Tiling};
+use samebits_core::{Result, Tiling};
 
-use super::kernel::{Blocks, DEPTH, Kernel, MAX_SPANS, PackedRow, STRETCH};
-use super::lines::Lines;
+use super::kernel::{Blocks, DEPTH, Kernel, MAX_SPANS, PackedRow, SHORTEST_SPAN};
 use crate::cpu::convert::{INFINITY, Values};
+use crate::cpu::lines::Lines;
 
 /// How many rows of A ahead to prefetch. They are short, so the hardware does not guess them.
 const ROWS_AHEAD: usize = 4;
@@ -63,11 +63,6 @@ impl<'a> Operand<'a> {
         Lines { bytes, dtype, stride: stride * dtype.size(), count, len }
     }
 
-    /// The elements of one line.
-    pub fn line(&self, lines: &Lines<'a>, line: usize) -> Values<'a> {
-        Values::of_bytes(self.level, &lines.bytes[line * lines.stride..], lines.dtype)
-    }
-
     /// Writes the scale of each row and span, so many `steps` apart. With rows side by side, it may write
     /// up to a whole vector of rows and four spans.
     pub fn scales_into(&self, window: &Window, span: usize, out: &mut [f32], steps: [usize; 2]) {
@@ -88,11 +83,8 @@ impl<'a> Operand<'a> {
         if block_rows == 1 && steps[0] == 1 && block_cols == span && spans > 1 {
             let (bytes, dtype) = scales.stored_from(start_of(0));
             let stride = row_stride * dtype.size();
-            return self.turn(
-                &Lines { bytes, dtype, stride, count: rows, len: spans },
-                out,
-                steps[1],
-            );
+            return Lines { bytes, dtype, stride, count: rows, len: spans }
+                .turn(self.level, out, steps[1]);
         }
         let first_block = block_rows - window.rows.start % block_rows;
         for index in 0..spans {
@@ -105,31 +97,6 @@ impl<'a> Operand<'a> {
         }
     }
 
-    /// [`Lines::turn`] for any type.
-    #[inline(never)]
-    fn turn(&self, lines: &Lines<'_>, out: &mut [f32], pitch: usize) {
-        if !dispatch!(self.level, simd => lines.turn(simd, out, pitch)) {
-            self.widen_and_turn(lines, out, pitch);
-        }
-    }
-
-    #[inline(never)]
-    fn widen_and_turn(&self, lines: &Lines<'_>, out: &mut [f32], pitch: usize) {
-        const LINES: usize = 16;
-        let mut wide = [[0.0; DEPTH]; LINES];
-        for first in (0..lines.count).step_by(LINES) {
-            for start in (0..lines.len).step_by(DEPTH) {
-                let (count, len) = (LINES.min(lines.count - first), DEPTH.min(lines.len - start));
-                for (line, wide) in (first..).zip(&mut wide[..count]) {
-                    self.line(lines, line).widen(start, &mut wide[..len]);
-                }
-                let (bytes, stride) = (cast_slice(&wide), size_of_val(&wide[0]));
-                let floats = Lines { bytes, dtype: DType::F32, stride, count, len };
-                self.turn(&floats, &mut out[start * pitch + first..], pitch);
-            }
-        }
-    }
-
     /// Packs at most [`DEPTH`] of each row. `out` has room for a multiple of 4 rows.
     pub fn pack_rows(&self, window: &Window, kernel: &Kernel, out: &mut [PackedRow]) {
         let (lines, depth) = (self.lines(window), window.k.len());
@@ -137,7 +104,7 @@ impl<'a> Operand<'a> {
             return;
         }
         if self.transposed {
-            self.turn(&lines, out.as_flattened_mut(), ROW_PITCH);
+            lines.turn(self.level, out.as_flattened_mut(), ROW_PITCH);
         }
         if kernel.blocks != Blocks::Absent {
             self.scales_into(
@@ -150,15 +117,15 @@ impl<'a> Operand<'a> {
         dispatch!(self.level, simd => for (row, out) in out[..window.rows.len()].iter_mut().enumerate() {
             let (values, scales) = out.split_at_mut(DEPTH);
             if !self.transposed {
-                let line = self.line(&lines, row);
+                let line = lines.line(self.level, row);
                 let ahead = ROWS_AHEAD * self.value_strides[1];
                 line.lookahead(ahead).fetch_bytes(depth * line.element_size());
                 line.widen(0, &mut values[..depth]);
             }
             if kernel.blocks == Blocks::Packed {
-                let stretches = values.as_chunks_mut::<STRETCH>().0[..depth.div_ceil(STRETCH)].iter_mut();
+                let stretches = values.as_chunks_mut::<SHORTEST_SPAN>().0[..depth.div_ceil(SHORTEST_SPAN)].iter_mut();
                 for (index, values) in stretches.enumerate() {
-                    let scale = [scales[(index * STRETCH) >> kernel.span.trailing_zeros()]; STRETCH];
+                    let scale = [scales[(index * SHORTEST_SPAN) >> kernel.span.trailing_zeros()]; SHORTEST_SPAN];
                     scale_line(simd, values, &scale);
                 }
             }
@@ -185,7 +152,7 @@ impl<'a> Operand<'a> {
         } else if self.transposed {
             dispatch!(self.level, simd => self.deal_lines(simd, &lines, width, out));
         } else {
-            self.turn(&lines, out, width);
+            lines.turn(self.level, out, width);
         }
         let panels = out.chunks_exact_mut(width * (DEPTH + MAX_SPANS));
         for (panel, first) in panels.zip(window.rows.clone().step_by(width)) {
@@ -221,7 +188,7 @@ impl<'a> Operand<'a> {
     fn deal_lines<S: Simd>(&self, simd: S, lines: &Lines<'_>, width: usize, out: &mut [f32]) {
         let (lanes, mut wide) = (S::f32s::LEN, [0.0; TRANSPOSED_STRIP]);
         for k in 0..lines.count {
-            let values = self.line(lines, k);
+            let values = lines.line(self.level, k);
             let line = match values.as_f32() {
                 Some(floats) if lines.len.is_multiple_of(lanes) => &floats[..lines.len],
                 _ => {

@@ -7,7 +7,7 @@ use std::ops::Range;
 use samebits_core::{Result, host};
 
 use super::epilogue::Epilogue;
-use super::kernel::{DEPTH, FEW_ROWS, Job, MAX_SPANS, PANEL_ROWS, PackedRow, STRETCH};
+use super::kernel::{DEPTH, FEW_ROWS, Job, MAX_SPANS, PANEL_ROWS, PackedRow};
 use super::pack::Window;
 use super::tensor_core::Prepared;
 use super::{Problem, TILE_ROWS};
@@ -74,7 +74,7 @@ struct Meeting<'a> {
 impl Problem<'_> {
     pub(super) fn compute_tile(&self, mut tile: Tile<'_>) -> Result<()> {
         let cols = tile.cols.len().next_multiple_of(64);
-        let lens = [1, cols, cols, cols, 2 * self.k];
+        let lens = [1, cols, cols, cols, 2 * self.k + 64];
         let is_done = self.is_one_row
             && with_workspace(lens, |[a, b, bias, totals, room]| {
                 let is_right = self.one_row(tile.item, tile.cols.clone(), room, totals);
@@ -138,7 +138,10 @@ impl Problem<'_> {
                     let next = windows.peek().map(|(_, next)| next).or(of_next_group.as_ref());
                     let calls = rows.div_ceil(PANEL_ROWS) * window.rows.len().div_ceil(width);
                     let next = next.map(|next| {
-                        self.b.lines(next).region().over(calls * self.stretches(&window.k))
+                        self.b
+                            .lines(next)
+                            .region()
+                            .over(calls * window.k.len().div_ceil(kernel.span))
                     });
                     let mut upcoming = [next.unwrap_or_default(), Region::default()];
                     let own =
@@ -165,15 +168,6 @@ impl Problem<'_> {
         })
     }
 
-    /// How often a few rows prefetch on their way through so much of K.
-    fn stretches(&self, k: &Range<usize>) -> usize {
-        k.len().div_ceil(if self.kernel.has_pairs {
-            self.kernel.span.min(2 * STRETCH)
-        } else {
-            STRETCH
-        })
-    }
-
     /// A few rows at a time, so that their totals are started, added to and finished in the L1 cache.
     fn meet(
         &self,
@@ -195,7 +189,8 @@ impl Problem<'_> {
             if is_last {
                 let corner = tile.out[top][cols.start * size..].as_ptr();
                 let results = Region::new(corner, [a.len(), cols.len() * size], self.n * size);
-                upcoming[1] = results.over(a.len().div_ceil(PANEL_ROWS) * self.stretches(k));
+                upcoming[1] =
+                    results.over(a.len().div_ceil(PANEL_ROWS) * depth.div_ceil(self.kernel.span));
             }
             let job = Job { a, b, depth, totals, upcoming };
             match prepared {

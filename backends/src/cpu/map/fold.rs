@@ -12,20 +12,21 @@ use super::TASK;
 use super::terms::{Evaluator, Patch, Scratch};
 use crate::cpu::RUN;
 use crate::cpu::convert::store;
+use crate::cpu::prefetch::Streams;
 use crate::threads;
 
 /// The columns that go down the rows together.
-const STRIP: usize = 256;
+pub(super) const STRIP: usize = 256;
 
-struct Job<'a> {
-    terms: Evaluator<'a>,
-    combine: Combine,
-    per: Per,
+pub(super) struct Folder<'a> {
+    pub terms: Evaluator<'a>,
+    pub combine: Combine,
+    pub per: Per,
 }
 
 pub(in crate::cpu) fn fold(level: Level, op: Fold<'_>) -> Result<()> {
     let combine = op.terms.formula.combine().unwrap_or(Combine::Sum);
-    let job = Job { terms: Evaluator::new(level, &op.terms, None)?, combine, per: op.per };
+    let job = Folder { terms: Evaluator::new(level, &op.terms)?, combine, per: op.per };
     let ([rows, cols], out) = (op.terms.matrix(), host::slice_mut::<u8>(op.out)?);
     let [lines, depth] = if op.per == Per::Row { [rows, cols] } else { [cols, rows] };
     let width = if op.per == Per::Row { (TASK / cols.max(1)).clamp(1, STRIP) } else { STRIP };
@@ -40,7 +41,10 @@ pub(in crate::cpu) fn fold(level: Level, op: Fold<'_>) -> Result<()> {
     let pieces = if is_long { 4 * threads::count() } else { 0 };
     if pieces <= 4 || tasks.len() >= pieces {
         threads::each(tasks, |(lines, out)| {
-            finish(&mut job.totals(&lines, 0..depth)[..lines.len()], out)
+            finish(
+                &mut Scratch::with(|scratch| job.totals(&lines, 0..depth, scratch))[..lines.len()],
+                out,
+            )
         });
         return Ok(());
     }
@@ -48,7 +52,9 @@ pub(in crate::cpu) fn fold(level: Level, op: Fold<'_>) -> Result<()> {
     for (lines, out) in tasks {
         let mut totals = vec![[0.0; STRIP]; depth.div_ceil(piece)];
         threads::each((0..).step_by(piece).zip(&mut totals), |(start, totals)| {
-            *totals = job.totals(&lines, start..depth.min(start + piece));
+            *totals = Scratch::with(|scratch| {
+                job.totals(&lines, start..depth.min(start + piece), scratch)
+            });
         });
         job.down_rows(totals.as_flattened_mut(), STRIP);
         finish(&mut totals[0][..lines.len()], out);
@@ -62,11 +68,16 @@ fn halves(range: &Range<usize>) -> [Range<usize>; 2] {
     [range.start..middle, middle..range.end]
 }
 
-impl Job<'_> {
+impl Folder<'_> {
     /// Of a stretch of each of these rows, or columns.
-    fn totals(&self, lines: &Range<usize>, stretch: Range<usize>) -> [f32; STRIP] {
+    pub fn totals(
+        &self,
+        lines: &Range<usize>,
+        stretch: Range<usize>,
+        scratch: &mut Scratch,
+    ) -> [f32; STRIP] {
         let mut totals = [self.combine.identity(); STRIP];
-        Scratch::with(|scratch| match self.per {
+        match self.per {
             _ if stretch.is_empty() => {}
             Per::Row if stretch.len() <= RUN => {
                 for patch in self.terms.patches(lines.clone(), stretch.clone()) {
@@ -77,7 +88,7 @@ impl Job<'_> {
             Per::Row => (lines.clone().zip(&mut totals))
                 .for_each(|(row, total)| *total = self.long_row(row, stretch.clone(), scratch)),
             Per::Column => self.columns(stretch.clone(), lines, scratch, &mut totals),
-        });
+        }
         totals
     }
 
@@ -96,10 +107,10 @@ impl Job<'_> {
         Scratch { terms, spare, work }: &'s mut Scratch,
     ) -> &'s [f32] {
         let shape @ [rows, width] = [patch.rows.len(), patch.cols.len()];
-        self.terms.evaluate(patch, work, &mut terms[..rows * width]);
+        self.terms.evaluate(patch, work, &mut terms[..rows * width], 1);
         dispatch!(self.terms.level, simd => match self.combine {
-            Combine::Sum => levels(simd, shape, [terms, spare], #[inline(always)] |a, b| a + b),
-            Combine::Max => levels(simd, shape, [terms, spare], #[inline(always)] |a, b| {
+            Combine::Sum => levels(simd, shape, [terms, spare], &mut work.upcoming, #[inline(always)] |a, b| a + b),
+            Combine::Max => levels(simd, shape, [terms, spare], &mut work.upcoming, #[inline(always)] |a, b| {
                 (a.simd_gt(b) | !a.simd_eq(a)).select(a, b)
             }),
         })
@@ -120,7 +131,7 @@ impl Job<'_> {
             return self.join(&mut totals[..width], &others);
         }
         let terms = &mut scratch.terms[..len];
-        self.terms.evaluate(&Patch { rows, cols: cols.clone() }, &mut scratch.work, terms);
+        self.terms.evaluate(&Patch { rows, cols: cols.clone() }, &mut scratch.work, terms, 0);
         self.down_rows(terms, width);
         totals[..width].copy_from_slice(&terms[..width]);
     }
@@ -148,13 +159,40 @@ impl Job<'_> {
 /// Joins neighbours in the first buffer until each row is one term. While rows are even, a level is one
 /// loop over all of them. Vectors may run past a row's end, where later rows write again.
 #[inline(always)]
-fn levels<S: Simd>(
+fn levels<'b, S: Simd>(
     simd: S,
     [rows, mut width]: [usize; 2],
-    [mut from, mut to]: [&mut [f32]; 2],
+    [mut from, mut to]: [&'b mut [f32]; 2],
+    upcoming: &mut Streams,
     join: impl Fn(S::f32s, S::f32s) -> S::f32s,
-) -> &[f32] {
+) -> &'b [f32] {
     let lanes = S::f32s::LEN;
+    let mut unfetched = rows * width;
+    // Three levels at once, in registers.
+    while width.is_multiple_of(8) && rows * width >= 4 * lanes {
+        let vectors = (rows * width).div_ceil(8 * lanes);
+        for (from, to) in
+            from.chunks_exact(8 * lanes).zip(to[..vectors * lanes].chunks_exact_mut(lanes))
+        {
+            if unfetched > 0 {
+                upcoming.fetch(unfetched.min(8 * lanes));
+                unfetched = unfetched.saturating_sub(8 * lanes);
+            }
+            let mut terms = [S::f32s::splat(simd, 0.0); 8];
+            for (term, from) in terms.iter_mut().zip(from.chunks_exact(lanes)) {
+                *term = S::f32s::from_slice(simd, from);
+            }
+            for count in [4, 2, 1] {
+                for pair in 0..count {
+                    let (left, right) = terms[2 * pair].deinterleave(terms[2 * pair + 1]);
+                    terms[pair] = join(left, right);
+                }
+            }
+            terms[0].store_slice(to);
+        }
+        (from, to, width) = (to, from, width / 8);
+    }
+    upcoming.fetch(unfetched);
     while width > 1 {
         let (runs, run) = if width.is_multiple_of(2) { (1, rows * width) } else { (rows, width) };
         let (next, vectors) = (run.div_ceil(2), (run / 2).div_ceil(lanes));

@@ -4,6 +4,7 @@ mod fold;
 mod fused;
 mod loose;
 mod noise;
+pub(super) mod passes;
 mod terms;
 
 use std::ops::Range;
@@ -22,7 +23,7 @@ use crate::threads;
 /// Terms in a task. They cost more than a cast's elements do.
 const TASK: usize = 16 * RUN;
 
-struct Job<'a> {
+struct Mapper<'a> {
     terms: Evaluator<'a>,
     dtype: DType,
     strides: [usize; 4],
@@ -34,8 +35,8 @@ pub(super) fn map(level: Level, op: Map<'_>, updated: Option<usize>) -> Result<(
     if rows == 0 || cols == 0 {
         return Ok(());
     }
-    let terms = Evaluator::new(level, &op.terms, updated)?;
-    let job = Job { terms, dtype: op.out.dtype, strides: op.out_strides };
+    let terms = Evaluator::new(level, &op.terms)?.updating(updated);
+    let job = Mapper { terms, dtype: op.out.dtype, strides: op.out_strides };
     let (height, mut out, mut done) = (TASK.div_ceil(cols), host::slice_mut(op.out)?, 0);
     let width = if cols > 2 * TASK { TASK } else { cols };
     let patches = (0..rows).step_by(height).flat_map(|top| {
@@ -54,51 +55,57 @@ pub(super) fn map(level: Level, op: Map<'_>, updated: Option<usize>) -> Result<(
         (out, done) = (rest, end);
         (patch, own)
     });
-    threads::each(tasks, |(Patch { rows, cols }, out)| job.fill(rows, cols, out));
+    threads::each(tasks, |(Patch { rows, cols }, out)| {
+        Scratch::with(|scratch| job.fill(rows, cols, out, scratch));
+    });
     Ok(())
 }
 
-impl Job<'_> {
+impl Mapper<'_> {
     /// Where a position is in the result, in bytes.
     fn start(&self, row: usize, col: usize) -> usize {
         (Evaluator::offset(self.strides, self.terms.place(row)) + col) * self.dtype.size()
     }
 
     /// `out` starts at the rectangle's corner.
-    fn fill(&self, rows: Range<usize>, cols: Range<usize>, out: &mut [u8]) {
+    fn fill(
+        &self,
+        rows: Range<usize>,
+        cols: Range<usize>,
+        out: &mut [u8],
+        Scratch { work, terms, .. }: &mut Scratch,
+    ) {
         let (level, dtype, size) = (self.terms.level, self.dtype, self.dtype.size());
         let (corner, pitch) = (self.start(rows.start, cols.start), self.strides[2] * size);
-        Scratch::with(|Scratch { work, terms, .. }| {
-            for patch in self.terms.patches(rows, cols) {
-                let (out, width) = (
-                    &mut out[self.start(patch.rows.start, patch.cols.start) - corner..],
-                    patch.cols.len(),
-                );
-                let len = patch.rows.len() * width;
-                let run = if self.strides[2] == width { len } else { width };
-                if let Some(old) = self.terms.updated(work) {
-                    for (row, old) in old[..len].chunks_exact_mut(run).enumerate() {
-                        Values::of_bytes(level, &out[row * pitch..], dtype).widen(0, old);
-                    }
-                }
-                work.expect_output(out[len * size..].as_ptr(), size);
-                if dtype == DType::F32 && run == len {
-                    let out = cast_slice_mut(&mut out[..len * size]);
-                    self.terms.evaluate(&patch, work, out);
-                    settle_nans(level, out);
-                    continue;
-                }
-                self.terms.evaluate(&patch, work, &mut terms[..len]);
-                for (row, terms) in terms[..len].chunks_exact(run).enumerate() {
-                    let out = &mut out[row * pitch..][..run * size];
-                    if dtype.is_integer() {
-                        loose::store(terms, dtype, out);
-                    } else {
-                        store(level, terms, dtype, out);
-                    }
+        for patch in self.terms.patches(rows, cols) {
+            let (out, width) = (
+                &mut out[self.start(patch.rows.start, patch.cols.start) - corner..],
+                patch.cols.len(),
+            );
+            let len = patch.rows.len() * width;
+            let run = if self.strides[2] == width { len } else { width };
+            if let Some(old) = self.terms.updated(work) {
+                for (row, old) in old[..len].chunks_exact_mut(run).enumerate() {
+                    Values::of_bytes(level, &out[row * pitch..], dtype).widen(0, old);
                 }
             }
-        });
+            work.next_out = Some((out[len * size..].as_ptr(), size));
+            if dtype == DType::F32 && run == len {
+                let out = cast_slice_mut(&mut out[..len * size]);
+                self.terms.evaluate(&patch, work, out, 0);
+                settle_nans(level, out);
+                continue;
+            }
+            self.terms.evaluate(&patch, work, &mut terms[..len], 0);
+            for (row, terms) in terms[..len].chunks_exact(run).enumerate() {
+                let out = &mut out[row * pitch..][..run * size];
+                if dtype.is_integer() {
+                    loose::store(terms, dtype, out);
+                } else {
+                    store(level, terms, dtype, out);
+                }
+            }
+        }
     }
 }
 

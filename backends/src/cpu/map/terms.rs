@@ -6,13 +6,13 @@ use std::ops::Range;
 
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
-use samebits_core::formula::{PARAMETERS, Site, Word, layers};
-use samebits_core::op::Terms;
-use samebits_core::{Formula, Function, MAX_INPUTS, Result, host, with_functions};
+use samebits_core::formula::{Instruction, PARAMETERS, Site, Word, layers};
+use samebits_core::op::{MAX_ROW_VALUES, Terms};
+use samebits_core::{DType, Formula, Function, MAX_INPUTS, Result, host, with_functions};
 
 use super::fused::{Interpreter, Registers, STRIP};
-use super::loose;
 use super::noise::Noise;
+use super::{fold, loose};
 use crate::cpu::RUN;
 use crate::cpu::convert::Values;
 use crate::cpu::prefetch::Streams;
@@ -42,6 +42,8 @@ pub(super) struct Evaluator<'a> {
     inputs: [Option<(Values<'a>, [usize; 4])>; MAX_INPUTS],
     /// The input that the caller lays out.
     updated: Option<usize>,
+    /// For each input, which of the [`Work::row_values`] it is, if any.
+    earlier: [Option<usize>; MAX_INPUTS],
 }
 
 /// A task's own memory, for one formula.
@@ -58,7 +60,12 @@ pub(super) struct Work {
     inputs: [[f32; RUN + SLACK]; MAX_INPUTS],
     noise: Noise,
     registers: Registers,
-    upcoming: Streams,
+    pub upcoming: Streams,
+    /// Where the results after the next evaluation's go, and their size.
+    pub next_out: Option<(*const u8, usize)>,
+    /// While rows go through several passes: the first of them, and what each pass has given for them.
+    first_row: Option<usize>,
+    pub row_values: [[f32; fold::STRIP]; MAX_ROW_VALUES],
 }
 
 thread_local! {
@@ -70,13 +77,22 @@ impl Scratch {
     #[inline(never)]
     fn new() -> Box<Self> {
         let (noise, registers, upcoming) = Default::default();
-        let work = Work { inputs: [[0.0; _]; _], noise, registers, upcoming };
+        let work = Work {
+            inputs: [[0.0; _]; _],
+            noise,
+            registers,
+            upcoming,
+            next_out: None,
+            first_row: None,
+            row_values: [[0.0; _]; _],
+        };
         Box::new(Self { terms: [0.0; _], spare: [0.0; _], work })
     }
 
     pub fn with<T>(work: impl FnOnce(&mut Self) -> T) -> T {
         let mut scratch = SPARE.take().unwrap_or_else(Self::new);
-        scratch.work.registers.has_constants = false;
+        (scratch.work.first_row, scratch.work.next_out) = (None, None);
+        scratch.work.begin_formula();
         let result = work(&mut scratch);
         SPARE.set(Some(scratch));
         result
@@ -84,14 +100,13 @@ impl Scratch {
 }
 
 impl Work {
-    /// Makes the next evaluation prefetch the results of the one after it.
-    pub fn expect_output(&mut self, start: *const u8, size: usize) {
-        self.upcoming.add(start, size);
+    pub fn begin_formula(&mut self) {
+        self.registers.has_constants = false;
     }
 }
 
 impl<'a> Evaluator<'a> {
-    pub fn new(level: Level, terms: &Terms<'a>, updated: Option<usize>) -> Result<Self> {
+    pub fn new(level: Level, terms: &Terms<'a>) -> Result<Self> {
         let mut inputs = [None; MAX_INPUTS];
         for (slot, input) in inputs.iter_mut().zip(&terms.inputs) {
             if let Some(input) = input {
@@ -102,14 +117,51 @@ impl<'a> Evaluator<'a> {
             level,
             code: match terms.formula {
                 Formula::Named(function) => Code::Compiled(function),
+                Formula::Fused(program) if program.instructions() == [Instruction::Input(0)] => {
+                    Code::Compiled(Function::Identity)
+                }
                 Formula::Fused(program) => Code::Interpreted(Interpreter::new(program)),
             },
             shape: terms.shape,
             parameters: terms.parameters,
             key: terms.key.map(host::slice).transpose()?,
             inputs,
-            updated,
+            updated: None,
+            earlier: [None; MAX_INPUTS],
         })
+    }
+
+    pub fn updating(self, updated: Option<usize>) -> Self {
+        Self { updated, ..self }
+    }
+
+    pub fn reading(self, earlier: [Option<usize>; MAX_INPUTS]) -> Self {
+        Self { earlier, ..self }
+    }
+
+    /// The inputs that run on in memory from row to row, each with its strides.
+    fn streams(&self) -> impl Iterator<Item = &(Values<'a>, [usize; 4])> {
+        let runs_on = |strides: &[usize; 4]| {
+            strides[3] == 1 && (strides[2] == self.shape[3] || self.shape[2] == 1)
+        };
+        self.inputs.iter().flatten().filter(move |(_, strides)| runs_on(strides))
+    }
+
+    /// Makes so many loops over these rows fetch the inputs and the results of the next.
+    pub fn begin_passes(
+        &self,
+        rows: &Range<usize>,
+        (out, size): (*const u8, usize),
+        loops: usize,
+        work: &mut Work,
+    ) {
+        work.first_row = Some(rows.start);
+        work.upcoming.begin(loops);
+        work.upcoming.add(out, size);
+        for (values, strides) in self.streams() {
+            let next = values.lookahead(Self::offset(*strides, self.place(rows.end)));
+            work.upcoming.add(next.0, values.element_size());
+        }
     }
 
     /// Where the caller puts the updated input, before each evaluation.
@@ -152,7 +204,7 @@ impl<'a> Evaluator<'a> {
 
     fn lay_out<'s>(
         &self,
-        (values, strides): &'s (Values<'a>, [usize; 4]),
+        (values, strides): &'s (Values<'_>, [usize; 4]),
         first: usize,
         [height, width]: [usize; 2],
         scratch: &'s mut [f32],
@@ -172,17 +224,31 @@ impl<'a> Evaluator<'a> {
         scratch
     }
 
-    /// Writes the patch's terms, row after row.
-    pub fn evaluate(&self, patch: &Patch, work: &mut Work, out: &mut [f32]) {
+    /// Writes the patch's terms, row after row. The caller has so many more `loops` over them that prefetch.
+    pub fn evaluate(&self, patch: &Patch, work: &mut Work, out: &mut [f32], loops: usize) {
         let (place, shape) = (self.place(patch.rows.start), [patch.rows.len(), patch.cols.len()]);
+        let first =
+            |strides: &[usize; 4]| Self::offset(*strides, place) + patch.cols.start * strides[3];
+        if work.first_row.is_none() {
+            work.upcoming.begin(1 + loops);
+            work.next_out.into_iter().for_each(|(out, size)| work.upcoming.add(out, size));
+            for (values, strides) in self.streams() {
+                work.upcoming
+                    .add(values.lookahead(first(strides) + out.len()).0, values.element_size());
+            }
+        }
         let mut inputs = [&ZEROS[..]; MAX_INPUTS];
         for (index, (input, scratch)) in inputs.iter_mut().zip(&mut work.inputs).enumerate() {
-            if let Some(laid @ (values, strides)) = &self.inputs[index] {
-                let first = Self::offset(*strides, place) + patch.cols.start * strides[3];
-                if strides[3] == 1 && (strides[2] == self.shape[3] || self.shape[2] == 1) {
-                    work.upcoming.add(values.lookahead(first + out.len()).0, values.element_size());
-                }
-                *input = self.lay_out(laid, first, shape, scratch);
+            if let Some(laid) = &self.inputs[index] {
+                *input = self.lay_out(laid, first(&laid.1), shape, scratch);
+            } else if let (Some(pass), Some(top)) = (self.earlier[index], work.first_row) {
+                let values = Values::of_bytes(
+                    self.level,
+                    bytemuck::cast_slice(&work.row_values[pass]),
+                    DType::F32,
+                );
+                self.lay_out(&(values, [0, 0, 1, 0]), patch.rows.start - top, shape, scratch);
+                *input = scratch;
             } else if self.updated == Some(index) {
                 *input = scratch;
             }
@@ -205,7 +271,6 @@ impl<'a> Evaluator<'a> {
             };
         }
         with_functions!(evaluate);
-        upcoming.clear();
     }
 }
 
@@ -251,8 +316,8 @@ fn line<const N: usize>(
     formula: impl Fn(&Site<u32>, [Word<u32>; N]) -> Word<u32>,
 ) {
     let parameters = parameters.map(Word);
-    for (start, out) in (0..).step_by(STRIP / 2).zip(out.chunks_mut(STRIP / 2)) {
-        upcoming.fetch(STRIP / 2);
+    for (start, out) in (0..).step_by(STRIP).zip(out.chunks_mut(STRIP)) {
+        upcoming.fetch(out.len());
         let (mut lines, random) = ([&ZEROS[..0]; N], &random[start..][..out.len()]);
         for (line, input) in lines.iter_mut().zip(inputs) {
             *line = &input[start..][..out.len()];

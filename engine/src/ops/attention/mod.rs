@@ -8,7 +8,7 @@ use samebits_core::attention_math::MAX_TOKENS;
 use samebits_core::op::{
     Attend, AttendBack, Dropping, FLOATS, Laid, Per, Scores, Sequence, ensure_dtype,
 };
-use samebits_core::{Accumulate, DType, Error, Function, Result, ensure};
+use samebits_core::{Accumulate, DType, Error, Function, MAX_INPUTS, Result, ensure};
 
 use self::tokens::Located;
 pub(crate) use self::tokens::unpadded;
@@ -18,7 +18,7 @@ use super::layers::dropout::{Dropout, ensure_probability};
 use super::layers::{ensure_floats, with_width};
 use super::terms::Terms;
 use crate::device::Internals;
-use crate::{Tensor, math};
+use crate::{Expr, Tensor, math};
 
 /// What attention is given besides queries, keys and values. By default, every query sees every key.
 #[derive(Debug, Clone, Default)]
@@ -145,8 +145,24 @@ const TOTAL: Strided = Strided { offset: 1, strides: [0, 0, 2, 0] };
 
 /// The gradient of `input`, from its `sums` over the `shared` axes. Adding +0 leaves no -0.
 fn finished(sums: Tensor, shared: &[usize], factor: f32, input: &Tensor) -> Result<Tensor> {
-    let sums = if shared.is_empty() { sums } else { sums.sum(shared).eval()? };
+    let sums = match *shared {
+        [] => sums,
+        [axis] if (1..=MAX_INPUTS).contains(&sums.shape()[axis]) => {
+            in_pairs(&sums, axis)?.eval()?
+        }
+        _ => sums.sum(shared).eval()?,
+    };
     Terms::of(Function::Blend, &sums).each(None).constants([factor, 0.0]).store_like(input)
+}
+
+/// The sum along a short axis, in a reduction's order. It reads along memory, where that would read across.
+fn in_pairs(x: &Tensor, axis: usize) -> Result<Expr> {
+    let (len, half) = (x.shape()[axis], x.shape()[axis].next_power_of_two() / 2);
+    if len == 1 {
+        return Ok(x.into());
+    }
+    Ok(in_pairs(&x.narrow(axis, 0, half)?, axis)?
+        + in_pairs(&x.narrow(axis, half, len - half)?, axis)?)
 }
 
 impl<'a> Call<'a> {

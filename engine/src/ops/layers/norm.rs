@@ -5,7 +5,7 @@ use samebits_core::{Function, Result, ensure, named_enum};
 
 use super::{ensure_floats, ensure_width};
 use crate::Tensor;
-use crate::ops::terms::Terms;
+use crate::ops::terms::{Terms, passes};
 
 named_enum! {
     /// How a row is normalised.
@@ -76,14 +76,19 @@ impl NormRule {
             ensure_floats("norm", name, vector, &[gamma.len()])?;
         }
         let is_centred = self.normalization == Normalization::LayerNorm;
-        let mean = is_centred.then(|| Terms::of(Function::Sum, x).mean()).transpose()?;
-        let variance = Terms::of(Function::Variance, x).per_row(&mean).mean()?;
-        let factor = Terms::of(Function::InverseRoot, &variance)
-            .constants([self.eps as f32])
-            .store_like(&variance)?;
-        let gamma_offset = self.gamma_offset();
-        let saved = NormSaved { x: x.clone(), gamma: gamma.clone(), gamma_offset, mean, factor };
-        Ok((saved.weighted(Function::Normalize).per_column(beta).store_like(x)?, saved))
+        let (mean, first, gamma_offset) =
+            (is_centred.then_some(0), usize::from(is_centred), self.gamma_offset());
+        let of_rows = [
+            Terms::of(Function::Sum, x).averaged(),
+            Terms::of(Function::Variance, x).of_pass(mean).averaged(),
+            Terms::over(x.device(), Function::InverseRoot, [1, 1, x.as_matrix()[0], 1])
+                .of_pass(first)
+                .constants([self.eps as f32]),
+        ];
+        let normalized = Terms::of(Function::Normalize, x).of_pass(mean).of_pass(first + 1);
+        let last = normalized.per_column(gamma).per_column(beta).constants([gamma_offset]);
+        let (values, y) = passes(&of_rows[1 - first..], last, (x.dtype(), x.shape()))?;
+        Ok((y, self.saved(x, gamma, [values[0].clone(), values[first + 1].clone()])))
     }
 }
 
@@ -106,14 +111,12 @@ impl NormSaved {
         ensure_floats("norm", "the gradient", dy, self.x.shape())?;
         let weighted_dy =
             Terms::of(Function::Dot, dy).per_column(&self.gamma).constants([self.gamma_offset]);
-        let offset = self.mean.as_ref().map(|_| weighted_dy.mean()).transpose()?;
-        let slope = self.weighted(Function::NormDot).each(dy).mean()?;
-        let dx = self
-            .weighted(Function::NormGradient)
-            .each(dy)
-            .per_row(&offset)
-            .per_row(&slope)
-            .store_like(&self.x)?;
+        let of_rows =
+            [self.weighted(Function::NormDot).each(dy).averaged(), weighted_dy.averaged()];
+        let offset = self.mean.as_ref().map(|_| 1);
+        let last = self.weighted(Function::NormGradient).each(dy).of_pass(offset).of_pass(0);
+        let (_, dx) =
+            passes(&of_rows[..1 + offset.unwrap_or(0)], last, (self.x.dtype(), self.x.shape()))?;
         Ok([
             dx,
             self.terms(Function::NormDot)

@@ -1,10 +1,10 @@
 //! A masked softmax, as an op by itself.
 
-use samebits_core::op::{Per, ensure_dtype};
+use samebits_core::op::ensure_dtype;
 use samebits_core::{DType, Format, Function, Result, ensure};
 
 use crate::ops::copy::Strided;
-use crate::ops::terms::Terms;
+use crate::ops::terms::{Terms, passes};
 use crate::{Device, Tensor, convert};
 
 /// f32 counts positions exactly up to here.
@@ -68,13 +68,13 @@ pub fn softmax(
         let at = Strided { offset: 0, strides: [item_stride, 0, keys, 1] };
         Terms::over(scores.device(), function, shape).each(scores).laid(mask, at).constants([scale])
     };
-    let max = masked(Function::MaxScore).total(Per::Row)?;
-    let sum = masked(Function::SumOfExps).per_row(&max).total(Per::Row)?;
-    masked(Function::Softmax).per_row(&max).per_row(&sum).store(out, scores.shape())
+    let of_rows = [masked(Function::MaxScore), masked(Function::SumOfExps).of_pass(0)];
+    let last = masked(Function::Softmax).of_pass(0).of_pass(1);
+    Ok(passes(&of_rows, last, (out, scores.shape()))?.1)
 }
 
 /// The gradient of the scores, from the probabilities and theirs.
 pub fn softmax_gradient(p: &Tensor, dp: &Tensor, scale: f32) -> Result<Tensor> {
-    let dot = Terms::of(Function::Dot, p).each(dp).total(Per::Row)?;
-    Terms::of(Function::SoftmaxGradient, p).each(dp).per_row(&dot).constants([scale]).store_like(p)
+    let last = Terms::of(Function::SoftmaxGradient, p).each(dp).of_pass(0).constants([scale]);
+    Ok(passes(&[Terms::of(Function::Dot, p).each(dp)], last, (p.dtype(), p.shape()))?.1)
 }

@@ -28,7 +28,6 @@ _SLOT = "samebits.exact"
 
 key: Callable[[str], Any] = _C._parse_dispatch_key
 is_autocasting: Callable[[], bool] = _C._is_any_autocast_enabled
-to_capsule = _C._to_dlpack
 unsafe_view = torch.ops.aten._unsafe_view.default._op
 """A reshaped tensor that autograd does not take for a view."""
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ... import _arrays, _native
 from ..._errors import BadType
+from .._private import to_capsule
 from . import keys
 from .refusal import oddity, tensors_in
 
@@ -33,7 +34,7 @@ _TORCH = SimpleNamespace(
         for dtype, name in _TYPES.items()
     },
     default_type=torch.get_default_dtype,
-    to_capsule=keys.to_capsule,
+    to_capsule=to_capsule,
     scope=keys.scope,
 )
 _SIGNATURES: dict[str, tuple[int, list[str]]] = {

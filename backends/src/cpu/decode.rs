@@ -87,6 +87,8 @@ pub(super) struct Codes<S: Simd> {
     raises: S::u8s,
     /// From the top of 16 bits to where bf16 has the same fields.
     shift: u32,
+    /// The same in each lane. AVX shifts by those in one step, and by a single count in two.
+    shifts: S::u32s,
     binades: i32,
     /// A code is not finite if it passes the limit, once these bits are flipped and those kept.
     flipped: S::u8s,
@@ -107,6 +109,7 @@ impl<S: Simd> Codes<S> {
         Self {
             raises: S::u8s::block_splat(u8x16::from_slice(simd, &raises)),
             shift: fraction_bits + 1,
+            shifts: std::hint::black_box(S::u32s::splat(simd, fraction_bits + 1)),
             binades: 127 - bias - fraction_bits as i32,
             flipped: S::u8s::splat(simd, flipped),
             kept: S::u8s::splat(simd, kept),
@@ -127,9 +130,12 @@ impl<S: Simd> Decoder<S> for Codes<S> {
         let magnitudes = bytes & 0x7F;
         let raised: S::u16s =
             (magnitudes + self.raises.swizzle_dyn_within_blocks(magnitudes.min(8))).bitcast();
-        let codes: S::u16s = words.bitcast();
-        let even: S::u32s = (((raised << 8) >> self.shift) | ((codes << 8) & 0x8000)).bitcast();
-        let odd: S::u32s = (((raised & 0xFF00) >> self.shift) | (codes & 0x8000)).bitcast();
+        let mut halves: [S::u32s; 2] = [(raised << 8).bitcast(), (raised & 0xFF00).bitcast()];
+        for half in &mut halves {
+            *half = if S::u32s::LEN >= 8 { *half >> self.shifts } else { *half >> self.shift };
+        }
+        let (even, odd) =
+            (halves[0] | ((words << 8) & 0x8000_8000), halves[1] | (words & 0x8000_8000));
         [
             (even << 16).bitcast(),
             (odd << 16).bitcast(),
@@ -153,4 +159,28 @@ impl<S: Simd> Decoder<S> for Codes<S> {
     fn was_right(&self) -> bool {
         self.largest.reduce_max() <= self.limit
     }
+}
+
+/// Widens whole vectors of codes, and gives how many codes that was: none if one is not finite.
+#[inline(always)]
+pub(super) fn widen_codes<S: Simd>(
+    simd: S,
+    format: Format,
+    codes: &[u8],
+    out: &mut [f32],
+) -> usize {
+    let (mut decoder, lanes) = (Codes::new(simd, format), S::f32s::LEN);
+    // Each word gets a code from each quarter.
+    let order = S::u8s::from_fn(
+        simd,
+        #[inline(always)]
+        |at| (at % 4 * lanes + at / 4) as u8,
+    );
+    for (codes, out) in codes.chunks_exact(4 * lanes).zip(out.chunks_exact_mut(4 * lanes)) {
+        let words = S::u8s::from_slice(simd, codes).swizzle_dyn(order).bitcast();
+        for (values, out) in decoder.values(words).into_iter().zip(out.chunks_exact_mut(lanes)) {
+            values.store_slice(out);
+        }
+    }
+    if decoder.was_right() { codes.len() - codes.len() % (4 * lanes) } else { 0 }
 }

@@ -1,0 +1,127 @@
+//! Stored lines of a matrix, turned so that each line has a lane. They move as 32-bit words, so FP8
+//! takes a quarter of the shuffles that floats would.
+
+use fearless_simd::prelude::*;
+use fearless_simd::{Level, dispatch};
+use samebits_core::DType;
+
+use super::convert::Values;
+use super::decode::{Bf16Pairs, Codes, Decoder, E8m0Bytes, Floats};
+use super::prefetch::Region;
+
+use super::transpose::{self, MAX_LANES};
+
+/// Equally spaced runs of elements.
+#[derive(Clone, Copy)]
+pub(super) struct Lines<'a> {
+    /// From the start of the first line to the end of the tensor.
+    pub bytes: &'a [u8],
+    pub dtype: DType,
+    /// In bytes.
+    pub stride: usize,
+    pub count: usize,
+    pub len: usize,
+}
+
+impl<'a> Lines<'a> {
+    /// The elements from the start of one line on.
+    pub fn line(&self, level: Level, line: usize) -> Values<'a> {
+        Values::of_bytes(level, &self.bytes[line * self.stride..], self.dtype)
+    }
+
+    pub fn region(&self) -> Region {
+        Region::new(self.bytes.as_ptr(), [self.count, self.len * self.dtype.size()], self.stride)
+    }
+
+    /// Puts the element at each position of each line at `position` · `pitch` + `line`. It also writes
+    /// what follows them, up to a whole word and a whole vector.
+    pub fn turn(&self, level: Level, out: &mut [f32], pitch: usize) {
+        let is_done = dispatch!(level, simd => match self.dtype {
+            DType::F32 => self.turn_with(simd, Floats, out, pitch),
+            DType::Bf16 => self.turn_with(simd, Bf16Pairs, out, pitch),
+            DType::U8 => self.turn_with(simd, E8m0Bytes, out, pitch),
+            DType::Fp8(format) => self.turn_with(simd, Codes::new(simd, format), out, pitch),
+            _ => false,
+        });
+        if !is_done {
+            self.widen_and_turn(level, out, pitch);
+        }
+    }
+
+    /// For f16, and for FP8 that is not finite.
+    #[inline(never)]
+    fn widen_and_turn(&self, level: Level, out: &mut [f32], pitch: usize) {
+        const LEN: usize = 256;
+        let mut wide = [[0.0; LEN]; MAX_LANES];
+        for first in (0..self.count).step_by(MAX_LANES) {
+            for start in (0..self.len).step_by(LEN) {
+                let (count, len) = (MAX_LANES.min(self.count - first), LEN.min(self.len - start));
+                for (line, wide) in (first..).zip(&mut wide[..count]) {
+                    self.line(level, line).widen(start, &mut wide[..len]);
+                }
+                let (bytes, stride) = (bytemuck::cast_slice(&wide), size_of_val(&wide[0]));
+                let floats = Lines { bytes, dtype: DType::F32, stride, count, len };
+                floats.turn(level, &mut out[start * pitch + first..], pitch);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn turn_with<S: Simd, D: Decoder<S>>(
+        &self,
+        simd: S,
+        mut decoder: D,
+        out: &mut [f32],
+        pitch: usize,
+    ) -> bool {
+        let (lanes, words) = (S::u32s::LEN, self.len.div_ceil(D::COUNT));
+        let mut square = [S::u32s::splat(simd, 0); MAX_LANES];
+        for line in (0..self.count).step_by(lanes) {
+            for first in (0..words).step_by(lanes) {
+                self.square(simd, line, first, &mut square);
+                let count = lanes.min(words - first);
+                let reach = (count * D::COUNT - 1) * pitch + lanes;
+                let out = out[first * D::COUNT * pitch + line..][..reach].as_mut_ptr();
+                for (word, &words) in square[..count].iter().enumerate() {
+                    for (index, values) in decoder.values(words)[..D::COUNT].iter().enumerate() {
+                        let at = (word * D::COUNT + index) * pitch;
+                        // SAFETY: `at` + `lanes` is at most `reach`, which was checked above.
+                        values.store_slice(unsafe {
+                            std::slice::from_raw_parts_mut(out.add(at), lanes)
+                        });
+                    }
+                }
+            }
+        }
+        decoder.was_right()
+    }
+
+    /// As many words from the word `first` on, of as many lines, as a vector has lanes.
+    #[inline(always)]
+    pub fn square<S: Simd>(&self, simd: S, line: usize, first: usize, out: &mut [S::u32s]) {
+        let (lanes, start) = (S::u32s::LEN, line * self.stride + 4 * first);
+        let padded;
+        let (bytes, stride) =
+            match self.bytes.get(start..start + (lanes - 1) * self.stride + 4 * lanes) {
+                Some(bytes) => (bytes.as_ptr(), self.stride),
+                None => {
+                    padded = self.padded(start);
+                    (padded.as_ptr().cast(), 4 * MAX_LANES)
+                }
+            };
+        // SAFETY: either source has `lanes` lines of as many words, at this stride.
+        unsafe { transpose::square(simd, bytes, stride, out) };
+    }
+
+    /// The square at the tensor's end, with zeros for what lies past that.
+    #[inline(never)]
+    fn padded(&self, start: usize) -> [[u8; 4 * MAX_LANES]; MAX_LANES] {
+        let mut square = [[0; _]; _];
+        for (line, out) in square.iter_mut().enumerate() {
+            let rest = self.bytes.get(start + line * self.stride..).unwrap_or_default();
+            let len = rest.len().min(out.len());
+            out[..len].copy_from_slice(&rest[..len]);
+        }
+        square
+    }
+}

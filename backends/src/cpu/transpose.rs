@@ -1,0 +1,141 @@
+//! Turns a square of 32-bit words, with as many lines as a vector has lanes.
+
+use fearless_simd::prelude::*;
+
+/// The most lanes that a vector has.
+pub(super) const MAX_LANES: usize = 16;
+
+/// Fills the first vectors of `out`, one for each position in the lines.
+///
+/// # Safety
+/// A vector's bytes can be read at `bytes`, and at each multiple of `stride` from there, for each lane.
+#[inline(always)]
+pub(super) unsafe fn square<S: Simd>(
+    simd: S,
+    bytes: *const u8,
+    stride: usize,
+    out: &mut [S::u32s],
+) {
+    let lanes = S::u32s::LEN;
+    #[cfg(target_arch = "x86_64")]
+    if lanes >= 8 {
+        // SAFETY: only AVX2 has 8 lanes, and only AVX-512 has 16. The caller vouches for the memory.
+        let words = unsafe {
+            if lanes == 8 { x86::of_8(bytes, stride) } else { x86::of_16(bytes, stride) }
+        };
+        for (out, words) in out.iter_mut().zip(&words[..lanes]) {
+            *out = S::u32s::from_slice(simd, &words[..lanes]);
+        }
+        return;
+    }
+    let mut lines = [S::u32s::splat(simd, 0); MAX_LANES];
+    for (line, words) in lines[..lanes].iter_mut().enumerate() {
+        // SAFETY: the caller vouches for the memory.
+        let line = unsafe { std::slice::from_raw_parts(bytes.add(line * stride), 4 * lanes) };
+        *words = S::u8s::from_slice(simd, line).bitcast();
+    }
+    // Each round moves one bit of the line's number into the lane's.
+    for _ in 0..lanes.ilog2() {
+        let before = lines;
+        for pair in 0..lanes / 2 {
+            (lines[2 * pair], lines[2 * pair + 1]) =
+                before[pair].interleave(before[pair + lanes / 2]);
+        }
+    }
+    out[..lanes].copy_from_slice(&lines[..lanes]);
+}
+
+/// One port does all shuffles on Intel, so the loads join the halves of the registers.
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::*;
+
+    type Square = [[u32; 16]; 16];
+
+    /// The 4 x 4 squares in each 128 bits of four registers.
+    macro_rules! turn_quarters {
+        ($lines:expr, $low:ident, $high:ident, $shuffle:ident) => {{
+            let [a, b, c, d] = $lines;
+            let ([first, second], [third, fourth]) =
+                ([$low(a, b), $low(c, d)], [$high(a, b), $high(c, d)]);
+            [
+                $shuffle::<0x44>(first, second),
+                $shuffle::<0xEE>(first, second),
+                $shuffle::<0x44>(third, fourth),
+                $shuffle::<0xEE>(third, fourth),
+            ]
+        }};
+    }
+
+    /// # Safety
+    /// The processor has AVX2, and 32 bytes can be read from each of 8 lines.
+    #[inline(always)]
+    pub unsafe fn of_8(bytes: *const u8, stride: usize) -> Square {
+        let mut out = [[0; 16]; 16];
+        // SAFETY: the caller vouches for the instructions and for the memory.
+        unsafe {
+            for half in 0..2 {
+                let mut lines = [_mm256_setzero_ps(); 4];
+                for (line, words) in lines.iter_mut().enumerate() {
+                    let low = bytes.add(line * stride + 16 * half);
+                    *words = _mm256_loadu2_m128(low.add(4 * stride).cast(), low.cast());
+                }
+                let turned = turn_quarters!(
+                    lines,
+                    _mm256_unpacklo_ps,
+                    _mm256_unpackhi_ps,
+                    _mm256_shuffle_ps
+                );
+                for (out, words) in out[4 * half..].iter_mut().zip(turned) {
+                    _mm256_storeu_ps(out.as_mut_ptr().cast(), words);
+                }
+            }
+        }
+        out
+    }
+
+    /// # Safety
+    /// The processor has AVX512F and AVX512DQ, and 64 bytes can be read from each of 16 lines.
+    #[inline(always)]
+    pub unsafe fn of_16(bytes: *const u8, stride: usize) -> Square {
+        let mut out = [[0; 16]; 16];
+        // SAFETY: the caller vouches for the instructions and for the memory.
+        unsafe {
+            let mut lines = [[[_mm512_setzero_ps(); 4]; 2]; 2];
+            for line in 0..8 {
+                for (half, lines) in lines.iter_mut().enumerate() {
+                    let low = bytes.add((line / 4 * 8 + line % 4) * stride + 32 * half);
+                    let (low, high) =
+                        (_mm256_loadu_ps(low.cast()), _mm256_loadu_ps(low.add(4 * stride).cast()));
+                    lines[line / 4][line % 4] =
+                        _mm512_insertf32x8::<1>(_mm512_castps256_ps512(low), high);
+                }
+            }
+            for (out, [upper, lower]) in out.chunks_exact_mut(8).zip(lines) {
+                let upper = turn_quarters!(
+                    upper,
+                    _mm512_unpacklo_ps,
+                    _mm512_unpackhi_ps,
+                    _mm512_shuffle_ps
+                );
+                let lower = turn_quarters!(
+                    lower,
+                    _mm512_unpacklo_ps,
+                    _mm512_unpackhi_ps,
+                    _mm512_shuffle_ps
+                );
+                for (at, (upper, lower)) in upper.into_iter().zip(lower).enumerate() {
+                    _mm512_storeu_ps(
+                        out[at].as_mut_ptr().cast(),
+                        _mm512_shuffle_f32x4::<0x88>(upper, lower),
+                    );
+                    _mm512_storeu_ps(
+                        out[4 + at].as_mut_ptr().cast(),
+                        _mm512_shuffle_f32x4::<0xDD>(upper, lower),
+                    );
+                }
+            }
+        }
+        out
+    }
+}

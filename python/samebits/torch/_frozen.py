@@ -1,0 +1,82 @@
+"""A weight that takes no gradient is quantized once, and again only after it has changed."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _backend, _native
+from .._arrays import Call, capsule, type_name
+from . import _private, _watch
+from ._codes import built
+
+_OUT = {dtype: type_name(dtype) for dtype in (torch.float32, torch.bfloat16, torch.float16)}
+
+
+class Frozen:
+    """Its codes under one recipe, on one device."""
+
+    def __init__(self, weight: Tensor, recipe: str, device: _native.Device) -> None:
+        self._recipe, self._device = built(recipe), device
+        self.product = _native.Product(self._recipe, is_first_microbatch=False)
+        self.kept = self._quantized(weight, False)[1]
+        self._columnwise: list[Tensor] = []
+
+    def _quantized(self, weight: Tensor, by_columns: bool) -> tuple[Any, _native.KeptWeight | None]:
+        # Lending the weight itself would count as a write.
+        copy = weight.detach().clone(memory_format=torch.contiguous_format)
+        none, values = (self._device.take(*capsule(each)) for each in (copy[:0], copy))
+        first = _native.Product(self._recipe, is_first_microbatch=True)
+        _, factors, kept, _ = first.forward(none, values, None, "f32", [False, by_columns], None, None)
+        return factors[1], kept
+
+    def columnwise(self, weight: Tensor) -> list[Tensor]:
+        """The codes and scales that the input's gradient takes. All passes share them."""
+        if not self._columnwise:
+            with torch.inference_mode(False):
+                self._columnwise = list(map(Call(weight).give, self._quantized(weight, True)[0]))
+        return [each.detach() for each in self._columnwise]
+
+    def multiply(self, x: Tensor, bias: Tensor | None, out: torch.dtype) -> Tensor | None:
+        """The short way, for plain tensors of which nothing follows the gradient."""
+        if not _private.is_plain_inference(x) or x.dtype not in _OUT:
+            return None
+        take = self._device.take
+        given = take(_private.to_capsule(x), None), None, None if bias is None else take(*capsule(bias))
+        y = self.product.forward(*given, _OUT[out], (False, False), self.kept, None)[0]
+        return _private.from_capsule(y.export(None, False).__dlpack__())
+
+
+def of(weight: Tensor, recipe: str) -> Frozen | None:
+    """`None` if a change of the weight could go unseen."""
+    if (watch := _watch.start(weight)) is None or weight.ndim != 2:
+        return None
+    device = _backend.choose()
+    key = recipe, device.name, weight.dtype, weight.storage_offset(), weight.shape, weight.stride()
+    if (frozen := watch.kept.get(key)) is None:
+        frozen = watch.kept[key] = Frozen(weight, recipe, device)
+    return frozen
+
+
+class _Thread(threading.local):
+    offer: tuple[Tensor, Frozen] | None = None
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def offering(weight: Tensor, frozen: Frozen) -> Iterator[None]:
+    """To the linear op, which takes only tensors and constants. No graph ever holds the codes."""
+    _thread.offer = weight, frozen
+    try:
+        yield
+    finally:
+        _thread.offer = None
+
+
+def offered(weight: Tensor) -> Frozen | None:
+    return _thread.offer[1] if _thread.offer and _thread.offer[0] is weight else None
