@@ -1,5 +1,6 @@
 """Which device a call runs on."""
 
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -44,10 +45,17 @@ def _card_of_this_rank() -> int | None:
     return int(torch.cuda.current_device()) or None
 
 
+@functools.cache
+def _cpu() -> _native.Device:
+    return _native.Device("cpu")
+
+
 def choose(backend: str | None = None, card: int | None = None) -> _native.Device:
     """The device for a call whose first input is on this CUDA card, if on any."""
     if backend is None:
         backend = (of_scope and of_scope(card)) or default()
+    if backend == "cpu":
+        return _cpu()
     if backend in ("auto", "cuda") and card is None:
         card = _card_of_this_rank()
         if backend == "auto" and card is not None:

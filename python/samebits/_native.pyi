@@ -112,6 +112,9 @@ class Product:
         kept: KeptWeight | None,
         given: Tensor | None,
     ) -> tuple[Tensor, list[_Factor], KeptWeight | None, Tensor | None]: ...
+    def infer(
+        self, device: Device, kept: KeptWeight, x: object, bias: object, out: str | None
+    ) -> object: ...
     def factors(
         self,
         x: Tensor,

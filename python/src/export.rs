@@ -76,7 +76,7 @@ impl Exported {
         })
     }
 
-    fn managed<M: ManagedTensorBase>(&self) -> PyResult<Managed<M>> {
+    pub fn managed<M: ManagedTensorBase>(&self) -> PyResult<Managed<M>> {
         let shape = self.given.tensor.shape();
         let strides = sharing::row_major(shape);
         let prepared = Dynamic::new(shape, &strides[..])

@@ -1,5 +1,8 @@
 //! The products of a linear layer whose parameters, tape and scaling state a framework owns.
 
+use dlpark::Managed;
+use dlpark::ffi::DLManagedTensor;
+use dlpark::python::from_dlpack;
 use pyo3::prelude::*;
 use samebits_core::ensure;
 use samebits_core::op::{FLOATS, ensure_dtype};
@@ -9,6 +12,9 @@ use samebits_engine::nn::hosted::{self, Factor, Gauge, Pair};
 use samebits_engine::{Error, Quantized, Result, convert, recipe};
 
 use crate::debug::Session;
+use crate::device::{Device, is_host, open};
+use crate::export::Exported;
+use crate::import;
 use crate::recipe::Recipe;
 use crate::run::run;
 use crate::tensor::{Tensor, dtype_named};
@@ -128,6 +134,34 @@ impl Product {
             let (y, amaxes) = (Tensor(y.reshape(&shape)?), amaxes(&gauges, &y)?);
             Ok((y, saved.map(side), kept.map(KeptWeight), amaxes))
         })
+    }
+
+    /// The output alone, from kept codes. Host arrays come and go as DLPack capsules, since decoding
+    /// calls this for every layer and token.
+    fn infer(
+        &self,
+        device: &Device,
+        kept: &KeptWeight,
+        x: &Bound<'_, PyAny>,
+        bias: Option<&Bound<'_, PyAny>>,
+        out: Option<&str>,
+    ) -> PyResult<Managed<DLManagedTensor>> {
+        let lend = |capsule: &Bound<'_, PyAny>| from_dlpack(capsule.as_borrowed(), None, None);
+        let (py, x, bias) = (x.py(), lend(x)?, bias.map(lend).transpose()?);
+        let exported = run(py, || {
+            let take = |lent| import::tensor(lent, None, &device.0);
+            let (x, bias) = (Tensor(take(x)?), bias.map(take).transpose()?);
+            let (matrix, outputs) = matrix_for(&x, None, Some(&kept.0))?;
+            let out = out.map_or(Ok(x.0.dtype()), dtype_named)?;
+            let shape = [&x.0.shape()[..x.0.shape().len() - 1], &[outputs]].concat();
+            let y =
+                self.product.with_kept(&matrix, &kept.0, bias.as_ref(), out)?.reshape(&shape)?;
+            Exported::new(
+                &mut if is_host(&device.0) { y } else { y.to_device(&open("cpu")?)? },
+                false,
+            )
+        })?;
+        exported.managed()
     }
 
     /// The factors that `forward` would give, without its product.

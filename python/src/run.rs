@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use pyo3::prelude::*;
 use samebits_backends::float_mode;
@@ -17,6 +18,8 @@ thread_local! {
 }
 /// Those of the engine's own threads. They are about the process, so the next call to end tells them.
 static UNCLAIMED: PerProcess<Mutex<Vec<String>>> = PerProcess::unused();
+/// Until then, a call need not ask which process it is in.
+static HAS_HAD_UNCLAIMED: AtomicBool = AtomicBool::new(false);
 
 pub fn collect_warnings() {
     struct Collector;
@@ -31,7 +34,10 @@ pub fn collect_warnings() {
                 WARNINGS.with_borrow_mut(|warnings| match warnings {
                     Some(warnings) => warnings.push(warning),
                     None if command::is_running() => samebits::cli::warn(&warning),
-                    None => lock(UNCLAIMED.get()).push(warning),
+                    None => {
+                        HAS_HAD_UNCLAIMED.store(true, Ordering::Relaxed);
+                        lock(UNCLAIMED.get()).push(warning);
+                    }
                 });
             }
         }
@@ -62,11 +68,23 @@ pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
 }
 
 pub fn run<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
+    run_for(py, usize::MAX, work)
+}
+
+/// For work on so many bytes of the host. A little is not worth letting go of the GIL.
+pub fn run_for<T: Send>(
+    py: Python<'_>,
+    bytes: usize,
+    work: impl FnOnce() -> Result<T> + Send,
+) -> PyResult<T> {
     // A recipe's function may call the engine from inside a call.
     let outer = WARNINGS.replace(Some(Vec::new()));
-    let outcome = py.detach(|| float_mode::with_default(work));
+    let work = || float_mode::with_default(work);
+    let outcome = if bytes < 64 << 10 { work() } else { py.detach(work) };
     let mut warnings = WARNINGS.replace(outer).unwrap_or_default();
-    warnings.append(&mut lock(UNCLAIMED.get()));
+    if HAS_HAD_UNCLAIMED.load(Ordering::Relaxed) {
+        warnings.append(&mut lock(UNCLAIMED.get()));
+    }
     for warning in warnings {
         py.import("samebits._errors")?.call_method1("warn", (warning,))?;
     }

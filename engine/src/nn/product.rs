@@ -139,6 +139,23 @@ impl Product {
         Ok((rowwise, columnwise))
     }
 
+    /// [`Self::output`] for a pass without gradients, scaling state or probe, under the weight's own recipe.
+    pub fn with_kept(
+        &self,
+        x: &Tensor,
+        weight: &KeptWeight,
+        bias: Option<&Tensor>,
+        out: DType,
+    ) -> Result<Tensor> {
+        let x = match &self.recipe {
+            Some(recipe) => {
+                Factor::Fp8(recipe.quantize(Role::Input, x, false, &mut Gauge::default())?.rowwise)
+            }
+            None => Factor::Plain(x.clone()),
+        };
+        self.output(&[x, Factor::Fp8(weight.copies.rowwise.clone())], bias, out)
+    }
+
     /// x · Wᵀ + b, as a matrix.
     pub fn output(
         &self,

@@ -12,8 +12,7 @@ from .. import _backend, _native
 from .._arrays import Call, capsule, type_name
 from . import _private, _watch
 from ._codes import built
-
-_OUT = {dtype: type_name(dtype) for dtype in (torch.float32, torch.bfloat16, torch.float16)}
+from ._context import Plan
 
 
 class Frozen:
@@ -22,10 +21,10 @@ class Frozen:
     def __init__(self, weight: Tensor, recipe: str, device: _native.Device) -> None:
         self._recipe, self._device = built(recipe), device
         self.product = _native.Product(self._recipe, is_first_microbatch=False)
-        self.kept = self._quantized(weight, False)[1]
+        self.kept: _native.KeptWeight = self._quantized(weight, False)[1]
         self._columnwise: list[Tensor] = []
 
-    def _quantized(self, weight: Tensor, by_columns: bool) -> tuple[Any, _native.KeptWeight | None]:
+    def _quantized(self, weight: Tensor, by_columns: bool) -> tuple[Any, Any]:
         # Lending the weight itself would count as a write.
         copy = weight.detach().clone(memory_format=torch.contiguous_format)
         none, values = (self._device.take(*capsule(each)) for each in (copy[:0], copy))
@@ -40,25 +39,32 @@ class Frozen:
                 self._columnwise = list(map(Call(weight).give, self._quantized(weight, True)[0]))
         return [each.detach() for each in self._columnwise]
 
-    def multiply(self, x: Tensor, bias: Tensor | None, out: torch.dtype) -> Tensor | None:
-        """The short way, for plain tensors of which nothing follows the gradient."""
-        if not _private.is_plain_inference(x) or x.dtype not in _OUT:
-            return None
-        take = self._device.take
-        given = take(_private.to_capsule(x), None), None, None if bias is None else take(*capsule(bias))
-        y = self.product.forward(*given, _OUT[out], (False, False), self.kept, None)[0]
-        return _private.from_capsule(y.export(None, False).__dlpack__())
+    def infer(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """The short way, for a call that `is_plain_inference`."""
+        lend, out = _private.to_capsule, None
+        if torch.is_autocast_enabled("cpu"):
+            out = type_name(torch.get_autocast_dtype("cpu"))
+        given = lend(x), None if bias is None else lend(bias), out
+        return _private.from_capsule(self.product.infer(self._device, self.kept, *given))
 
 
 def of(weight: Tensor, recipe: str) -> Frozen | None:
     """`None` if a change of the weight could go unseen."""
-    if (watch := _watch.start(weight)) is None or weight.ndim != 2:
+    if (watch := _watch.of(weight) or _watch.start(weight)) is None:
         return None
     device = _backend.choose()
     key = recipe, device.name, weight.dtype, weight.storage_offset(), weight.shape, weight.stride()
     if (frozen := watch.kept.get(key)) is None:
         frozen = watch.kept[key] = Frozen(weight, recipe, device)
     return frozen
+
+
+def for_training(weight: Tensor, plan: Plan, has_gradients: bool) -> Frozen | None:
+    """For a pass that autograd may follow. A weight that it trains gives its codes up."""
+    if has_gradients and weight.requires_grad:
+        _watch.end(weight)
+        return None
+    return of(weight, plan.recipe) if plan.saves_codes else None
 
 
 class _Thread(threading.local):

@@ -91,22 +91,25 @@ def is_observed() -> bool:
         torch._C._len_torch_dispatch_stack()
         or torch._C._get_tracing_state()
         or torch._C._is_torch_function_mode_enabled()
-        or is_transforming()
-        or may_have_tangents()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
     )
 
 
-def is_plain_inference(*tensors: torch.Tensor) -> bool:
+def is_plain_inference(*tensors: torch.Tensor | None) -> bool:
     """Whether a kernel may take these host tensors past the dispatcher, since nothing would see it."""
     has_gradients = torch.is_grad_enabled()
     for each in tensors:
-        if type(each) is not torch.Tensor or (has_gradients and each.requires_grad):
+        if each is None:
+            continue
+        if type(each) not in PLAIN or (has_gradients and each.requires_grad):
             return False
         if not each.is_cpu or each.layout is not torch.strided or each.is_nested or each.is_neg():
             return False
     return not is_observed()
 
 
+PLAIN = torch.Tensor, torch.nn.Parameter
 to_capsule: Callable[[torch.Tensor], object] = torch._C._to_dlpack
 from_capsule: Callable[[object], torch.Tensor] = torch._C._from_dlpack
 

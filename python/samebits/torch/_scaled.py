@@ -8,7 +8,7 @@ import torch
 
 from .._errors import Unsupported
 from ..recipe import DelayedScaling, Recipe
-from . import _context, _eager_linear, _frozen, _op, _private, _state_file, _watch
+from . import _context, _eager_linear, _frozen, _op, _private, _state_file
 from ._context import Plan
 from ._fp8_weight import Fp8Weight, is_stored, keeping_codes
 from ._linear_op import Settings, linear
@@ -57,15 +57,29 @@ class Scaled(Module):
         product: int = 0,
     ) -> torch.Tensor:
         """`weight` may be a list of groups of rows."""
-        parts = weight if isinstance(weight, list) else [weight]
         ambient, scaling = _context.ambient(), self._scaling
-        plan, out, has_gradients = self._plan(ambient), autocast_type(x), torch.is_grad_enabled()
+        plan, has_gradients = self._plan(ambient), torch.is_grad_enabled()
+        parts = weight if isinstance(weight, list) else [weight]
+        # Without state, all layers of one shape can share their compiled code.
+        has_state = plan.is_delayed or ambient.is_debugged or is_first_microbatch is not None
+        has_state, is_exported = has_state or scaling.has_pins, ambient.is_exported
+        frozen, is_compiling = None, torch.compiler.is_compiling()
+        if ambient.plan is not None and not is_compiling:
+            self._meet_scope(plan, has_gradients)
+        if plan.is_fp8 and len(parts) == 1 and not (has_state or is_compiling):
+            will_train = has_gradients or ambient.will_have_gradients
+            if _private.is_plain_inference(x, bias) and not (will_train and parts[0].requires_grad):
+                if frozen := _frozen.of(parts[0], plan.recipe):
+                    return frozen.infer(x, bias)
+            elif not _private.is_observed():
+                frozen = _frozen.for_training(parts[0], plan, will_train)
+        out = autocast_type(x)
         is_trained = any(each.requires_grad for each in parts)
         will_train = is_trained and (has_gradients or ambient.will_have_gradients)
         is_fused = self.fuse_wgrad_accumulation and will_train
         is_eager = is_fused or any(isinstance(each, Fp8Weight) for each in parts)
         is_eager = is_eager or (ambient.is_exported and self._has_fp8_weights)
-        if is_eager and torch.compiler.is_compiling():
+        if is_eager and is_compiling:
             if ambient.is_exported or (
                 torch.compiler.is_dynamo_compiling() and _private.is_compiling_one_graph()
             ):
@@ -78,27 +92,10 @@ class Scaled(Module):
         _op.check_parameters(x, *parts, bias)
         if out is not None and not plan.is_fp8:
             x = x.to(out)
-        if ambient.plan is not None and not torch.compiler.is_compiling():
-            self._meet_scope(plan, has_gradients)
-        # Without state, all layers of one shape can share their compiled code.
-        has_state = plan.is_delayed or ambient.is_debugged or is_first_microbatch is not None
-        has_state, is_exported = has_state or scaling.has_pins, ambient.is_exported
         if has_state and is_exported:
             raise Unsupported(
                 "an exported graph cannot hold delayed scales, kept weights or a debug session"
             )
-        frozen = None
-        if plan.is_fp8 and len(parts) == 1 and not torch.compiler.is_compiling():
-            is_followed = has_gradients and any(
-                each is not None and each.requires_grad for each in (x, bias)
-            )
-            if not (has_state or will_train or is_eager or _private.is_observed()):
-                is_reusable = plan.saves_codes or not is_followed
-                frozen = _frozen.of(parts[0], plan.recipe) if is_reusable else None
-            elif will_train and not _private.is_observed():
-                _watch.end(parts[0])
-            if frozen and not is_followed and (y := frozen.multiply(x, bias, out or x.dtype)) is not None:
-                return y
         # A debug session logs both gradients, and a graph or a transform may come to need them.
         needs_both = ambient.is_debugged or _private.is_transforming()
         settings = (

@@ -12,10 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import _private
+
 _C: Any = torch._C
 _ATTRIBUTE = "_samebits_watch"
 """On the storage, so that tied weights share one, and what it keeps goes when they do."""
-_SAMPLES = 32
+_SAMPLES = 16
 
 
 class Watch:
@@ -28,7 +30,7 @@ class Watch:
         words = memoryview((ctypes.c_char * (4 * count)).from_address(self.address)).cast("B")
         # PyTorch cannot see a write to an address that it gave out before. These show most such.
         self.words = words.cast("I")[:: count // _SAMPLES | 1]
-        self.samples = memoryview(self.words.tobytes()).cast("I")
+        self.samples = self.words.tobytes()
         self.kept: dict[Any, Any] = {}
         """What has been derived from the values."""
 
@@ -45,14 +47,14 @@ def _owners_if_alone() -> tuple[int, int]:
 
 def of(weight: Tensor) -> Watch | None:
     """That of its storage, unless this has been written to since."""
-    if type(weight) not in (Tensor, torch.nn.Parameter) or not weight.is_cpu:
+    if type(weight) not in _private.PLAIN or not weight.is_cpu:
         return None
     storage = weight.untyped_storage()
     watch: Watch | None = getattr(storage, _ATTRIBUTE, None)
     if watch is None:
         return None
     is_there = _C._is_cow_tensor(weight) and _C._data_address(weight) == watch.address
-    if is_there and watch.words == watch.samples:
+    if is_there and watch.words.tobytes() == watch.samples:
         return watch
     setattr(storage, _ATTRIBUTE, None)
     return None

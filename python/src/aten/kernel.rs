@@ -19,7 +19,7 @@ use super::replay::Recording;
 use super::torch::{Given, Torch, overwrite};
 use super::{OPS, Op};
 use crate::device::{Device, is_host, open};
-use crate::run::{exception, run};
+use crate::run::run;
 
 /// A kernel forgets its recordings when it has so many.
 const MOST_RECORDINGS: usize = 512;
@@ -79,9 +79,9 @@ impl Kernel {
     }
 
     /// On the tensors themselves.
-    fn real_call(&self, py: Python<'_>, engine: &Engine, mut given: Given) -> PyResult<Call<'_>> {
-        let views = given.tensors.drain(..).map(|tensor| tensor.view(&engine.device));
-        let views = views.collect::<Result<_>>().map_err(|error| exception(py, &error))?;
+    fn real_call(&self, py: Python<'_>, engine: &Engine, given: Given) -> PyResult<Call<'_>> {
+        let views = given.tensors.iter().map(|tensor| tensor.view(py, &self.torch, &engine.device));
+        let views = views.collect::<PyResult<_>>()?;
         let engine = Engine { device: engine.device.clone(), ..*engine };
         self.call(py, engine, given.with_tensors(views))
     }

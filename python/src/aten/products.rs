@@ -1,12 +1,13 @@
 //! Matrix products.
 
 use samebits_core::ensure;
+use samebits_core::op::product;
 use samebits_engine::ops::attention::{Attention, QkvFormat, Real, Tokens};
 use samebits_engine::ops::gemm::product_options;
-use samebits_engine::{DType, Error, Operand, Result, Tensor, gemm};
+use samebits_engine::{DType, Error, GemmOptions, Operand, Result, Tensor, gemm};
 
-use super::Op;
 use super::call::{Call, rounded, widened};
+use super::{Op, Outcome};
 
 /// A factor whose last axis is summed, as it lies in memory, and whether that is transposed.
 fn stored(factor: Tensor) -> Result<(Tensor, bool)> {
@@ -68,6 +69,28 @@ fn multiply(call: &Call<'_>, [left, right]: [&str; 2], rank: usize) -> Result<Ve
     rounded(&if beta == 0.0 { scaled } else { scaled + addend * beta }, out)
 }
 
+/// `linear`, for a call that has nothing unusual.
+fn linear(call: &Call<'_>) -> Outcome {
+    let (x, weight, bias) = (call.tensor("input")?, call.tensor("weight")?, call.optional("bias")?);
+    let (dtype, Some((&width, leading)), &[outputs, inputs]) =
+        (x.dtype(), x.shape().split_last(), weight.shape())
+    else {
+        return Ok(None);
+    };
+    let fits = |bias: &Tensor| bias.dtype() == dtype && bias.shape() == [outputs];
+    if !(call.has_floats("input")
+        && weight.dtype() == dtype
+        && inputs == width
+        && bias.iter().all(fits))
+    {
+        return Ok(None);
+    }
+    let (rows, weight) = (stored(x.reshape(&[product(leading), width])?)?, stored(weight.clone())?);
+    let options = product_options(call.accumulate, [dtype; 2], false, dtype);
+    let y = gemm(operand(&rows), operand(&weight), &bias.iter().fold(options, GemmOptions::bias))?;
+    Ok(Some(vec![y.reshape(&[leading, &[outputs]].concat())?]))
+}
+
 /// Attention for one query a head that sees all keys, in [batch, heads, tokens, size]. The heads that share
 /// keys become the queries of one sequence. That changes no bit, and the keys are read where they lie.
 fn attend_once(call: &Call<'_>) -> Result<Vec<Tensor>> {
@@ -95,6 +118,11 @@ fn attend_once(call: &Call<'_>) -> Result<Vec<Tensor>> {
 
 pub fn ops() -> Vec<Op> {
     vec![
+        Op {
+            name: "samebits::linear",
+            arguments: "input weight bias".into(),
+            run: Box::new(linear),
+        },
         Op::of_floats("samebits::attend_once", "query key value scale", attend_once),
         Op::of_floats("mm", "self mat2 out_dtype?", |call| multiply(call, ["self", "mat2"], 2)),
         Op::of_floats("bmm", "self mat2 out_dtype?", |call| multiply(call, ["self", "mat2"], 3)),

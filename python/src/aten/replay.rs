@@ -11,7 +11,7 @@ use samebits_engine::{Device, Result, Tensor, sharing};
 
 use super::recorder::{Action, Number, Recorder, Tape};
 use super::torch::{Blueprint, Lent, Torch};
-use crate::run::run;
+use crate::run::run_for;
 
 /// One that holds more data is not kept.
 const MOST_UPLOADED_BYTES: usize = 1024;
@@ -41,9 +41,11 @@ impl Recording {
         let device = Device::from_backend(Recorder::new());
         let recorder = device.backend_as::<Recorder>()?;
         let numbers = Vec::from_iter(tensors.iter().map(|_| recorder.number()));
-        let views =
-            tensors.iter().zip(numbers).map(|(tensor, number)| tensor.standing_in(&device, number));
-        let (views, arguments): (Vec<_>, _) = views.collect::<Result<_>>().ok()?;
+        let views = tensors
+            .iter()
+            .zip(numbers)
+            .map(|(tensor, number)| tensor.standing_in(py, torch, &device, number));
+        let (views, arguments): (Vec<_>, _) = views.collect::<Option<_>>()?;
         let (mut results, mut kept) = (Vec::new(), Vec::new());
         for result in call(device.clone(), views.clone())? {
             let mut in_order = result.permute(&sharing::memory_order(&result)).ok()?;
@@ -128,7 +130,8 @@ impl Recording {
             buffers[*number] = Some(buffer);
             results.push(tensor);
         }
-        run(py, || {
+        let results_bytes = self.results.iter().map(|(_, blueprint)| &blueprint.bytes);
+        run_for(py, self.arguments.iter().chain(results_bytes).sum(), || {
             self.tape.actions.iter().try_for_each(|action| self.act(cpu, action, &mut buffers))?;
             if self.tape.can_fault { device.synchronize() } else { Ok(()) }
         })?;

@@ -5,19 +5,24 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
 /// A kernel that takes the dispatcher's keys first. While `condition()` holds it calls `then` without
-/// them. Otherwise it calls `onward` with all but its own `key`.
+/// them. Otherwise it calls `onward`: with all but its own `key`, or without them if it is given none.
 #[pyclass(frozen)]
 pub struct Switch {
     condition: Py<PyAny>,
     then: Py<PyAny>,
     onward: Py<PyAny>,
-    key: Py<PyAny>,
+    key: Option<Py<PyAny>>,
 }
 
 #[pymethods]
 impl Switch {
     #[new]
-    fn new(condition: Py<PyAny>, then: Py<PyAny>, onward: Py<PyAny>, key: Py<PyAny>) -> Self {
+    fn new(
+        condition: Py<PyAny>,
+        then: Py<PyAny>,
+        onward: Py<PyAny>,
+        key: Option<Py<PyAny>>,
+    ) -> Self {
         Self { condition, then, onward, key }
     }
 
@@ -32,7 +37,8 @@ impl Switch {
         if self.condition.bind(py).call0()?.is_truthy()? {
             return self.then.bind(py).call(given, keywords);
         }
-        let rest = keys.call_method1(intern!(py, "remove"), (&self.key,))?;
+        let Some(key) = &self.key else { return self.onward.bind(py).call(given, keywords) };
+        let rest = keys.call_method1(intern!(py, "remove"), (key,))?;
         let arguments = Vec::from_iter([rest].into_iter().chain(given));
         self.onward.bind(py).call(PyTuple::new(py, arguments)?, keywords)
     }

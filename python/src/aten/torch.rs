@@ -1,24 +1,23 @@
 //! PyTorch's tensors, in and out. Results lie in memory that PyTorch has allocated, since only that can be
 //! resized.
 
-use dlpark::ffi::DLDataTypeCode;
+use dlpark::ffi::{DLDataTypeCode, DLDeviceType};
+use dlpark::python::consumer::exchange::ExchangeApi;
 use dlpark::python::{ImportedDlpack, from_dlpack};
+use dlpark::tensor::TensorRef;
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use samebits_core::host::{self, Granted, LentBytes};
-use samebits_core::{Buffer, DeviceId, ensure};
+use samebits_core::{Buffer, DeviceId};
 use samebits_engine::{DType, Device, Result, Tensor, sharing};
 
 use super::call::Argument;
 use super::recorder::Number;
 use crate::import::{self, Array};
-use crate::run::{exception, run};
+use crate::run::{exception, run_for};
 use crate::tensor::dtype_named;
-
-/// A smaller copy is not worth letting go of Python's lock.
-const DETACHED_FROM_BYTES: usize = 64 << 10;
 
 /// What kernels need of PyTorch. `samebits.torch._exact` fills it in.
 #[derive(FromPyObject)]
@@ -30,13 +29,14 @@ pub struct Torch {
     empty: Py<PyDict>,
     default_type: Py<PyAny>,
     to_capsule: Py<PyAny>,
+    has_exchange_api: bool,
     /// Gives this thread's scope, which has an `engine`.
     scope: Py<PyAny>,
 }
 
-/// A tensor among the arguments.
+/// A tensor among the arguments, or a capsule of one.
 pub struct Lent {
-    lender: ImportedDlpack,
+    object: Py<PyAny>,
     pub address: usize,
 }
 
@@ -75,9 +75,7 @@ impl Bytes {
 
 impl Lent {
     /// Also adds all but its address and its values to `key`.
-    fn new(capsule: &Bound<'_, PyAny>, key: &mut Vec<u64>) -> PyResult<Self> {
-        let lender = from_dlpack(capsule.as_borrowed(), None, None)?;
-        let array = lender.validate().map_err(|error| PyTypeError::new_err(error.to_string()))?;
+    fn new(object: &Bound<'_, PyAny>, array: TensorRef<'_>, key: &mut Vec<u64>) -> Option<Self> {
         let (address, dtype) =
             (array.data_ptr() as usize + array.byte_offset() as usize, array.dtype());
         let kind = [
@@ -87,39 +85,46 @@ impl Lent {
             u8::from(address == 0),
             address as u8 % 8,
         ];
-        key.extend([
-            kind.into_iter().fold(0, |word, byte| word << 8 | u64::from(byte)),
-            array.shape().len() as u64,
-        ]);
+        let kind = kind.into_iter().fold(0, |word, byte| word << 8 | u64::from(byte));
+        key.extend([0, kind, array.shape().len() as u64]);
         key.extend(
             array.shape().iter().chain(array.strides().unwrap_or_default()).map(|&it| it as u64),
         );
-        Ok(Self { lender, address })
+        (array.device().device_type == DLDeviceType::CPU)
+            .then(|| Self { object: object.clone().unbind(), address })
     }
 
-    fn array(&self) -> Result<Array> {
+    fn array(&self, py: Python<'_>, torch: &Torch) -> PyResult<(Array, ImportedDlpack)> {
+        let lender = torch.lender(self.object.bind(py))?;
         let is_bool =
-            self.lender.validate().is_ok_and(|array| array.dtype().code == DLDataTypeCode::BOOL);
-        let array = Array::of(&self.lender, is_bool.then_some(DType::Bool))?;
-        ensure!(
-            !matches!(array.dtype, DType::Fp8(_)),
-            Type,
-            "there is no arithmetic on {}",
-            array.dtype
-        );
-        Ok(array)
+            lender.validate().is_ok_and(|array| array.dtype().code == DLDataTypeCode::BOOL);
+        match Array::of(&lender, is_bool.then_some(DType::Bool))
+            .map_err(|error| exception(py, &error))?
+        {
+            Array { dtype: dtype @ DType::Fp8(_), .. } => {
+                Err(PyTypeError::new_err(format!("there is no arithmetic on {dtype}")))
+            }
+            array => Ok((array, lender)),
+        }
     }
 
     /// With its own strides, on the device that has its memory.
-    pub fn view(self, target: &Device) -> Result<Tensor> {
-        import::view(self.array()?, self.lender, target)
+    pub fn view(&self, py: Python<'_>, torch: &Torch, target: &Device) -> PyResult<Tensor> {
+        let (array, lender) = self.array(py, torch)?;
+        import::view(array, lender, target).map_err(|error| exception(py, &error))
     }
 
     /// A tensor of its type and layout that has no memory, and its size.
-    pub fn standing_in(&self, device: &Device, number: Number) -> Result<(Tensor, usize)> {
-        let Array { dtype, shape, strides, bytes, .. } = self.array()?;
+    pub fn standing_in(
+        &self,
+        py: Python<'_>,
+        torch: &Torch,
+        device: &Device,
+        number: Number,
+    ) -> Option<(Tensor, usize)> {
+        let (Array { dtype, shape, strides, bytes, .. }, _) = self.array(py, torch).ok()?;
         let buffer = Buffer::lent(sharing::id_of(device), bytes, number);
-        Ok((sharing::view(device, buffer, dtype, &shape, &strides)?, bytes))
+        Some((sharing::view(device, buffer, dtype, &shape, &strides).ok()?, bytes))
     }
 
     /// # Safety
@@ -134,7 +139,7 @@ impl Lent {
 pub struct Blueprint {
     empty: Py<PyAny>,
     shape_and_strides: Py<PyTuple>,
-    bytes: usize,
+    pub bytes: usize,
 }
 
 impl Blueprint {
@@ -200,29 +205,59 @@ impl Torch {
         dtype_named(name.extract()?).map_err(|error| exception(value.py(), &error))
     }
 
+    fn lender(&self, value: &Bound<'_, PyAny>) -> PyResult<ImportedDlpack> {
+        match value.is_instance_of::<PyCapsule>() {
+            true => from_dlpack(value.as_borrowed(), None, None),
+            false => from_dlpack(
+                self.to_capsule.bind(value.py()).call1((value,))?.as_borrowed(),
+                None,
+                None,
+            ),
+        }
+    }
+
+    fn lend(&self, tensor: &Bound<'_, PyAny>, key: &mut Vec<u64>) -> PyResult<Lent> {
+        let py = tensor.py();
+        let is_plain = tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()?
+            && !tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?;
+        // Since PyTorch 2.10, a look at a tensor needs no capsule.
+        let lent = match self
+            .has_exchange_api
+            .then(|| ExchangeApi::from_object(tensor.as_borrowed()))
+            .transpose()?
+            .flatten()
+        {
+            _ if !is_plain => None,
+            Some(api) => api.with_tensor_view_no_sync(tensor.as_borrowed(), |view, _| {
+                // SAFETY: PyTorch has filled it in for a live tensor.
+                Lent::new(tensor, unsafe { TensorRef::from_raw(view) }.ok()?, key)
+            })?,
+            None => {
+                self.lender(tensor)?.validate().ok().and_then(|array| Lent::new(tensor, array, key))
+            }
+        };
+        lent.ok_or_else(|| PyTypeError::new_err("the tensor is not plain memory of the host"))
+    }
+
     /// It fails for all that is not a number, a list of integers, text, a type, a capsule or a host tensor.
+    /// A call with a capsule has no use for its key.
     pub fn add_argument(&self, value: &Bound<'_, PyAny>, given: &mut Given) -> PyResult<()> {
         let (py, key) = (value.py(), &mut given.key);
-        let mut of_tensor = |capsule: &Bound<'_, PyAny>| {
-            key.push(0);
-            Lent::new(capsule, key).map(|lent| given.tensors.push(lent)).map(|()| None)
-        };
         let argument = match value {
             _ if value.is_none() => Some(Argument::None),
             _ if value.is_instance_of::<PyFloat>() => Some(Argument::Float(value.extract()?)),
             _ if value.is_instance_of::<PyInt>() => Some(Argument::Integer(value.extract()?)),
             _ if value.is_instance_of::<PyString>() => Some(Argument::Text(value.extract()?)),
             _ if value.is_instance_of::<PyList>() => Some(Argument::Integers(value.extract()?)),
-            _ if value.is_instance_of::<PyCapsule>() => of_tensor(value)?,
-            _ if !value.is_instance(self.tensor.bind(py))? => {
-                Some(Argument::Type(self.dtype(value)?))
+            _ if value.is_instance_of::<PyCapsule>() => {
+                given.tensors.push(Lent { object: value.clone().unbind(), address: 0 });
+                None
             }
-            _ if value.getattr(intern!(py, "is_cpu"))?.is_truthy()?
-                && !value.call_method0(intern!(py, "is_neg"))?.is_truthy()? =>
-            {
-                of_tensor(&self.to_capsule.bind(py).call1((value,))?)?
+            _ if value.is_instance(self.tensor.bind(py))? => {
+                given.tensors.push(self.lend(value, key)?);
+                None
             }
-            _ => return Err(PyTypeError::new_err("the tensor is not plain memory of the host")),
+            _ => Some(Argument::Type(self.dtype(value)?)),
         };
         match &argument {
             Some(Argument::None) => key.push(1),
@@ -263,10 +298,7 @@ impl Torch {
         // SAFETY: the tensor is new, and dense in this order.
         let write =
             || unsafe { overwrite(address, &result.permute(&sharing::memory_order(result))?) };
-        match len < DETACHED_FROM_BYTES {
-            true => write().map_err(|error| exception(py, &error))?,
-            false => run(py, write)?,
-        }
+        run_for(py, len, write)?;
         Ok(tensor)
     }
 }

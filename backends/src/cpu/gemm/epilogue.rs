@@ -16,7 +16,7 @@ use crate::cpu::convert::store;
 pub(super) struct Epilogue<'a> {
     level: Level,
     dtype: DType,
-    /// Of the tile's rows and of its columns, unless the spans had their own.
+    /// Of the tile's rows and of its columns, unless there are none or the spans had their own.
     scales: Option<[&'a [f32]; 2]>,
     bias: &'a [f32],
 }
@@ -33,7 +33,8 @@ impl<'a> Epilogue<'a> {
             .bias
             .iter()
             .for_each(|values| values.widen(tile.cols.start, &mut bias[..tile.cols.len()]));
-        let has_scales = problem.kernel.blocks == Blocks::Absent;
+        let has_scales = problem.kernel.blocks == Blocks::Absent
+            && (problem.a.has_scales() || problem.b.has_scales());
         if has_scales {
             let window =
                 |rows: &Range<usize>| Window { item: tile.item, rows: rows.clone(), k: 0..0 };
@@ -69,20 +70,29 @@ impl<'a> Epilogue<'a> {
         let nan = S::f32s::splat(simd, f32::from_bits(CANONICAL_NAN));
         for ((row, line), out) in (top..).zip(totals.chunks_exact_mut(width)).zip(out) {
             let out = &mut out[cols.start * size..cols.end * size];
-            for at in (0..cols.len()).step_by(lanes) {
+            let (len, row_scale) =
+                (cols.len().next_multiple_of(lanes), self.scales.map(|[of_rows, _]| of_rows[row]));
+            let (bias, scales) = (
+                &self.bias[cols.start..][..len],
+                &self.scales.map_or(self.bias, |it| it[1])[cols.start..][..len],
+            );
+            let vectors = line[..len]
+                .chunks_exact_mut(lanes)
+                .zip(bias.chunks_exact(lanes))
+                .zip(scales.chunks_exact(lanes));
+            let direct: &mut [f32] = if is_direct { cast_slice_mut(out) } else { &mut [] };
+            let mut direct = direct.chunks_exact_mut(lanes);
+            for ((stored, bias), scales) in vectors {
                 // Parts are added from +0 even if there is only one, which turns -0 into +0.
-                let total = S::f32s::from_slice(simd, &line[at..][..lanes]) + 0.0;
-                let bias = S::f32s::from_slice(simd, &self.bias[cols.start + at..][..lanes]);
-                let y = match self.scales {
-                    Some([of_rows, of_cols]) => {
-                        let scales =
-                            S::f32s::from_slice(simd, &of_cols[cols.start + at..][..lanes]);
-                        total.mul_add_precise(scales * of_rows[row], bias)
+                let (total, bias) =
+                    (S::f32s::from_slice(simd, stored) + 0.0, S::f32s::from_slice(simd, bias));
+                let y = match row_scale {
+                    Some(scale) => {
+                        total.mul_add_precise(S::f32s::from_slice(simd, scales) * scale, bias)
                     }
                     None => total + bias,
                 };
-                let to = if is_direct { cast_slice_mut(out) } else { &mut *line };
-                y.simd_eq(y).select(y, nan).store_slice(&mut to[at..][..lanes]);
+                y.simd_eq(y).select(y, nan).store_slice(direct.next().unwrap_or(stored));
             }
             if !is_direct {
                 store(self.level, &line[..cols.len()], self.dtype, out);

@@ -57,6 +57,8 @@ pub(super) struct Job<'a> {
     pub depth: usize,
     /// [rows of `a`, `panel_cols`].
     pub totals: &'a mut [f32],
+    /// Whether they count as zeros, whatever they hold. Not for spans whose scales are folded.
+    pub are_unset: bool,
     /// What is needed next. Each span of each [`PANEL_ROWS`] fetches a share.
     pub upcoming: &'a mut [Region; 2],
 }
@@ -170,14 +172,18 @@ impl Kernel {
                 }
                 job.upcoming.iter_mut().for_each(Region::fetch_share);
                 let (mut sums, end) = ([[unit.splat(0.0); VECTORS]; ROWS], words.min(start + span));
-                let mut lines = b[start * cols..end * cols].chunks_exact(UNROLL * cols);
-                for (first, lines) in (start / UNROLL..DEPTH / UNROLL).zip(&mut lines) {
-                    for (k, b) in (0..UNROLL).zip(lines.chunks_exact(cols)) {
-                        step(unit, a, first * UNROLL + k, b, &mut sums);
+                let mut k = start;
+                // SAFETY: k stays below `words`, which is at most `DEPTH`, and `b` has that many lines.
+                unsafe {
+                    while k + UNROLL <= end {
+                        for ahead in 0..UNROLL {
+                            step(unit, a, b, k + ahead, &mut sums);
+                        }
+                        k += UNROLL;
                     }
-                }
-                for (k, b) in (end - end % UNROLL..end).zip(lines.remainder().chunks_exact(cols)) {
-                    step(unit, a, k, b, &mut sums);
+                    for k in k..end {
+                        step(unit, a, b, k, &mut sums);
+                    }
                 }
                 start = end;
                 if self.blocks == Blocks::Folded {
@@ -192,6 +198,15 @@ impl Kernel {
                                 unit.mul(b_scales[vector], unit.splat(a[row][DEPTH + index]));
                             unit.fma(sum, scale, total)
                         },
+                    );
+                } else if index == 0 && job.are_unset {
+                    // Only the sign of a zero could differ from +0 + sum, and no result shows that.
+                    fold(
+                        unit,
+                        sums,
+                        totals,
+                        #[inline(always)]
+                        |_, sum, _| sum,
                     );
                 } else {
                     fold(
@@ -208,17 +223,26 @@ impl Kernel {
     }
 }
 
+/// Checked indices would split the loop into blocks, across which a broadcast takes a shuffle.
+///
+/// # Safety
+/// `k` is below [`DEPTH`], and `b` has that many lines.
 #[inline(always)]
-fn step<U: Unit, const ROWS: usize, const VECTORS: usize>(
+unsafe fn step<U: Unit, const ROWS: usize, const VECTORS: usize>(
     unit: U,
     a: &[PackedRow; ROWS],
-    k: usize,
     b: &[f32],
+    k: usize,
     sums: &mut [[U::Vector; VECTORS]; ROWS],
 ) {
-    let b = load::<U, VECTORS>(unit, b);
+    let cols = VECTORS * U::LANES;
+    // SAFETY: the caller vouches for `k`.
+    let b = load::<U, VECTORS>(unit, unsafe {
+        std::slice::from_raw_parts(b.as_ptr().add(k * cols), cols)
+    });
     for row in 0..ROWS {
-        let a = unit.splat(a[row][k]);
+        // SAFETY: as above.
+        let a = unit.splat(unsafe { *a[row].as_ptr().add(k) });
         for vector in 0..VECTORS {
             sums[row][vector] = unit.step(a, b[vector], sums[row][vector]);
         }

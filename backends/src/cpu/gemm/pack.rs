@@ -51,6 +51,10 @@ impl<'a> Operand<'a> {
         })
     }
 
+    pub fn has_scales(&self) -> bool {
+        self.scales.is_some()
+    }
+
     /// A line is a row, or if transposed a value of k.
     pub fn lines(&self, window: &Window) -> Lines<'a> {
         let [items, rows, depth] = self.value_strides;
@@ -150,7 +154,11 @@ impl<'a> Operand<'a> {
         if depth == 0 {
             return;
         } else if self.transposed {
-            dispatch!(self.level, simd => self.deal_lines(simd, &lines, width, out));
+            dispatch!(self.level, simd => match width / simd_lanes(simd) {
+                2 => self.deal_lines::<_, 2>(simd, &lines, out),
+                4 => self.deal_lines::<_, 4>(simd, &lines, out),
+                _ => self.deal_lines::<_, 8>(simd, &lines, out),
+            });
         } else {
             lines.turn(self.level, out, width);
         }
@@ -185,25 +193,39 @@ impl<'a> Operand<'a> {
 
     /// Each line of k gives a line to each panel.
     #[inline(always)]
-    fn deal_lines<S: Simd>(&self, simd: S, lines: &Lines<'_>, width: usize, out: &mut [f32]) {
+    fn deal_lines<S: Simd, const VECTORS: usize>(
+        &self,
+        simd: S,
+        lines: &Lines<'_>,
+        out: &mut [f32],
+    ) {
         let (lanes, mut wide) = (S::f32s::LEN, [0.0; TRANSPOSED_STRIP]);
-        for k in 0..lines.count {
+        let (width, len) = (VECTORS * lanes, lines.len.next_multiple_of(VECTORS * lanes));
+        for k in 0..lines.count.min(DEPTH) {
             let values = lines.line(self.level, k);
             let line = match values.as_f32() {
-                Some(floats) if lines.len.is_multiple_of(lanes) => &floats[..lines.len],
+                Some(floats) if lines.len == len => &floats[..len],
                 _ => {
                     values.widen(0, &mut wide[..lines.len]);
-                    &wide[..lines.len.next_multiple_of(lanes)]
+                    &wide[..len]
                 }
             };
-            for (row, vector) in (0..).step_by(lanes).zip(line.chunks_exact(lanes)) {
-                // `width` is a power of two.
-                let at =
-                    (row & !(width - 1)) * (DEPTH + MAX_SPANS) + k * width + (row & (width - 1));
-                S::f32s::from_slice(simd, vector).store_slice(&mut out[at..][..lanes]);
+            for (part, panel) in
+                line.chunks_exact(width).zip(out.chunks_exact_mut(width * (DEPTH + MAX_SPANS)))
+            {
+                for (from, to) in part
+                    .chunks_exact(lanes)
+                    .zip(panel[k * width..][..width].chunks_exact_mut(lanes))
+                {
+                    S::f32s::from_slice(simd, from).store_slice(to);
+                }
             }
         }
     }
+}
+
+fn simd_lanes<S: Simd>(_: S) -> usize {
+    S::f32s::LEN
 }
 
 /// Only zeros have the scale 2^-127 here. It counts as 0, since Intel's float unit is slow on subnormals.

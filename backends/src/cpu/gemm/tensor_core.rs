@@ -98,7 +98,7 @@ impl Prepared {
     /// `continues`, what the totals hold begins the first span instead.
     pub fn run(
         &self,
-        Job { a, b, depth, totals, upcoming }: Job<'_>,
+        Job { a, b, depth, totals, upcoming, .. }: Job<'_>,
         first: usize,
         continues: bool,
     ) {

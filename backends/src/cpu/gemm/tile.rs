@@ -7,7 +7,7 @@ use std::ops::Range;
 use samebits_core::{Result, host};
 
 use super::epilogue::Epilogue;
-use super::kernel::{DEPTH, FEW_ROWS, Job, MAX_SPANS, PANEL_ROWS, PackedRow};
+use super::kernel::{Blocks, DEPTH, FEW_ROWS, Job, MAX_SPANS, PANEL_ROWS, PackedRow};
 use super::pack::Window;
 use super::tensor_core::Prepared;
 use super::{Problem, TILE_ROWS};
@@ -183,7 +183,11 @@ impl Problem<'_> {
         let ends_split = !sums.is_empty() && (is_last || k.end.is_multiple_of(self.part));
         for (top, mut totals) in (0..).step_by(height).zip(totals.chunks_mut(height * width)) {
             let a = &a[top..a.len().min(top + height)];
-            if starts_part {
+            let are_unset = starts_part
+                && depth > 0
+                && prepared.is_none()
+                && self.kernel.blocks != Blocks::Folded;
+            if starts_part && !are_unset {
                 self.start_totals(tile, top, &cols, totals);
             }
             if is_last {
@@ -192,7 +196,7 @@ impl Problem<'_> {
                 upcoming[1] =
                     results.over(a.len().div_ceil(PANEL_ROWS) * depth.div_ceil(self.kernel.span));
             }
-            let job = Job { a, b, depth, totals, upcoming };
+            let job = Job { a, b, depth, totals, are_unset, upcoming };
             match prepared {
                 Some(prepared) => {
                     prepared.run(job, first_row + top, self.c.is_some() && k.start == 0)

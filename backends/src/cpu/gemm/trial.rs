@@ -39,7 +39,7 @@ fn run(simd: SimdLevel, has_pairs: bool) -> (Vec<f32>, Duration) {
     // A panel this short stays in the L1 cache. The first runs wake the wide units.
     let times = (0..200).map(|_| {
         let (start, upcoming) = (Instant::now(), &mut Default::default());
-        kernel.run(Job { a: &a, b: &b, depth: 96, totals: &mut totals, upcoming });
+        kernel.run(Job { a: &a, b: &b, depth: 96, totals: &mut totals, are_unset: true, upcoming });
         start.elapsed()
     });
     let best = times.min().unwrap_or_default();

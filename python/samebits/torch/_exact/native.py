@@ -35,6 +35,7 @@ _TORCH = SimpleNamespace(
     },
     default_type=torch.get_default_dtype,
     to_capsule=to_capsule,
+    has_exchange_api=hasattr(Tensor, "__dlpack_c_exchange_api__"),
     scope=keys.scope,
 )
 _SIGNATURES: dict[str, tuple[int, list[str]]] = {

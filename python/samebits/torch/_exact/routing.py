@@ -10,6 +10,7 @@ from torch.library import fallthrough_kernel
 
 from ... import _native
 from ..._errors import BadValue
+from .._private import is_plain_inference
 from . import autocast, compose, keys, kinds, native, ops
 from .keys import ABOVE, BELOW, Op, library
 from .refusal import is_inexact, oddity, tensors_in, unlisted
@@ -161,17 +162,25 @@ def _register_aten(op: Op) -> None:
         library("aten", BELOW).impl(op, kernel)
     above = kernel if _is_above(op) or (is_refused and _skips_below(op)) else None
     if op is torch.ops.aten.linear.default:
-        above = functools.partial(_native.linear, keys.unsafe_view)
+        above = _linear
     if not is_refused and (casting := autocast.kernel(op)):
-        onward = keys.onward(op) if above is None else functools.partial(_without_keys, above)
-        switch = _native.Switch(keys.is_autocasting, casting, onward, keys.key(ABOVE))
+        onward = (above, None) if above else (keys.onward(op), keys.key(ABOVE))
+        switch = _native.Switch(keys.is_autocasting, casting, *onward)
         library("aten", ABOVE).impl(op, switch, with_keyset=True)
     else:
         library("aten", ABOVE).impl(op, above or fallthrough_kernel)
 
 
-def _without_keys(kernel: Kernel, _: object, /, *arguments: Any, **keywords: Any) -> Any:
-    return kernel(*arguments, **keywords)
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    """Where nothing follows the views around the product, it does without them."""
+    if is_plain_inference(x, weight, bias) and (y := _whole_linear(x, weight, bias)) is not None:
+        return y
+    return _native.linear(keys.unsafe_view, x, weight, bias)
+
+
+_whole_linear = native.kernel(
+    "samebits::linear", dict.fromkeys(["input", "weight", "bias"]), lambda *given: None
+)
 
 
 def register() -> None:
