@@ -6,13 +6,12 @@ import time
 from typing import Any
 
 import torch
+from models import SECONDS_TO_SETTLE, WORKS
 from races import RACES, Job, Peer, Race
 
 import samebits
 
 SECONDS_A_TURN = 0.03
-SECONDS_TO_SETTLE = 0.05
-"""A pool's threads spin for a while after their work, on the cores that the next side needs."""
 
 
 def _check(name: str, race: Race, peer: Peer) -> None:
@@ -51,7 +50,8 @@ def beside_peers(name: str, size: float, rounds: int) -> dict[str, Any]:
         {"peer": peer.name, "seconds": seconds / peer.share, "target": peer.target}
         for peer, seconds in zip(race.peers, times, strict=True)
     ]
-    return {"work": name, "seconds": ours, "one_core_limit": limit, "peers": peers}
+    limits = {"one_core_limit": limit, "target": race.target}
+    return {"work": name, "seconds": ours, **limits, "peers": peers}
 
 
 def growth(name: str, size: float, rounds: int) -> dict[str, Any]:
@@ -63,10 +63,9 @@ def growth(name: str, size: float, rounds: int) -> dict[str, Any]:
 def main() -> None:
     settings = json.loads(sys.argv[1])
     samebits.set_backend("cpu")
-    torch.set_num_threads(settings["threads"])
     names = [name for name in RACES if settings["only"].lower() in name.lower()]
-    if not names:
-        sys.exit(f"error: --only matches none of: {'; '.join(RACES)}")
+    if not (names or settings["has_models"]):
+        sys.exit(f"error: --only matches none of: {'; '.join([*RACES, *WORKS])}")
     for name in names:
         torch.manual_seed(0)
         measure = growth if settings["growth"] else beside_peers

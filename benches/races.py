@@ -21,6 +21,7 @@ import samebits
 import samebits.torch as sbt
 
 E4M3 = torch.float8_e4m3fn
+MXFP8: Any = dict(block="1x32", scale_rule="e8m0-ceil")
 Job = Callable[[], Any]
 
 
@@ -42,6 +43,8 @@ class Race:
     peers: list[Peer]
     limit: Job
     as_numbers: Callable[[Any], torch.Tensor] = field(default=torch.Tensor.float)
+    target: float | None = None
+    """The least that the limit's time over ours should be."""
 
 
 def _code_values(codes: torch.Tensor) -> torch.Tensor:
@@ -55,6 +58,11 @@ def _matrix(size: float) -> torch.Tensor:
 def _torch_quantize(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     multiplier = 448.0 / x.abs().max()
     return (x * multiplier).clamp(-448.0, 448.0).to(E4M3), 1.0 / multiplier
+
+
+def _copy(x: torch.Tensor, most_copies: float) -> Peer:
+    target = torch.zeros_like(x)
+    return Peer("memcpy", lambda: target.numpy().__setitem__(..., x.numpy()), 1 / most_copies, None)
 
 
 def cast(size: float) -> Race:
@@ -76,24 +84,29 @@ def quantize_tensor(size: float) -> Race:
 
 def quantize_mxfp8(size: float) -> Race:
     x = _matrix(size)
-    target = torch.zeros_like(x)
     peers = [
         Peer("torchao to_mx", lambda: to_mx(x, E4M3, 32, ScaleCalculationMode.RCEIL)[1], 5, 1e-2),
-        Peer("memcpy", lambda: target.numpy().__setitem__(..., x.numpy()), 1 / 1.25, None),
+        _copy(x, 1.25),
     ]
     return Race(
-        lambda: samebits.quantize(x, block="1x32", scale_rule="e8m0-ceil").codes,
+        lambda: samebits.quantize(x, **MXFP8).codes,
         peers,
         limits.memory(x.nbytes, x.numel()),
         _code_values,
+        0.75,
     )
 
 
 def dequantize(size: float) -> Race:
-    q = samebits.quantize(_matrix(size))
-    peers = [Peer("torch, eager", lambda: _code_values(q.codes) * q.scale, 6, 0)]
+    q = samebits.quantize(_matrix(size), **MXFP8)
+
+    def eager() -> torch.Tensor:
+        scales: torch.Tensor = q.scale.view(torch.float8_e8m0fnu).float()
+        return (_code_values(q.codes).unflatten(1, (-1, 32)) * scales[..., None]).flatten(1)
+
     limit = limits.memory(q.codes.nbytes, 4 * q.codes.nbytes)
-    return Race(lambda: samebits.dequantize(q), peers, limit)
+    peers = [Peer("torch, eager", eager, 6, 0)]
+    return Race(lambda: samebits.dequantize(q), peers, limit, target=0.75)
 
 
 def _blas(a: samebits.Quantized, b: samebits.Quantized, target: float | None) -> Peer:
@@ -118,11 +131,18 @@ def gemm(size: float) -> Race:
     return Race(_scaled_mm(sbt.scaled_mm, a, b), [*peers, _blas(a, b, None)], limit)
 
 
-def gemm_blocks(block_a: str, block_b: str, rule: str, size: float) -> Race:
+def gemm_blocks(block_a: str, block_b: str, rule: str, target: float, size: float) -> Race:
     left, right, limit = _square(size)
     a = samebits.quantize(left, block=block_a, scale_rule=rule)
     b = samebits.quantize(right, block=block_b, scale_rule=rule)
-    return Race(lambda: samebits.gemm(a, b), [_blas(a, b, 0.8)], limit)
+    return Race(lambda: samebits.gemm(a, b), [_blas(a, b, target)], limit)
+
+
+def gemm_plain(dtype: torch.dtype, size: float) -> Race:
+    left, right, limit = _square(size)
+    a, b = left.to(dtype), right.to(dtype)
+    peer = Peer("f32 BLAS", partial(torch.mm, a.float(), b.float().T), 0.95, 1e-5)
+    return Race(lambda: samebits.gemm(a, b), [peer], limit)
 
 
 def gemm_hopper(size: float) -> Race:
@@ -131,16 +151,23 @@ def gemm_hopper(size: float) -> Race:
     rows = min(len(left), 128)
     top = samebits.Quantized(a.codes[:rows], a.scale)
     emulated = _scaled_mm(mmaemu.scaled_mm, top, b, profile="hopper", splitk=1)
-    peers = [_blas(a, b, 0.25), Peer("mmaemu", emulated, 25, 0, rows / len(left))]
+    own = Peer("our f32 profile", _scaled_mm(sbt.scaled_mm, a, b), 1 / 3, 1e-2)
+    peers = [own, _blas(a, b, 0.25), Peer("mmaemu", emulated, 25, 0, rows / len(left))]
     return Race(_scaled_mm(sbt.scaled_mm, a, b, accumulate="hopper"), peers, limit)
 
 
 def gemm_few_rows(rows: int, size: float) -> Race:
-    a, b = samebits.quantize(torch.randn(rows, 4096)), samebits.quantize(_matrix(size))
-    peers = [Peer("torch._scaled_mm", _scaled_mm(torch._scaled_mm, a, b), 1, 1e-5), _blas(a, b, 1)]
-    weights = b.codes.numel()
-    limit = limits.memory(weights, 0) if rows == 1 else limits.arithmetic(rows * weights)
-    return Race(_scaled_mm(sbt.scaled_mm, a, b), peers, limit)
+    a, b = (samebits.quantize(each, **MXFP8) for each in (torch.randn(rows, 4096), _matrix(size)))
+    weights, ours = b.codes.numel(), partial(samebits.gemm, a, b)
+    if rows == 1:
+        return Race(ours, [_blas(a, b, 2)], limits.memory(weights, 0), target=0.5)
+    return Race(ours, [_blas(a, b, 1)], limits.arithmetic(rows * weights), target=0.7)
+
+
+def along_rows(function: Callable[[torch.Tensor], torch.Tensor], size: float) -> Race:
+    x = _matrix(size)
+    peers = [_copy(x, 2.5), Peer("torch", lambda: function(x), None, 1e-5)]
+    return Race(partial(sbt.exact()(function), x), peers, limits.memory(x.nbytes, x.nbytes))
 
 
 def cross_entropy(size: float) -> Race:
@@ -152,7 +179,7 @@ def cross_entropy(size: float) -> Race:
 
     return Race(
         gradient(partial(sbt.parallel_cross_entropy, reduce_loss=True)),
-        [Peer("torch", gradient(nn.functional.cross_entropy), 2, 1e-5)],
+        [Peer("torch", gradient(nn.functional.cross_entropy), 3, 1e-5)],
         # Once forward, and once backward.
         limits.memory(2 * logits.nbytes, logits.nbytes),
     )
@@ -218,13 +245,17 @@ RACES: dict[str, Callable[[float], Race]] = {
     "f32 to E4M3": cast,
     "Per-tensor quantize": quantize_tensor,
     "MXFP8 quantize": quantize_mxfp8,
-    "Dequantize": dequantize,
+    "MXFP8 dequantize": dequantize,
+    "GEMM, f32": partial(gemm_plain, torch.float32),
+    "GEMM, bf16": partial(gemm_plain, torch.bfloat16),
     "GEMM, tensor scales": gemm,
-    "GEMM, MXFP8": partial(gemm_blocks, "1x32", "1x32", "e8m0-ceil"),
-    "GEMM, 128-blocks": partial(gemm_blocks, "1x128", "128x128", "f32"),
+    "GEMM, MXFP8": partial(gemm_blocks, "1x32", "1x32", "e8m0-ceil", 0.95),
+    "GEMM, 128-blocks": partial(gemm_blocks, "1x128", "128x128", "f32", 0.8),
     "GEMM, hopper": gemm_hopper,
     "GEMM, 1 row": partial(gemm_few_rows, 1),
     "GEMM, 16 rows": partial(gemm_few_rows, 16),
+    "LayerNorm": partial(along_rows, lambda x: nn.functional.layer_norm(x, x.shape[1:])),
+    "Softmax": partial(along_rows, lambda x: x.softmax(-1)),
     "Cross-entropy": cross_entropy,
     "Attention": attention,
     "MLP step, float8": partial(training_step, False),

@@ -58,6 +58,7 @@ pub enum DType {
 
 impl DType {
     /// Bytes per element.
+    #[inline]
     pub const fn size(self) -> usize {
         match self {
             Self::F64 | Self::I64 => 8,
@@ -68,6 +69,7 @@ impl DType {
     }
 
     /// Whether it is an integer type, or `Bool`.
+    #[inline]
     pub const fn is_integer(self) -> bool {
         matches!(self, Self::Bool | Self::U8 | Self::I8 | Self::I16 | Self::I32 | Self::I64)
     }

@@ -7,6 +7,7 @@ mod context;
 mod debug;
 mod device;
 mod export;
+mod fingerprint;
 mod import;
 mod loss;
 mod ops;
@@ -31,6 +32,7 @@ mod _native {
         context::{Live, Setting},
         debug::Session,
         device::{Device, device_names, ensure_available},
+        fingerprint::fingerprint,
         loss::VocabularyShard,
         ops::{
             adamw, cast, cast_scaled, decode, dequantize, e8m0_scales, gemm, normal, partial_amax,

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -11,11 +12,19 @@ def run(*flags):
 
 
 def test_every_peer_runs_and_agrees_with_our_result():
-    ran = run("--size", "0.125", "--rounds", "1", "--json")
+    ran = run("--size", "0.125", "--rounds", "1", "--json", "--no-model")
     assert ran.returncode == 0, ran.stderr
     rows = [json.loads(line) for line in ran.stdout.splitlines()]
-    assert len({row["work"] for row in rows}) == 14
+    assert len({row["work"] for row in rows}) == 18
     assert all(any(peer["target"] for peer in row["peers"]) for row in rows)
+
+
+def test_a_whole_model_runs_beside_pytorch(real_model):
+    work = "" if os.environ.get("SAMEBITS_FULL") == "1" else "LoRA"
+    small = "--layers", "1", "--tokens", "16", "--size", "0.125", "--rounds", "1"
+    ran = run("--only", work, "--model", real_model, *small)
+    assert ran.returncode == 0, ran.stderr
+    assert "LoRA step, MXFP8" in ran.stdout and "target 1" in ran.stdout
 
 
 def test_bad_options_are_named():

@@ -188,3 +188,46 @@ for _ in range(2):
 resource.setrlimit(resource.RLIMIT_AS, limits)
 assert product() == samebits.gemm(x, x, backend="reference").tobytes()
 """)
+
+
+ON_PYTORCHS_THREADS = """
+os.environ.pop("RAYON_NUM_THREADS", None)
+import torch
+torch.set_num_threads(2)
+tiny = np.tile(x, (2, 2)) * np.float32(1e-21)
+others = set(os.listdir("/proc/self/task"))
+expected = samebits.gemm(tiny, tiny).tobytes()
+ours = set(os.listdir("/proc/self/task")) - others
+torch.set_flush_denormal(True)
+torch.ones(1 << 20).sum()
+"""
+
+
+def test_kernels_run_on_pytorchs_threads_whatever_their_float_mode():
+    assert_passes(f"""{ON_PYTORCHS_THREADS}
+def wakings():
+    lines = lambda task: open(f"/proc/self/task/{{task}}/status").read().splitlines()
+    return [line for task in ours for line in lines(task) if line.startswith("voluntary_ctxt")]
+
+import time, samebits.torch
+time.sleep(0.5)
+before = wakings()
+assert all(samebits.gemm(tiny, tiny).tobytes() == expected for _ in range(20))
+assert ours and wakings() == before
+passes_in_child(lambda: samebits.gemm(tiny, tiny).tobytes() == expected)
+""")
+
+
+def test_a_child_never_waits_for_the_threads_that_pytorch_had_in_its_parent():
+    assert_passes(f"""{ON_PYTORCHS_THREADS}
+def imports_late():
+    import samebits.torch
+    return samebits.gemm(tiny, tiny).tobytes() == expected
+
+passes_in_child(imports_late)
+import samebits.torch as te
+with te.exact():
+    ones = torch.ones(1 << 20)
+    assert (ones + ones).sum() == 1 << 21
+    passes_in_child(lambda: (ones.clone() + ones).sum() == 1 << 21)
+""")

@@ -5,6 +5,7 @@ mod common;
 
 mod bad_input;
 mod conformance;
+mod cpu_products;
 mod edge_cases;
 mod layers;
 mod oracle_casts;

@@ -46,7 +46,7 @@ struct Cursor(AtomicUsize);
 
 /// Does all tasks, in any order. Each thread starts on its own stretch of them, so that it finds in its
 /// cache what it wrote in the op before, and then helps the others.
-pub(crate) fn each<T: Send>(tasks: impl IntoIterator<Item = T>, work: impl Fn(T) + Sync) {
+pub fn each<T: Send>(tasks: impl IntoIterator<Item = T>, work: impl Fn(T) + Sync) {
     let mut tasks = tasks.into_iter().peekable();
     let Some(first) = tasks.next() else { return };
     let (team, size) = if tasks.peek().is_some() { team() } else { (Team::Alone, 1) };

@@ -67,7 +67,8 @@ impl OpenMp {
         let region = Region { entries: self.entries, member, panic: Mutex::default() };
         // SAFETY: `enter` takes a `Region`, which threads may share, and this returns after they all have.
         unsafe { (self.entries.parallel)(enter, (&raw const region).cast_mut().cast(), 0, 0) };
-        let panic = lock(&region.panic).take();
-        panic.into_iter().for_each(|panic| resume_unwind(panic));
+        if let Ok(Some(panic)) = region.panic.into_inner() {
+            resume_unwind(panic);
+        }
     }
 }

@@ -25,6 +25,7 @@ pub enum Instruction {
 
 impl Instruction {
     /// The values that it reads.
+    #[inline]
     pub fn operands(&self) -> &[usize] {
         if let Self::Step(_, operands) = self { operands } else { &[] }
     }

@@ -35,7 +35,7 @@ def _watched(weight: torch.Tensor) -> torch.Tensor:
     """Before products take views of it, after which no watch can start."""
     is_trained = weight.requires_grad and torch.is_grad_enabled()
     if not (torch.compiler.is_compiling() or is_trained or _private.is_observed()):
-        _watch.start(weight)
+        _watch.of(weight)
     return weight
 
 

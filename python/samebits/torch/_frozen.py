@@ -29,7 +29,9 @@ class Frozen:
         copy = weight.detach().clone(memory_format=torch.contiguous_format)
         none, values = (self._device.take(*capsule(each)) for each in (copy[:0], copy))
         first = _native.Product(self._recipe, is_first_microbatch=True)
-        _, factors, kept, _ = first.forward(none, values, None, "f32", [False, by_columns], None, None)
+        _, factors, kept, _ = first.forward(
+            none, values, None, "f32", [False, by_columns], None, None
+        )
         return factors[1], kept
 
     def columnwise(self, weight: Tensor) -> list[Tensor]:
@@ -50,12 +52,14 @@ class Frozen:
 
 def of(weight: Tensor, recipe: str) -> Frozen | None:
     """`None` if a change of the weight could go unseen."""
-    if (watch := _watch.of(weight) or _watch.start(weight)) is None:
+    if (watch := _watch.of(weight)) is None:
         return None
     device = _backend.choose()
     key = recipe, device.name, weight.dtype, weight.storage_offset(), weight.shape, weight.stride()
-    if (frozen := watch.kept.get(key)) is None:
-        frozen = watch.kept[key] = Frozen(weight, recipe, device)
+    stamp, kept = watch.stamp(weight), watch.kept.get(key)
+    if kept is None or kept[0] != stamp:
+        kept = watch.kept[key] = stamp, Frozen(weight, recipe, device)
+    frozen: Frozen = kept[1]
     return frozen
 
 

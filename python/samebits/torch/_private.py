@@ -97,7 +97,7 @@ def is_observed() -> bool:
 
 
 def is_plain_inference(*tensors: torch.Tensor | None) -> bool:
-    """Whether a kernel may take these host tensors past the dispatcher, since nothing would see it."""
+    """Whether these are host tensors that a kernel may take past the dispatcher, unmissed."""
     has_gradients = torch.is_grad_enabled()
     for each in tensors:
         if each is None:

@@ -32,6 +32,8 @@ pub enum Action {
     },
     Free(usize),
     Map(Box<Terms>, Place, [usize; 4]),
+    /// Each with its earlier inputs, its divisor and its output.
+    Passes(Vec<(Terms, [Option<usize>; MAX_INPUTS], f32, Place)>),
     /// Any other kernel, and its output.
     Launch(Box<Launch>, Place),
 }
@@ -81,6 +83,24 @@ impl Place {
         let Self { offset, len, dtype, .. } = self;
         let buffer = buffers[self.buffer].as_ref().expect("a run keeps what the recording kept");
         Input { buffer, offset, len, dtype }
+    }
+}
+
+/// A buffer while a kernel writes to it, out of the reach of its inputs.
+pub struct Taken(Buffer, Place);
+
+impl Taken {
+    pub fn from(buffers: &mut Buffers, place: Place) -> Self {
+        Self(buffers[place.buffer].take().expect("a run keeps what the recording kept"), place)
+    }
+
+    pub fn output(&mut self) -> Output<'_> {
+        let Place { offset, len, dtype, .. } = self.1;
+        Output { buffer: &mut self.0, offset, len, dtype }
+    }
+
+    pub fn put_back(self, buffers: &mut Buffers) {
+        buffers[self.1.buffer] = Some(self.0);
     }
 }
 
@@ -264,6 +284,16 @@ impl Backend for Recorder {
         self.launch(&out, move |cpu, buffers, out| {
             cpu.fold(op::Fold { terms: terms.among(buffers), per, divisor, out }.checked(cpu.id())?)
         })
+    }
+
+    fn passes(&self, op: Checked<op::Passes<'_>>) -> Result<()> {
+        let passes =
+            op.into_inner().0.into_iter().map(|op::Pass { terms, earlier, divisor, out }| {
+                Ok((Terms::of(&terms)?, earlier, divisor, Place::of(out.as_input())?))
+            });
+        let action = Action::Passes(passes.collect::<Result<_>>()?);
+        lock(&self.tape).actions.push(action);
+        Ok(())
     }
 
     fn scatter(&self, op: Checked<op::Scatter<'_>>) -> Result<()> {

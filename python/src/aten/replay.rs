@@ -5,11 +5,11 @@ use pyo3::prelude::*;
 use samebits_backends::cpu::Cpu;
 use samebits_core::host::lock;
 use samebits_core::op::{self, Op};
-use samebits_core::{Backend, Buffer, Output};
+use samebits_core::{Backend, Buffer};
 use samebits_engine::device::Internals;
 use samebits_engine::{Device, Result, Tensor, sharing};
 
-use super::recorder::{Action, Number, Recorder, Tape};
+use super::recorder::{Action, Number, Recorder, Taken, Tape};
 use super::torch::{Blueprint, Lent, Torch};
 use crate::run::run_for;
 
@@ -139,39 +139,43 @@ impl Recording {
     }
 
     fn act(&self, cpu: &Cpu, action: &Action, buffers: &mut [Option<Buffer>]) -> Result<()> {
-        let place = match *action {
-            Action::Allocate { buffer, bytes } => {
-                if buffers[buffer].is_none() {
-                    buffers[buffer] = Some(cpu.allocate(bytes)?);
-                }
-                return Ok(());
+        match *action {
+            Action::Allocate { buffer, bytes } if buffers[buffer].is_none() => {
+                buffers[buffer] = Some(cpu.allocate(bytes)?);
             }
-            Action::Free(buffer) => {
-                buffers[buffer] = None;
-                return Ok(());
-            }
-            Action::Map(_, place, _) | Action::Launch(_, place) => place,
-        };
-        let mut buffer = buffers[place.buffer].take().expect("a run keeps what the recording kept");
-        let out = Output {
-            buffer: &mut buffer,
-            offset: place.offset,
-            len: place.len,
-            dtype: place.dtype,
-        };
-        match action {
-            &Action::Map(ref terms, _, out_strides) => {
-                let op =
-                    op::Map { terms: terms.among(buffers), out, out_strides }.checked(cpu.id())?;
+            // A result, which PyTorch has allocated.
+            Action::Allocate { .. } => {}
+            Action::Free(buffer) => buffers[buffer] = None,
+            Action::Map(ref terms, place, out_strides) => {
+                let mut taken = Taken::from(buffers, place);
+                let op = op::Map { terms: terms.among(buffers), out: taken.output(), out_strides }
+                    .checked(cpu.id())?;
                 match self.updated {
                     Some(updated) => cpu.update(op, updated)?,
                     None => cpu.map(op)?,
                 }
+                taken.put_back(buffers);
             }
-            Action::Launch(launch, _) => launch(cpu, buffers, out)?,
-            _ => {}
+            Action::Passes(ref passes) => {
+                let mut taken =
+                    Vec::from_iter(passes.iter().map(|pass| Taken::from(buffers, pass.3)));
+                let passes = passes.iter().zip(&mut taken).map(
+                    |(&(ref terms, earlier, divisor, _), out)| op::Pass {
+                        terms: terms.among(buffers),
+                        earlier,
+                        divisor,
+                        out: out.output(),
+                    },
+                );
+                cpu.passes(op::Passes(passes.collect()).checked(cpu.id())?)?;
+                taken.into_iter().for_each(|taken| taken.put_back(buffers));
+            }
+            Action::Launch(ref launch, place) => {
+                let mut taken = Taken::from(buffers, place);
+                launch(cpu, buffers, taken.output())?;
+                taken.put_back(buffers);
+            }
         }
-        buffers[place.buffer] = Some(buffer);
         Ok(())
     }
 }
