@@ -101,8 +101,8 @@ def dequantize(size: float) -> Race:
     q = samebits.quantize(_matrix(size), **MXFP8)
 
     def eager() -> torch.Tensor:
-        scales: torch.Tensor = q.scale.view(torch.float8_e8m0fnu).float()
-        return (_code_values(q.codes).unflatten(1, (-1, 32)) * scales[..., None]).flatten(1)
+        scales = q.scale.view(torch.float8_e8m0fnu).float()[..., None]
+        return torch.mul(_code_values(q.codes).unflatten(1, (-1, 32)), scales).flatten(1)
 
     limit = limits.memory(q.codes.nbytes, 4 * q.codes.nbytes)
     peers = [Peer("torch, eager", eager, 6, 0)]

@@ -44,7 +44,7 @@ mod _native {
         scaling_state::{given_scales, scaling_tensors, update_scales},
         steps::{Activation, Norm, bias_gradient, dropout},
         tensor::Tensor,
-        threads::share_threads,
+        threads::{dismiss_threads, keep_threads, share_threads},
     };
 
     #[pymodule_init]

@@ -42,12 +42,12 @@ fn as_matrix(x: &samebits_engine::Tensor) -> Result<samebits_engine::Tensor> {
     x.reshape(&[rows.iter().product(), *width])
 }
 
-/// The input as a matrix, and the weight's number of rows.
+/// The input as a matrix, and the shape of the output.
 fn matrix_for(
     x: &Tensor,
     weight: Option<&Tensor>,
     kept: Option<&hosted::KeptWeight>,
-) -> Result<(samebits_engine::Tensor, usize)> {
+) -> Result<(samebits_engine::Tensor, Vec<usize>)> {
     let codes = kept.and_then(|kept| kept.copies().next()).map(Quantized::codes);
     let shape = weight.map(|weight| &weight.0).or(codes).ok_or_else(no_weight)?.shape();
     ensure!(shape.len() == 2, Shape, "Linear: the weight is {shape:?}; expected a matrix");
@@ -55,7 +55,7 @@ fn matrix_for(
         .iter()
         .try_for_each(|weight| ensure_dtype("Linear", "the weight", weight.0.dtype(), FLOATS))?;
     hosted::ensure_width("Linear", &x.0, shape[1])?;
-    Ok((as_matrix(&x.0)?, shape[0]))
+    Ok((as_matrix(&x.0)?, [&x.0.shape()[..x.0.shape().len() - 1], &shape[..1]].concat()))
 }
 
 fn no_weight() -> Error {
@@ -123,14 +123,13 @@ impl Product {
     ) -> PyResult<(Tensor, Pair<Side>, Option<KeptWeight>, Option<Tensor>)> {
         run(py, || {
             let mut kept = kept.map(|kept| kept.0);
-            let (matrix, outputs) = matrix_for(&x, weight.as_ref(), kept.as_ref())?;
+            let (matrix, shape) = matrix_for(&x, weight.as_ref(), kept.as_ref())?;
             let mut gauges = Gauge::each_of(given.as_ref().map(|given| &given.0))?;
             let whole = || weight.clone().map(|weight| weight.0).ok_or_else(no_weight);
             let (rowwise, saved) =
                 self.product.factors(&matrix, whole, wanted, &mut kept, &mut gauges)?;
             let bias = bias.as_ref().map(|bias| &bias.0);
             let y = self.product.output(&rowwise, bias, dtype_named(out)?)?;
-            let shape = [&x.0.shape()[..x.0.shape().len() - 1], &[outputs]].concat();
             let (y, amaxes) = (Tensor(y.reshape(&shape)?), amaxes(&gauges, &y)?);
             Ok((y, saved.map(side), kept.map(KeptWeight), amaxes))
         })
@@ -151,9 +150,8 @@ impl Product {
         let exported = run(py, || {
             let take = |lent| import::tensor(lent, None, &device.0);
             let (x, bias) = (Tensor(take(x)?), bias.map(take).transpose()?);
-            let (matrix, outputs) = matrix_for(&x, None, Some(&kept.0))?;
+            let (matrix, shape) = matrix_for(&x, None, Some(&kept.0))?;
             let out = out.map_or(Ok(x.0.dtype()), dtype_named)?;
-            let shape = [&x.0.shape()[..x.0.shape().len() - 1], &[outputs]].concat();
             let y =
                 self.product.with_kept(&matrix, &kept.0, bias.as_ref(), out)?.reshape(&shape)?;
             Exported::new(

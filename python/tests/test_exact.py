@@ -16,6 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import samebits
 import samebits.torch as te
 
+THREADS = torch.get_num_threads()
+
 
 def is_exact():
     """Our scan loses one of the ones. PyTorch's adds in f64."""
@@ -227,7 +229,8 @@ def test_function_transforms_give_the_ordinary_bits():
 
 def test_pytorch_compiles_as_before_once_a_scope_has_ended():
     with te.exact():
-        assert is_exact()
+        threads = torch.get_num_threads()
+    assert threads <= torch.get_num_threads() == THREADS
     layer, x = torch.nn.TransformerEncoderLayer(8, 2, 8, dropout=0), randn(0, 3, 2, 8)
     torch.compile(layer, backend="eager", fullgraph=True)(x).sum().backward()
     optimizer, graphs = torch.optim.AdamW(layer.parameters(), foreach=True), []

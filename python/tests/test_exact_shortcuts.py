@@ -86,6 +86,8 @@ def test_inference_has_the_bits_of_a_pass_with_gradients(dtype):
         for rows in x, x[0, 0], x.transpose(0, 1), x[:0]:
             both(F.linear, rows, weight, bias)
             both(F.linear, rows, weight.T.contiguous().T)
+        with torch.autocast("cpu", torch.float16):
+            both(F.linear, x, weight, bias)
         for heads, groups, keys in (6, 2, 200), (2, 2, 1), (20, 1, 7):
             q, k = (
                 randn(0, 2, heads, 1, 16, dtype=dtype),

@@ -85,6 +85,7 @@ ROUTES = {
     "in place": lambda w: w.mul_(3),
     "one element of data": lambda w: w.data[1].__setitem__(13, 9),
     "assigning data": lambda w: setattr(w, "data", w * 3),
+    "negating view": lambda w: setattr(w, "data", torch._neg_view(w.data)),
     "set_": lambda w: w.set_(w * 3),
     "numpy": lambda w: w.numpy().__setitem__((1, 13), 9),
     "dlpack": lambda w: torch.from_dlpack(w).__setitem__((1, 13), 9),
@@ -148,6 +149,15 @@ def test_memory_of_a_file_or_of_numpy_is_kept_too(tmp_path, quantized):
         for layer in mapped, lent:
             assert_same(passes(layer), afresh(layer))
         assert len(quantized) == count
+
+
+def test_a_weight_whose_readers_take_the_mark_off_comes_to_be_hashed(quantized):
+    layer = frozen_layer()
+    for _ in range(10):
+        layer(X), layer.weight.data_ptr()
+    assert len(quantized) == 4
+    layer.weight.data[1, 13] = 9
+    assert_same(passes(layer), afresh(layer))
 
 
 def test_layers_that_share_a_weight_all_see_its_change():

@@ -209,10 +209,12 @@ def wakings():
     lines = lambda task: open(f"/proc/self/task/{{task}}/status").read().splitlines()
     return [line for task in ours for line in lines(task) if line.startswith("voluntary_ctxt")]
 
-import time, samebits.torch
+import contextlib, time, samebits.torch
 time.sleep(0.5)
 before = wakings()
-assert all(samebits.gemm(tiny, tiny).tobytes() == expected for _ in range(20))
+for scope in contextlib.nullcontext(), samebits.torch.exact():
+    with scope:
+        assert all(samebits.gemm(tiny, tiny).tobytes() == expected for _ in range(10))
 assert ours and wakings() == before
 passes_in_child(lambda: samebits.gemm(tiny, tiny).tobytes() == expected)
 """)
@@ -230,4 +232,20 @@ with te.exact():
     ones = torch.ones(1 << 20)
     assert (ones + ones).sum() == 1 << 21
     passes_in_child(lambda: (ones.clone() + ones).sum() == 1 << 21)
+    assert (ones + ones).sum() == 1 << 21
+passes_in_child(lambda: torch.get_num_threads() == 2 and (ones + ones).sum() == 1 << 21)
+""")
+
+
+def test_writes_that_overlap_do_not_race_under_exact():
+    assert_passes("""
+import torch, samebits.torch as te
+torch.set_num_threads(4)
+places, values = torch.arange(300_000) * 7 % 1000, torch.arange(300_000.0)
+with te.exact():
+    written = torch.zeros(1000).index_copy(0, places, values)
+    assert torch.equal(written[places[-1000:]], values[-1000:])
+    window = values.view(2, -1, 50).clone()
+    window[:, :-1] = window[:, 1:]
+    assert torch.equal(window[:, :-1], values.view(2, -1, 50)[:, 1:])
 """)

@@ -19,25 +19,25 @@ thread_local! {
 }
 
 enum Team {
-    Alone,
     OpenMp(&'static OpenMp),
     Pool(Pool),
 }
 
-fn team() -> (Team, usize) {
+/// With its size, unless this thread is to work alone.
+fn team() -> Option<(Team, usize)> {
     if IS_BUSY.get() {
-        return (Team::Alone, 1);
+        return None;
     }
     if let Some((runtime, size)) = OpenMp::shared() {
-        return (Team::OpenMp(runtime), size);
+        return Some((Team::OpenMp(runtime), size));
     }
     // Only a forked child can fail here, since opening the device has started the pool.
-    Pool::started().map_or((Team::Alone, 1), |pool| (Team::Pool(pool), pool.size()))
+    Pool::started().ok().map(|pool| (Team::Pool(pool), pool.size())).filter(|&(_, size)| size > 1)
 }
 
 /// How many threads would share this thread's tasks.
 pub(crate) fn count() -> usize {
-    team().1
+    team().map_or(1, |(_, size)| size)
 }
 
 /// One thread's next task, on a cache line of its own.
@@ -49,12 +49,10 @@ struct Cursor(AtomicUsize);
 pub fn each<T: Send>(tasks: impl IntoIterator<Item = T>, work: impl Fn(T) + Sync) {
     let mut tasks = tasks.into_iter().peekable();
     let Some(first) = tasks.next() else { return };
-    let (team, size) = if tasks.peek().is_some() { team() } else { (Team::Alone, 1) };
+    let team = tasks.peek().and_then(|_| team());
     let tasks = std::iter::once(first).chain(tasks);
     let work: &(dyn Fn(T) + Sync) = &work;
-    if size == 1 {
-        return tasks.for_each(work);
-    }
+    let Some((team, size)) = team else { return tasks.for_each(work) };
     let tasks = Vec::from_iter(tasks.map(|task| Mutex::new(Some(task))));
     share(&team, size, tasks.len(), &|index| {
         let task = lock(&tasks[index]).take();
@@ -80,8 +78,7 @@ fn share(team: &Team, size: usize, count: usize, work: &(dyn Fn(usize) + Sync)) 
         }
     };
     match team {
-        Team::Alone => member(0),
-        Team::OpenMp(runtime) => runtime.run(&member),
+        Team::OpenMp(runtime) => runtime.run(size, &member),
         Team::Pool(pool) => pool.run(seats, &member),
     }
 }

@@ -2,6 +2,7 @@
 //! a pool of our own would need. Working on them costs no wake-up, and leaves no core contested.
 
 use std::any::Any;
+use std::cell::Cell;
 use std::ffi::{c_int, c_uint, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Mutex;
@@ -20,6 +21,8 @@ pub struct Entries {
     pub max_threads: extern "C" fn() -> c_int,
     /// `omp_get_thread_num`.
     pub thread_number: extern "C" fn() -> c_int,
+    /// `omp_pause_resource_all`.
+    pub pause: extern "C" fn(c_int) -> c_int,
 }
 
 pub(super) struct OpenMp {
@@ -31,6 +34,26 @@ pub(super) struct OpenMp {
 }
 
 static SHARED: Published<OpenMp> = Published::empty();
+
+thread_local! {
+    /// The size of this thread's team while the other library is held to one thread, or else 0.
+    static KEPT: Cell<usize> = const { Cell::new(0) };
+    static HAS_TEAM: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Makes this thread's team so large, whatever the runtime has been told. 0 ends that.
+pub fn keep(size: usize) {
+    KEPT.set(size);
+}
+
+/// Before a fork: ends the team that we may have started for this thread. A child would wait for it for ever,
+/// also in the other library's ops. The next op starts a new one.
+pub fn dismiss() {
+    const SOFTLY: c_int = 1;
+    if let Some(runtime) = SHARED.get().filter(|_| HAS_TEAM.take()) {
+        (runtime.entries.pause)(SOFTLY);
+    }
+}
 
 /// From now on, `cpu` works on this runtime's threads wherever it has more than one.
 pub fn share(entries: Entries) {
@@ -58,15 +81,21 @@ impl OpenMp {
     /// With the size of this thread's team. A team of another size would end or start threads each time.
     pub fn shared() -> Option<(&'static Self, usize)> {
         let runtime = SHARED.get().filter(|runtime| runtime.process == process_id())?;
-        let size = (runtime.entries.max_threads)() as usize;
+        let size = match (runtime.entries.max_threads)() {
+            ..=1 => KEPT.get(),
+            size => size as usize,
+        };
         (size > 1 && runtime.wanted.is_none_or(|wanted| wanted == size)).then_some((runtime, size))
     }
 
     /// Calls `member` on each thread of the team, with its number.
-    pub fn run(&self, member: &(dyn Fn(usize) + Sync)) {
+    pub fn run(&self, size: usize, member: &(dyn Fn(usize) + Sync)) {
+        HAS_TEAM.set(true);
         let region = Region { entries: self.entries, member, panic: Mutex::default() };
         // SAFETY: `enter` takes a `Region`, which threads may share, and this returns after they all have.
-        unsafe { (self.entries.parallel)(enter, (&raw const region).cast_mut().cast(), 0, 0) };
+        unsafe {
+            (self.entries.parallel)(enter, (&raw const region).cast_mut().cast(), size as c_uint, 0)
+        };
         if let Ok(Some(panic)) = region.panic.into_inner() {
             resume_unwind(panic);
         }

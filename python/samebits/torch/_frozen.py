@@ -18,27 +18,24 @@ from ._context import Plan
 class Frozen:
     """Its codes under one recipe, on one device."""
 
-    def __init__(self, weight: Tensor, recipe: str, device: _native.Device) -> None:
+    def __init__(self, values: Tensor, recipe: str, device: _native.Device) -> None:
         self._recipe, self._device = built(recipe), device
         self.product = _native.Product(self._recipe, is_first_microbatch=False)
-        self.kept: _native.KeptWeight = self._quantized(weight, False)[1]
+        self.kept: _native.KeptWeight = self._quantized(values, False)[1]
         self._columnwise: list[Tensor] = []
 
-    def _quantized(self, weight: Tensor, by_columns: bool) -> tuple[Any, Any]:
-        # Lending the weight itself would count as a write.
-        copy = weight.detach().clone(memory_format=torch.contiguous_format)
-        none, values = (self._device.take(*capsule(each)) for each in (copy[:0], copy))
-        first = _native.Product(self._recipe, is_first_microbatch=True)
-        _, factors, kept, _ = first.forward(
-            none, values, None, "f32", [False, by_columns], None, None
-        )
+    def _quantized(self, values: Tensor, by_columns: bool) -> tuple[Any, Any]:
+        none, whole = (self._device.take(*capsule(each)) for each in (values[:0], values))
+        first, wanted = _native.Product(self._recipe, is_first_microbatch=True), [False, by_columns]
+        _, factors, kept, _ = first.forward(none, whole, None, "f32", wanted, None, None)
         return factors[1], kept
 
     def columnwise(self, weight: Tensor) -> list[Tensor]:
         """The codes and scales that the input's gradient takes. All passes share them."""
         if not self._columnwise:
+            values = watch.readable(weight) if (watch := _watch.of(weight)) else weight
             with torch.inference_mode(False):
-                self._columnwise = list(map(Call(weight).give, self._quantized(weight, True)[0]))
+                self._columnwise = list(map(Call(weight).give, self._quantized(values, True)[0]))
         return [each.detach() for each in self._columnwise]
 
     def infer(self, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -55,12 +52,8 @@ def of(weight: Tensor, recipe: str) -> Frozen | None:
     if (watch := _watch.of(weight)) is None:
         return None
     device = _backend.choose()
-    key = recipe, device.name, weight.dtype, weight.storage_offset(), weight.shape, weight.stride()
-    stamp, kept = watch.stamp(weight), watch.kept.get(key)
-    if kept is None or kept[0] != stamp:
-        kept = watch.kept[key] = stamp, Frozen(weight, recipe, device)
-    frozen: Frozen = kept[1]
-    return frozen
+    key = recipe, device.name
+    return watch.derived(weight, key, lambda: Frozen(watch.readable(weight), recipe, device))
 
 
 def for_training(weight: Tensor, plan: Plan, has_gradients: bool) -> Frozen | None:

@@ -104,7 +104,9 @@ def is_plain_inference(*tensors: torch.Tensor | None) -> bool:
             continue
         if type(each) not in PLAIN or (has_gradients and each.requires_grad):
             return False
-        if not each.is_cpu or each.layout is not torch.strided or each.is_nested or each.is_neg():
+        if not each.is_cpu or each.layout is not torch.strided or each.is_nested:
+            return False
+        if each.is_neg() or each._is_zerotensor():
             return False
     return not is_observed()
 

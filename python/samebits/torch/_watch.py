@@ -8,7 +8,8 @@ has no mark, so it is read and hashed.
 
 import ctypes
 import functools
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,36 +18,51 @@ from .. import _native
 from .._arrays import Call
 from . import _private
 
+T = TypeVar("T")
 _C: Any = torch._C
 _ATTRIBUTE = "_samebits_watch"
 """On the storage, so that tied weights share one, and what it keeps goes when they do."""
 _SAMPLES = 16
 
 
-def fingerprint(weight: Tensor) -> object:
-    along_memory = weight.T if weight.ndim == 2 and not weight.is_contiguous() else weight
-    return _native.fingerprint(Call(weight, "cpu").take(along_memory))
-
-
 class Watch:
     """Of a storage that has no mark."""
 
     def __init__(self) -> None:
-        self.kept: dict[Any, tuple[object, Any]] = {}
-        """What has been derived from a part of it, with the `stamp` that this part had."""
+        self._kept: dict[Hashable, tuple[object, Any]] = {}
+        self.wasted = 0
+        """How many watches in a row, up to this one, have derived something and not reused it."""
 
     def holds(self, weight: Tensor) -> bool:
         return True
 
-    def stamp(self, weight: Tensor) -> object:
-        return fingerprint(weight)
+    def readable(self, weight: Tensor) -> Tensor:
+        """Its values, for the engine to read."""
+        return weight
+
+    def _stamp(self, weight: Tensor) -> object:
+        along_memory = weight if weight.is_contiguous() else weight.T
+        return _native.fingerprint(Call(weight, "cpu").take(along_memory))
+
+    def derived(self, weight: Tensor, key: Hashable, derive: Callable[[], T]) -> T:
+        """What `derive` gave for this part of the storage, unless that has changed since."""
+        key = key, weight.dtype, weight.storage_offset(), weight.shape, weight.stride()
+        stamp, kept = self._stamp(weight), self._kept.get(key)
+        if kept is None or kept[0] != stamp:
+            self.wasted += not self._kept
+            kept = self._kept[key] = stamp, derive()
+        else:
+            self.wasted = 0
+        result: T = kept[1]
+        return result
 
 
 class _Marked(Watch):
     """It holds until the next write."""
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Tensor, wasted: int) -> None:
         super().__init__()
+        self.wasted = wasted
         torch._lazy_clone(weight.detach())
         self._address = _C._data_address(weight)
         count = weight.untyped_storage().nbytes() // 4
@@ -59,7 +75,11 @@ class _Marked(Watch):
         is_marked = _C._is_cow_tensor(weight) and _C._data_address(weight) == self._address
         return bool(is_marked and self._words.tobytes() == self._samples)
 
-    def stamp(self, weight: Tensor) -> object:
+    def readable(self, weight: Tensor) -> Tensor:
+        # Lending the weight itself would count as a write.
+        return weight.detach().clone(memory_format=torch.contiguous_format)
+
+    def _stamp(self, weight: Tensor) -> object:
         return None
 
 
@@ -73,22 +93,24 @@ def _owners_if_alone() -> tuple[int, int]:
     return _owners(torch.nn.Parameter(torch.empty(1, device="cpu"), requires_grad=False))
 
 
-def _new(weight: Tensor) -> Watch | None:
+def _new(weight: Tensor, wasted: int) -> Watch | None:
     storage = weight.untyped_storage()
-    if not storage.resizable() or storage.is_shared():
+    # Some readers ask for an address to write to, and so take the mark off after every pass.
+    if not storage.resizable() or storage.is_shared() or wasted > 2:
         return Watch()
     # Another owner may hold an address. It may also be a sharding library, which saves memory.
     if storage.nbytes() < 4 or _owners(weight) != _owners_if_alone():
         return None
     try:
-        return _Marked(weight)
+        return _Marked(weight, wasted)
     except RuntimeError:
         # Some allocators, such as that of pinned memory, have no copy-on-write.
         return None
 
 
 def _is_watchable(weight: Tensor) -> bool:
-    return type(weight) in _private.PLAIN and weight.is_cpu and weight.layout is torch.strided
+    is_plain = type(weight) in _private.PLAIN and weight.is_cpu and weight.layout is torch.strided
+    return is_plain and not weight.is_neg()
 
 
 def of(weight: Tensor) -> Watch | None:
@@ -98,7 +120,8 @@ def of(weight: Tensor) -> Watch | None:
     storage = weight.untyped_storage()
     watch: Watch | None = getattr(storage, _ATTRIBUTE, None)
     if watch is None or not watch.holds(weight):
-        watch = _new(weight) if type(weight) is torch.nn.Parameter else None
+        wasted = watch.wasted if watch else 0
+        watch = _new(weight, wasted) if type(weight) is torch.nn.Parameter else None
         setattr(storage, _ATTRIBUTE, watch)
     return watch
 

@@ -65,4 +65,5 @@ OTHER_LIBRARIES = frozenset(
 
 
 def is_move(name: str) -> bool:
-    return name.removesuffix("_") in MOVES or name.removesuffix("_copy") in MOVES
+    is_copied_view = name != "index_copy" and name.removesuffix("_copy") in MOVES
+    return name.removesuffix("_") in MOVES or is_copied_view

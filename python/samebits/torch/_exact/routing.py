@@ -173,7 +173,9 @@ def _register_aten(op: Op) -> None:
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     """Where nothing follows the views around the product, it does without them."""
-    if is_plain_inference(x, weight, bias) and (y := _whole_linear(x, weight, bias)) is not None:
+    # Autocast does not list it, and casts for the product inside.
+    is_short = not keys.is_autocasting() and is_plain_inference(x, weight, bias)
+    if is_short and (y := _whole_linear(x, weight, bias)) is not None:
         return y
     return _native.linear(keys.unsafe_view, x, weight, bias)
 

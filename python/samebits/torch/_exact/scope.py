@@ -14,6 +14,7 @@ import torch
 from ... import _backend, _native, _scopes
 from ..._errors import BadType, Error, Unsupported, warn
 from ..._scopes import P, T
+from .. import _threads
 from . import custom, keys, optimizers, routing, scalars
 from .ops.draws import truncated_normal
 from .refusal import Refused
@@ -58,7 +59,7 @@ class Scope:
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.outer: list[tuple[Scope | None, bool]] = []
+        self.outer: list[tuple[Scope | None, bool, int]] = []
 
 
 _thread, _preparing = _Thread(), threading.RLock()
@@ -69,14 +70,17 @@ def _current() -> Scope | None:
 
 
 def _enter(scope: Scope | None) -> None:
-    _thread.outer.append((_current(), keys.optimize_scripts(scope is None)))
+    # Where a write overlaps its source or itself, PyTorch's threads would race.
+    taken = _threads.take() if scope is not None and scope.strict else 0
+    _thread.outer.append((_current(), keys.optimize_scripts(scope is None), taken))
     keys.switch(scope)
 
 
 def _leave() -> None:
-    scope, optimizes = _thread.outer.pop()
+    scope, optimizes, taken = _thread.outer.pop()
     keys.switch(scope)
     keys.optimize_scripts(optimizes)
+    _threads.give_back(taken)
 
 
 def _run_in(scope: Scope | None, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
@@ -105,11 +109,7 @@ def _for_new_process(prepare: Callable[[str], dict[str, Any]], name: str) -> dic
 
 def _after_fork() -> None:
     """A child cannot use its parent's GPU, and `cpu` has the same bits."""
-    if (scope := _current()) is None:
-        return
-    # PyTorch would wait for ever for the parent's threads, which our kernels may have started.
-    torch.set_num_threads(1)
-    if scope.backend != "reference":
+    if (scope := _current()) is not None and scope.backend != "reference":
         keys.switch(Scope("cpu", scope.accumulate, scope.strict).opened())
 
 
