@@ -83,6 +83,8 @@ impl Kernel {
             S::f32s::LEN * if is_wide(simd) { 4 } else { 2 }
         }
         let (level, is_tall) = (simd.level, op.m > FEW_ROWS && op.tensor_core().is_none());
+        // As in the adapters of LoRA.
+        let is_narrow = op.n <= 32;
         let blocks = match op.has_blocks() {
             true if is_tall && scales_can_enter(level, op)? => Blocks::Packed,
             true => Blocks::Folded,
@@ -93,12 +95,21 @@ impl Kernel {
             panel_cols: match simd.extension {
                 _ if op.tensor_core().is_some() => super::tensor_core::PANEL_COLS,
                 #[cfg(target_arch = "x86_64")]
-                Extension::Avx512 | Extension::Avx512Bf16 => 64,
+                Extension::Avx512 | Extension::Avx512Bf16 => {
+                    if is_narrow {
+                        16
+                    } else {
+                        64
+                    }
+                }
                 _ => dispatch!(level, simd => panel_cols(simd)),
             },
             span: op.span(),
             blocks,
-            has_pairs: is_tall && simd.extension.takes_pairs() && are_pairs(level, op)?,
+            has_pairs: is_tall
+                && !is_narrow
+                && simd.extension.takes_pairs()
+                && are_pairs(level, op)?,
             may_skip_fma: dispatch!(level, simd => has_fma(simd)) || are_exact(level, op)?,
         })
     }
@@ -133,7 +144,12 @@ impl Kernel {
     #[target_feature(enable = "avx512f")]
     fn on_avx512(&self, job: Job<'_>) {
         // SAFETY: this function has the feature.
-        self.panels::<_, 4>(unsafe { super::unit::x86::Avx512::<ROUNDING>::assume() }, job);
+        let unit = unsafe { super::unit::x86::Avx512::<ROUNDING>::assume() };
+        if self.panel_cols == 16 {
+            self.panels::<_, 1>(unit, self.groups::<_, 12, 1>(unit, job));
+        } else {
+            self.panels::<_, 4>(unit, job);
+        }
     }
 
     #[cfg(target_arch = "x86_64")]

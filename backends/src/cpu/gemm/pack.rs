@@ -155,6 +155,7 @@ impl<'a> Operand<'a> {
             return;
         } else if self.transposed {
             dispatch!(self.level, simd => match width / simd_lanes(simd) {
+                1 => self.deal_lines::<_, 1>(simd, &lines, out),
                 2 => self.deal_lines::<_, 2>(simd, &lines, out),
                 4 => self.deal_lines::<_, 4>(simd, &lines, out),
                 _ => self.deal_lines::<_, 8>(simd, &lines, out),

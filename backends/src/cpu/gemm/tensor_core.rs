@@ -27,7 +27,7 @@ pub(super) const PANEL_COLS: usize = 32;
 const UNROLL: usize = 4;
 
 /// The most rows that it takes in one call.
-const GROUP: usize = 4 * PANEL_ROWS;
+pub(super) const GROUP: usize = 8 * PANEL_ROWS;
 
 pub(super) type Line = [f32; PANEL_COLS];
 

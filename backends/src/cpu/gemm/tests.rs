@@ -27,8 +27,8 @@ pub(super) fn dot_of_pairs(a: f32, b: f32, sum: f32) -> f32 {
 type Side = (DType, Vec<u8>, Option<Vec<u8>>);
 
 const M: usize = 25;
-const N: usize = 3;
-const K: usize = 289;
+const N: usize = 33;
+const K: usize = 259;
 
 fn product(backend: &dyn Backend, sides: &[Side; 2]) -> Vec<u8> {
     let upload = |bytes: &Vec<u8>| -> Buffer {

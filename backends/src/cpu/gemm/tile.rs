@@ -9,7 +9,7 @@ use samebits_core::{Result, host};
 use super::epilogue::Epilogue;
 use super::kernel::{Blocks, DEPTH, FEW_ROWS, Job, MAX_SPANS, PANEL_ROWS, PackedRow};
 use super::pack::Window;
-use super::tensor_core::Prepared;
+use super::tensor_core::{GROUP, Prepared};
 use super::{Problem, TILE_ROWS};
 use crate::cpu::prefetch::Region;
 
@@ -178,7 +178,10 @@ impl Problem<'_> {
         tile: &mut Tile<'_>,
     ) {
         let (width, depth, size) = (self.kernel.panel_cols, k.len(), self.out.size());
-        let height = if width == 64 { PANEL_ROWS } else { 4 * PANEL_ROWS };
+        let height = match prepared {
+            Some(_) => GROUP,
+            None => PANEL_ROWS * 64 / width,
+        };
         let (starts_part, is_last) = (k.start.is_multiple_of(self.part), k.end == self.k);
         let ends_split = !sums.is_empty() && (is_last || k.end.is_multiple_of(self.part));
         for (top, mut totals) in (0..).step_by(height).zip(totals.chunks_mut(height * width)) {
