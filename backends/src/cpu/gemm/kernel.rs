@@ -8,7 +8,9 @@ use samebits_core::op::Gemm;
 use super::ranges::{are_exact, are_pairs, scales_can_enter};
 use super::unit::{EXACT, Portable, ROUNDING, Unit};
 use crate::cpu::prefetch::Region;
-use crate::cpu::simd::{Extension, SimdLevel};
+#[cfg(any(test, target_arch = "x86_64"))]
+use crate::cpu::simd::Extension;
+use crate::cpu::simd::SimdLevel;
 
 /// Rows of A that the kernel takes at once.
 pub(super) const PANEL_ROWS: usize = 6;
