@@ -26,7 +26,7 @@ mod _native {
 
     #[pymodule_export]
     use super::{
-        aten::{Engine, Kernel, Switch, kernel_signatures, linear},
+        aten::{Engine, Inference, Kernel, Linear, Switch, kernel_signatures},
         attention::{Attention, Rotary, alibi_slopes, attention_geometry, through_fp8},
         command::run_command,
         context::{Live, Setting},

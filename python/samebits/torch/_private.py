@@ -13,6 +13,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree
 
+from .. import _native
 from .._scopes import wrap
 
 Runner = Callable[..., Any]
@@ -85,33 +86,21 @@ def is_transforming() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
-def is_observed() -> bool:
-    """Whether anything but autograd follows the ops that run: a tracer, a mode or a transform."""
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._get_tracing_state()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-    )
-
-
-def is_plain_inference(*tensors: torch.Tensor | None) -> bool:
-    """Whether these are host tensors that a kernel may take past the dispatcher, unmissed."""
-    has_gradients = torch.is_grad_enabled()
-    for each in tensors:
-        if each is None:
-            continue
-        if type(each) not in PLAIN or (has_gradients and each.requires_grad):
-            return False
-        if not each.is_cpu or each.layout is not torch.strided or each.is_nested:
-            return False
-        if each.is_neg() or each._is_zerotensor():
-            return False
-    return not is_observed()
-
-
 PLAIN = torch.Tensor, torch.nn.Parameter
+inference = _native.Inference(
+    PLAIN,
+    torch.strided,
+    torch.is_grad_enabled,
+    torch.autograd.forward_ad,
+    observers=[
+        torch._C._len_torch_dispatch_stack,
+        torch._C._get_tracing_state,
+        torch._C._is_torch_function_mode_enabled,
+        torch._C._are_functorch_transforms_active,
+    ],
+)
+is_observed, is_plain_inference = inference.is_observed, inference.is_plain
+
 to_capsule: Callable[[torch.Tensor], object] = torch._C._to_dlpack
 from_capsule: Callable[[object], torch.Tensor] = torch._C._from_dlpack
 

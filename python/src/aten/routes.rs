@@ -2,7 +2,7 @@
 
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::types::{PyDict, PyTuple, PyType};
 
 /// A kernel that takes the dispatcher's keys first. While `condition()` holds it calls `then` without
 /// them. Otherwise it calls `onward`: with all but its own `key`, or without them if it is given none.
@@ -44,11 +44,109 @@ impl Switch {
     }
 }
 
+/// Tells when a kernel may take tensors past the dispatcher, and nothing misses the ops that it leaves out.
+#[pyclass(frozen)]
+pub struct Inference {
+    plain_types: Vec<Py<PyType>>,
+    strided: Py<PyAny>,
+    is_grad_enabled: Py<PyAny>,
+    forward_ad: Py<PyAny>,
+    /// Each gives a true value while a tracer, a mode or a transform is at work.
+    observers: Vec<Py<PyAny>>,
+}
+
+#[pymethods]
+impl Inference {
+    #[new]
+    fn new(
+        plain_types: Vec<Py<PyType>>,
+        strided: Py<PyAny>,
+        is_grad_enabled: Py<PyAny>,
+        forward_ad: Py<PyAny>,
+        observers: Vec<Py<PyAny>>,
+    ) -> Self {
+        Self { plain_types, strided, is_grad_enabled, forward_ad, observers }
+    }
+
+    /// Whether anything but autograd follows the ops that run.
+    fn is_observed(&self, py: Python<'_>) -> PyResult<bool> {
+        for observer in &self.observers {
+            if observer.bind(py).call0()?.is_truthy()? {
+                return Ok(true);
+            }
+        }
+        self.forward_ad.bind(py).getattr(intern!(py, "_current_level"))?.ge(0)
+    }
+
+    /// Whether these are ordinary host tensors, or `None`, whose ops nothing follows.
+    #[pyo3(signature = (*tensors))]
+    fn is_plain(&self, tensors: &Bound<'_, PyTuple>) -> PyResult<bool> {
+        let py = tensors.py();
+        let has_gradients = self.is_grad_enabled.bind(py).call0()?.is_truthy()?;
+        for tensor in tensors.iter().filter(|each| !each.is_none()) {
+            let has = |name| tensor.getattr(name)?.is_truthy();
+            let says = |name| tensor.call_method0(name)?.is_truthy();
+            if !self.plain_types.iter().any(|plain| tensor.get_type().is(plain))
+                || (has_gradients && has(intern!(py, "requires_grad"))?)
+                || !has(intern!(py, "is_cpu"))?
+                || !tensor.getattr(intern!(py, "layout"))?.is(&self.strided)
+                || has(intern!(py, "is_nested"))?
+                || says(intern!(py, "is_neg"))?
+                || says(intern!(py, "_is_zerotensor"))?
+            {
+                return Ok(false);
+            }
+        }
+        Ok(!self.is_observed(py)?)
+    }
+}
+
+/// The kernel of `linear`. Where nothing follows the views around the product, it does without them.
+#[pyclass(frozen)]
+pub struct Linear {
+    inference: Py<Inference>,
+    is_autocasting: Py<PyAny>,
+    /// The op as one kernel, which gives `None` for what it cannot take.
+    whole: Py<PyAny>,
+    /// `_unsafe_view`, whose result autograd does not take for a view.
+    reshaped: Py<PyAny>,
+}
+
+#[pymethods]
+impl Linear {
+    #[new]
+    fn new(
+        inference: Py<Inference>,
+        is_autocasting: Py<PyAny>,
+        whole: Py<PyAny>,
+        reshaped: Py<PyAny>,
+    ) -> Self {
+        Self { inference, is_autocasting, whole, reshaped }
+    }
+
+    #[pyo3(signature = (x, weight, bias=None))]
+    fn __call__<'py>(
+        &self,
+        x: &Bound<'py, PyAny>,
+        weight: &Bound<'py, PyAny>,
+        bias: Option<&Bound<'py, PyAny>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let py = x.py();
+        let given = (x, weight, bias).into_pyobject(py)?;
+        // Autocast does not list this op, and casts for the product inside.
+        let is_autocasting = self.is_autocasting.bind(py).call0()?.is_truthy()?;
+        if !is_autocasting && self.inference.get().is_plain(&given)? {
+            let y = self.whole.bind(py).call1(given)?;
+            if !y.is_none() {
+                return Ok(y);
+            }
+        }
+        linear_in_steps(self.reshaped.bind(py), x, weight, bias)
+    }
+}
+
 /// One product of all rows, with the bias added before it is rounded. PyTorch does that for some strides only.
-/// `reshaped` is `_unsafe_view`, whose result autograd does not take for a view.
-#[pyfunction]
-#[pyo3(signature = (reshaped, x, weight, bias=None))]
-pub fn linear<'py>(
+fn linear_in_steps<'py>(
     reshaped: &Bound<'py, PyAny>,
     x: &Bound<'py, PyAny>,
     weight: &Bound<'py, PyAny>,

@@ -10,7 +10,7 @@ from torch.library import fallthrough_kernel
 
 from ... import _native
 from ..._errors import BadValue
-from .._private import is_plain_inference
+from .._private import inference
 from . import autocast, compose, keys, kinds, native, ops
 from .keys import ABOVE, BELOW, Op, library
 from .refusal import is_inexact, oddity, tensors_in, unlisted
@@ -162,27 +162,15 @@ def _register_aten(op: Op) -> None:
         library("aten", BELOW).impl(op, kernel)
     above = kernel if _is_above(op) or (is_refused and _skips_below(op)) else None
     if op is torch.ops.aten.linear.default:
-        above = _linear
+        arguments = dict.fromkeys(["input", "weight", "bias"])
+        whole = native.kernel("samebits::linear", arguments, lambda *given: None)
+        above = _native.Linear(inference, keys.is_autocasting, whole, keys.unsafe_view)
     if not is_refused and (casting := autocast.kernel(op)):
         onward = (above, None) if above else (keys.onward(op), keys.key(ABOVE))
         switch = _native.Switch(keys.is_autocasting, casting, *onward)
         library("aten", ABOVE).impl(op, switch, with_keyset=True)
     else:
         library("aten", ABOVE).impl(op, above or fallthrough_kernel)
-
-
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    """Where nothing follows the views around the product, it does without them."""
-    # Autocast does not list it, and casts for the product inside.
-    is_short = not keys.is_autocasting() and is_plain_inference(x, weight, bias)
-    if is_short and (y := _whole_linear(x, weight, bias)) is not None:
-        return y
-    return _native.linear(keys.unsafe_view, x, weight, bias)
-
-
-_whole_linear = native.kernel(
-    "samebits::linear", dict.fromkeys(["input", "weight", "bias"]), lambda *given: None
-)
 
 
 def register() -> None:
