@@ -39,6 +39,11 @@ const RUN: usize = 1024;
 /// Elements in a task; enough to repay waking a thread.
 const TASK: usize = 64 * RUN;
 
+/// So that no vector lies across two cache lines.
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+struct Aligned<T>(T);
+
 /// Copies between slices of one length, on all threads.
 pub fn copy_bytes(from: &[u8], to: &mut [u8]) {
     let pieces = to.chunks_mut(4 * TASK).zip(from.chunks(4 * TASK));

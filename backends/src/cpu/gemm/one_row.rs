@@ -13,6 +13,7 @@ use super::Problem;
 use super::kernel::{Blocks, SHORTEST_SPAN};
 use super::pack::Window;
 use super::ranges::is_moderate;
+use crate::cpu::Aligned;
 use crate::cpu::decode::{Bf16Pairs, Codes, Decoder, Floats};
 use crate::cpu::prefetch::prefetch;
 
@@ -24,9 +25,6 @@ const LINES: usize = 16;
 const SCALED_PIECE: usize = 2048;
 /// What a moderate A gains beside shrunk FP8, so that no product overflows or is subnormal.
 const RAISED_BINADES: i32 = 64;
-
-#[repr(align(64))]
-struct Aligned<T>(T);
 
 /// The row of A, and its scale for each span.
 struct Row<'a> {

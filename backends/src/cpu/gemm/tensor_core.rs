@@ -16,7 +16,7 @@ use super::normalize::{Blocks, ColumnBlocks, RowBlocks};
 use super::tensor_sums::{FullSums, ShortSums, Sums};
 #[cfg(target_arch = "x86_64")]
 use super::toward_zero;
-use crate::cpu::SimdLevel;
+use crate::cpu::{Aligned, SimdLevel};
 use crate::cpu::prefetch::Region;
 use crate::cpu::source::Source;
 
@@ -68,10 +68,11 @@ impl Prepared {
             }
             #[cfg(target_arch = "x86_64")]
             Terms::TowardZero(known, _) => dispatch!(kernel.level, _simd => {
-                known.truncate(first);
-                for row in rows {
-                    row[depth..DEPTH].fill(0.0);
-                    known.push(toward_zero::Row::take_from(row, kernel.dtypes[0]));
+                let len = depth.next_multiple_of(kernel.rule.block);
+                known.resize(known.len().max(first + rows.len()), toward_zero::Row::EMPTY);
+                for (row, known) in rows.iter_mut().zip(&mut known[first..]) {
+                    row[depth..len].fill(0.0);
+                    known.take_from(&mut row[..len], kernel.dtypes[0], kernel.rule.block);
                 }
             }),
         }
@@ -89,7 +90,8 @@ impl Prepared {
             Terms::TowardZero(_, panel) => {
                 let lines = &mut lines[..depth.next_multiple_of(kernel.rule.block)];
                 lines[depth..].fill([0.0; PANEL_COLS]);
-                dispatch!(kernel.level, _simd => panel.fill(lines, kernel.dtypes[1]));
+                let (values, block) = (lines.as_flattened_mut(), kernel.rule.block);
+                dispatch!(kernel.level, _simd => panel.take_from(values, kernel.dtypes[1], block));
             }
         }
     }
@@ -105,9 +107,9 @@ impl Prepared {
         let (lines, scales) = b.as_chunks::<PANEL_COLS>().0[..DEPTH + MAX_SPANS].split_at(DEPTH);
         let (kernel, totals) = (&self.kernel, totals.as_chunks_mut::<PANEL_COLS>().0);
         let span = if kernel.is_one_span { DEPTH } else { kernel.span };
+        let Aligned(room) = &mut Aligned([[0.0; PANEL_COLS]; GROUP]);
         dispatch!(kernel.level, simd => for (index, start) in (0..depth).step_by(span).enumerate() {
-            let mut sums = [[0.0; PANEL_COLS]; GROUP];
-            let sums = &mut sums[..totals.len()];
+            let sums = &mut room[..totals.len()];
             if kernel.is_one_span || (continues && index == 0) {
                 sums.swap_with_slice(totals);
             }
@@ -125,7 +127,7 @@ impl Prepared {
                     #[cfg(target_arch = "x86_64")]
                     // SAFETY: these terms are made only where the processor has AVX-512.
                     Terms::TowardZero(rows, panel) => unsafe {
-                        panel.add_block(kernel.rule, k, a, &rows[first..], sums);
+                        panel.add_block(kernel.rule, k, (a, &rows[first..]), lines, sums);
                     },
                 }
             }
@@ -136,8 +138,9 @@ impl Prepared {
                         sum.mul_add_precise(scale * a[DEPTH + index], f32x16::from_slice(simd, total)).store_slice(total);
                     }
                 } else {
-                    *total = std::array::from_fn(|col| total[col] + sum[col]);
+                    total.iter_mut().zip(&*sum).for_each(|(total, sum)| *total += sum);
                 }
+                sum.fill(0.0);
             }
         });
     }
@@ -164,7 +167,7 @@ impl TensorKernel {
         if self.rounds_toward_zero {
             return Prepared {
                 kernel: self,
-                terms: Terms::TowardZero(Vec::new(), toward_zero::Panel::empty()),
+                terms: Terms::TowardZero(Vec::new(), Box::new(toward_zero::Panel::EMPTY)),
             };
         }
         Prepared {
