@@ -57,10 +57,20 @@ pub fn process_id() -> u32 {
 /// Nobody waits for it: its holder may be a thread that a fork has left behind.
 type Pool = Mutex<Vec<Vec<u64>>>;
 
-/// Words rather than bytes, so that every element type is aligned.
+/// In a cache line.
+const LINE_WORDS: usize = 8;
+
+/// It has spare words, since only an allocation of ordinary alignment comes zeroed for free.
 struct Storage {
     words: Vec<u64>,
     pool: Arc<Pool>,
+}
+
+impl Storage {
+    /// The first word that starts a cache line. A vector that lies across two takes twice as long.
+    fn start(&self) -> usize {
+        (self.words.as_ptr().addr() / size_of::<u64>()).wrapping_neg() % LINE_WORDS
+    }
 }
 
 impl Drop for Storage {
@@ -88,7 +98,7 @@ pub struct HostMemory {
 impl HostMemory {
     /// A buffer with unspecified contents.
     pub fn allocate(&self, device: DeviceId, bytes: usize) -> Result<Buffer> {
-        let len = bytes.div_ceil(size_of::<u64>());
+        let len = bytes.div_ceil(size_of::<u64>()) + LINE_WORDS - 1;
         let recycled = self.pool.try_lock().ok().and_then(|mut pool| {
             pool.iter().rposition(|words| words.len() == len).map(|index| pool.remove(index))
         });
@@ -134,7 +144,8 @@ pub fn slice<'a, T: Pod>(input: Input<'a>) -> Result<&'a [T]> {
     } else if let Some(granted) = input.buffer.storage_as::<Box<dyn Granted>>() {
         (**granted).as_ref()
     } else {
-        bytemuck::cast_slice(&input.buffer.storage::<Storage>()?.words)
+        let storage = input.buffer.storage::<Storage>()?;
+        bytemuck::cast_slice(&storage.words[storage.start()..])
     };
     Ok(bytemuck::cast_slice(&bytes[input.byte_range()]))
 }
@@ -143,7 +154,9 @@ pub fn slice<'a, T: Pod>(input: Input<'a>) -> Result<&'a [T]> {
 pub fn slice_mut<'a, T: Pod>(output: Output<'a>) -> Result<&'a mut [T]> {
     let range = output.as_input().byte_range();
     let bytes: &mut [u8] = if output.buffer.storage_as::<Storage>().is_some() {
-        bytemuck::cast_slice_mut(&mut output.buffer.storage_mut::<Storage>()?.words)
+        let storage = output.buffer.storage_mut::<Storage>()?;
+        let start = storage.start();
+        bytemuck::cast_slice_mut(&mut storage.words[start..])
     } else {
         (**output.buffer.storage_mut::<Box<dyn Granted>>()?).as_mut()
     };

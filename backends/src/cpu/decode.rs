@@ -8,8 +8,10 @@ use samebits_core::{CANONICAL_NAN, Encoding, Format};
 pub(super) trait Decoder<S: Simd> {
     /// Elements in a word.
     const COUNT: usize;
+    /// The vectors that they fill: half as many, if they come in pairs.
+    const VECTORS: usize = Self::COUNT;
 
-    /// The first [`Self::COUNT`] are the elements, times 2^-[`Self::binades`].
+    /// The first [`Self::VECTORS`] are the elements, times 2^-[`Self::binades`].
     fn shrunk(&mut self, words: S::u32s) -> [S::f32s; 4];
 
     #[inline(always)]

@@ -8,8 +8,7 @@ use samebits_core::DType;
 use super::convert::Values;
 use super::decode::{Bf16Pairs, Codes, Decoder, E8m0Bytes, Floats};
 use super::prefetch::Region;
-
-use super::transpose::{self, MAX_LANES};
+use super::transpose::{self, MAX_LANES, WORDS};
 
 /// Equally spaced runs of elements.
 #[derive(Clone, Copy)]
@@ -66,8 +65,9 @@ impl<'a> Lines<'a> {
         }
     }
 
+    /// The same with each vector that `decoder` gives in place of an element. It fails if that does.
     #[inline(always)]
-    fn turn_with<S: Simd, D: Decoder<S>>(
+    pub fn turn_with<S: Simd, D: Decoder<S>>(
         &self,
         simd: S,
         mut decoder: D,
@@ -75,16 +75,14 @@ impl<'a> Lines<'a> {
         pitch: usize,
     ) -> bool {
         let (lanes, words) = (S::u32s::LEN, self.len.div_ceil(D::COUNT));
-        let mut square = [S::u32s::splat(simd, 0); MAX_LANES];
         for line in (0..self.count).step_by(lanes) {
-            for first in (0..words).step_by(lanes) {
-                self.square(simd, line, first, &mut square);
-                let count = lanes.min(words - first);
-                let reach = (count * D::COUNT - 1) * pitch + lanes;
-                let out = out[first * D::COUNT * pitch + line..][..reach].as_mut_ptr();
-                for (word, &words) in square[..count].iter().enumerate() {
-                    for (index, values) in decoder.values(words)[..D::COUNT].iter().enumerate() {
-                        let at = (word * D::COUNT + index) * pitch;
+            for first in (0..words).step_by(WORDS) {
+                let (turned, count) = (self.turned(simd, line, first), WORDS.min(words - first));
+                let reach = (count * D::VECTORS - 1) * pitch + lanes;
+                let out = out[first * D::VECTORS * pitch + line..][..reach].as_mut_ptr();
+                for (word, &words) in turned[..count].iter().enumerate() {
+                    for (index, values) in decoder.values(words)[..D::VECTORS].iter().enumerate() {
+                        let at = (word * D::VECTORS + index) * pitch;
                         // SAFETY: `at` + `lanes` is at most `reach`, which was checked above.
                         values.store_slice(unsafe {
                             std::slice::from_raw_parts_mut(out.add(at), lanes)
@@ -96,32 +94,33 @@ impl<'a> Lines<'a> {
         decoder.was_right()
     }
 
-    /// As many words from the word `first` on, of as many lines, as a vector has lanes.
+    /// [`WORDS`] from the word `first` on, of as many lines as a vector has lanes.
     #[inline(always)]
-    pub fn square<S: Simd>(&self, simd: S, line: usize, first: usize, out: &mut [S::u32s]) {
+    pub fn turned<S: Simd>(&self, simd: S, line: usize, first: usize) -> [S::u32s; WORDS] {
         let (lanes, start) = (S::u32s::LEN, line * self.stride + 4 * first);
         let padded;
         let (bytes, stride) =
-            match self.bytes.get(start..start + (lanes - 1) * self.stride + 4 * lanes) {
+            match self.bytes.get(start..start + (lanes - 1) * self.stride + 4 * WORDS) {
                 Some(bytes) => (bytes.as_ptr(), self.stride),
                 None => {
                     padded = self.padded(start);
-                    (padded.as_ptr().cast(), 4 * MAX_LANES)
+                    (padded.as_ptr().cast(), 4 * WORDS)
                 }
             };
-        // SAFETY: either source has `lanes` lines of as many words, at this stride.
-        unsafe { transpose::square(simd, bytes, stride, out) };
+        // SAFETY: either source has `lanes` lines of so many words, at this stride.
+        unsafe { transpose::turned(simd, bytes, stride) }
     }
 
-    /// The square at the tensor's end, with zeros for what lies past that.
+    /// Those at the tensor's end, with zeros for what lies past that.
+    #[cold]
     #[inline(never)]
-    fn padded(&self, start: usize) -> [[u8; 4 * MAX_LANES]; MAX_LANES] {
-        let mut square = [[0; _]; _];
-        for (line, out) in square.iter_mut().enumerate() {
+    fn padded(&self, start: usize) -> [[u8; 4 * WORDS]; MAX_LANES] {
+        let mut lines = [[0; _]; _];
+        for (line, out) in lines.iter_mut().enumerate() {
             let rest = self.bytes.get(start + line * self.stride..).unwrap_or_default();
             let len = rest.len().min(out.len());
             out[..len].copy_from_slice(&rest[..len]);
         }
-        square
+        lines
     }
 }

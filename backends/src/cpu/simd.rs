@@ -13,29 +13,13 @@ pub struct SimdLevel {
 
 /// Instructions that GEMM uses, whatever the level of the other loops.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only x86-64 has any"))]
 pub(super) enum Extension {
     Absent,
     /// AVX512F and AVX512BW.
-    #[cfg(target_arch = "x86_64")]
     Avx512,
-    /// With AVX512-BF16 too, once that has passed its trial.
-    #[cfg(target_arch = "x86_64")]
-    Avx512Bf16,
-    #[cfg(test)]
-    EmulatedPairs,
-}
-
-impl Extension {
-    /// Whether it has a dot product of two pairs of bf16.
-    pub fn takes_pairs(self) -> bool {
-        match self {
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512Bf16 => true,
-            #[cfg(test)]
-            Self::EmulatedPairs => true,
-            _ => false,
-        }
-    }
+    /// AVX512-BF16, once that has passed its trial, at the level of AVX-512. Tests emulate it at the portable one.
+    Pairs,
 }
 
 /// The levels that have an extension, best first. Skylake has AVX-512, but not all that its level needs.
@@ -50,8 +34,8 @@ fn extended(best: Level) -> Vec<SimdLevel> {
         Some(SimdLevel { name, level: level?, extension: Extension::Avx512 })
     };
     let mut levels = Vec::from_iter(levels.into_iter().filter_map(extend));
-    if let Some(&first) = levels.first().filter(|_| is_x86_feature_detected!("avx512bf16")) {
-        let paired = SimdLevel { name: "avx512bf16", extension: Extension::Avx512Bf16, ..first };
+    if let Some(&first) = levels.first().filter(|_| best.as_avx512().is_some() && is_x86_feature_detected!("avx512bf16")) {
+        let paired = SimdLevel { name: "avx512bf16", extension: Extension::Pairs, ..first };
         if let Some(are_quicker) = super::gemm::trial::pairs_are_quicker(paired) {
             levels.insert(usize::from(!are_quicker), paired);
         }
@@ -65,6 +49,10 @@ fn extended(_: Level) -> Vec<SimdLevel> {
 }
 
 impl SimdLevel {
+    pub(super) fn has_avx512(self) -> bool {
+        self.extension != Extension::Absent && !self.level.is_fallback()
+    }
+
     /// Every level of this processor, best first.
     pub fn available() -> Vec<Self> {
         let best = Level::new();

@@ -5,15 +5,17 @@ use fearless_simd::prelude::*;
 use samebits_core::Result;
 use samebits_core::op::Gemm;
 
+use super::pairs::{Pairs, has_table};
 use super::ranges::{are_exact, are_pairs, scales_can_enter};
-use super::unit::{EXACT, Portable, ROUNDING, Unit};
+use super::unit::{Exact, Portable, Rounding, Unit};
 use crate::cpu::prefetch::Region;
-#[cfg(any(test, target_arch = "x86_64"))]
-use crate::cpu::simd::Extension;
-use crate::cpu::simd::SimdLevel;
+use crate::cpu::simd::{Extension, SimdLevel};
 
 /// Rows of A that the kernel takes at once.
 pub(super) const PANEL_ROWS: usize = 6;
+/// The most columns of D that it takes at once, and those of a product that has few.
+pub(super) const WIDEST_PANEL: usize = 64;
+const NARROW_PANEL: usize = 16;
 /// How much of K is packed at once: a multiple of every span.
 pub(super) const DEPTH: usize = 256;
 /// The most spans in [`DEPTH`].
@@ -86,7 +88,7 @@ impl Kernel {
         }
         let (level, is_tall) = (simd.level, op.m > FEW_ROWS && op.tensor_core().is_none());
         // As in the adapters of LoRA.
-        let is_narrow = op.n <= 32;
+        let is_narrow = op.n <= 2 * NARROW_PANEL;
         let blocks = match op.has_blocks() {
             true if is_tall && scales_can_enter(level, op)? => Blocks::Packed,
             true => Blocks::Folded,
@@ -94,23 +96,18 @@ impl Kernel {
         };
         Ok(Self {
             simd,
-            panel_cols: match simd.extension {
+            panel_cols: match simd.has_avx512() {
                 _ if op.tensor_core().is_some() => super::tensor_core::PANEL_COLS,
-                #[cfg(target_arch = "x86_64")]
-                Extension::Avx512 | Extension::Avx512Bf16 => {
-                    if is_narrow {
-                        16
-                    } else {
-                        64
-                    }
-                }
-                _ => dispatch!(level, simd => panel_cols(simd)),
+                true if is_narrow => NARROW_PANEL,
+                true => WIDEST_PANEL,
+                false => dispatch!(level, simd => panel_cols(simd)),
             },
             span: op.span(),
             blocks,
-            has_pairs: is_tall
+            has_pairs: simd.extension == Extension::Pairs
+                && op.tensor_core().is_none()
                 && !is_narrow
-                && simd.extension.takes_pairs()
+                && (is_tall || has_table(op.b.values.dtype) && !op.b.transposed)
                 && are_pairs(level, op)?,
             may_skip_fma: dispatch!(level, simd => has_fma(simd)) || are_exact(level, op)?,
         })
@@ -118,27 +115,28 @@ impl Kernel {
 
     /// Folds `depth` more products into the totals.
     pub fn run(&self, job: Job<'_>) {
-        match self.simd.extension {
-            #[cfg(target_arch = "x86_64")]
+        #[cfg(target_arch = "x86_64")]
+        if self.simd.has_avx512() && !self.has_pairs {
             // SAFETY: a level has an extension only if the processor does.
-            Extension::Avx512Bf16 if self.has_pairs => unsafe { self.on_avx512_bf16(job) },
-            #[cfg(target_arch = "x86_64")]
-            // SAFETY: as above.
-            Extension::Avx512 | Extension::Avx512Bf16 => unsafe { self.on_avx512(job) },
-            #[cfg(test)]
-            Extension::EmulatedPairs if self.has_pairs => {
-                let unit = Portable::<_, { super::unit::PAIRS }>(fearless_simd::Fallback::new());
-                self.panels::<_, 4>(unit, job);
-            }
-            _ => {
-                dispatch!(self.simd.level, simd => match (is_wide(simd), has_fma(simd) || self.may_skip_fma) {
-                    (true, true) => self.panels::<_, 4>(Portable::<_, EXACT>(simd), job),
-                    (false, true) => self.panels::<_, 2>(Portable::<_, EXACT>(simd), job),
-                    // An fma that is built from steps takes the registers that more rows would need.
-                    (true, false) => _ = self.groups::<_, 1, 4>(Portable::<_, ROUNDING>(simd), job),
-                    (false, false) => _ = self.groups::<_, 1, 2>(Portable::<_, ROUNDING>(simd), job),
-                })
-            }
+            return unsafe { self.on_avx512(job) };
+        }
+        dispatch!(self.simd.level, simd => self.on(simd, job));
+    }
+
+    #[inline(always)]
+    fn on<S: Simd>(&self, simd: S, job: Job<'_>) {
+        if const { Pairs::<S>::MAY_EXIST }
+            && let Some(pairs) = Pairs::of(self.simd).filter(|_| self.has_pairs)
+        {
+            return self.panels::<_, 4>(Portable(simd, pairs), job);
+        }
+        match (is_wide(simd), has_fma(simd) || self.may_skip_fma) {
+            _ if const { S::f32s::LEN == 16 } => unreachable!("that level has its own unit"),
+            (true, true) => self.panels::<_, 4>(Portable(simd, Exact), job),
+            (false, true) => self.panels::<_, 2>(Portable(simd, Exact), job),
+            // An fma that is built from steps takes the registers that more rows would need.
+            (true, false) => _ = self.groups::<_, 1, 4>(Portable(simd, Rounding), job),
+            (false, false) => _ = self.groups::<_, 1, 2>(Portable(simd, Rounding), job),
         }
     }
 
@@ -146,20 +144,12 @@ impl Kernel {
     #[target_feature(enable = "avx512f")]
     fn on_avx512(&self, job: Job<'_>) {
         // SAFETY: this function has the feature.
-        let unit = unsafe { super::unit::x86::Avx512::<ROUNDING>::assume() };
-        if self.panel_cols == 16 {
+        let unit = unsafe { super::unit::x86::Avx512::assume() };
+        if self.panel_cols == NARROW_PANEL {
             self.panels::<_, 1>(unit, self.groups::<_, 12, 1>(unit, job));
         } else {
             self.panels::<_, 4>(unit, job);
         }
-    }
-
-    #[cfg(target_arch = "x86_64")]
-    #[target_feature(enable = "avx512f,avx512bf16")]
-    fn on_avx512_bf16(&self, job: Job<'_>) {
-        use super::unit::{PAIRS, x86::Avx512};
-        // SAFETY: this function has the features.
-        self.panels::<_, 4>(unsafe { Avx512::<PAIRS>::assume() }, job);
     }
 
     #[inline(always)]
@@ -275,11 +265,11 @@ fn fold<U: Unit, const ROWS: usize, const VECTORS: usize>(
     totals: &mut [f32],
     add: impl Fn([usize; 2], U::Vector, U::Vector) -> U::Vector,
 ) {
-    for (row, sums) in sums.into_iter().enumerate() {
-        for (vector, sum) in sums.into_iter().enumerate() {
-            let stored = &mut totals[(row * VECTORS + vector) * U::LANES..];
-            unit.store(add([row, vector], sum, unit.load(stored)), stored);
-        }
+    let totals = &mut totals[..ROWS * VECTORS * U::LANES];
+    // By index, since an iterator would keep the sums in memory.
+    for at in 0..ROWS * VECTORS {
+        let (place @ [row, vector], stored) = ([at / VECTORS, at % VECTORS], &mut totals[at * U::LANES..]);
+        unit.store(add(place, sums[row][vector], unit.load(stored)), stored);
     }
 }
 

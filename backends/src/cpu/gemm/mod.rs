@@ -5,6 +5,7 @@ mod kernel;
 mod normalize;
 mod one_row;
 mod pack;
+mod pairs;
 mod ranges;
 mod tensor_core;
 mod tensor_sums;

@@ -12,10 +12,14 @@ use samebits_core::{DType, Result};
 use super::Problem;
 use super::kernel::{Blocks, SHORTEST_SPAN};
 use super::pack::Window;
+use super::pairs::{PairedCodes, Pairs, pair_neighbours};
 use super::ranges::is_moderate;
+use super::unit::{Exact, Rounding, Words};
 use crate::cpu::Aligned;
 use crate::cpu::decode::{Bf16Pairs, Codes, Decoder, Floats};
-use crate::cpu::prefetch::prefetch;
+use crate::cpu::lines::Lines;
+use crate::cpu::prefetch::{Lookahead, prefetch};
+use crate::cpu::transpose::WORDS;
 
 /// The longest row that is widened whole.
 const LONGEST_ROW: usize = 1 << 20;
@@ -25,12 +29,19 @@ const LINES: usize = 16;
 const SCALED_PIECE: usize = 2048;
 /// What a moderate A gains beside shrunk FP8, so that no product overflows or is subnormal.
 const RAISED_BINADES: i32 = 64;
+/// How far the prefetch runs ahead of the next [`LINES`], in bytes.
+const LEAD: usize = 4 << 10;
+/// Longer lines would leave the cache again before their use. The hardware follows those by itself.
+const LONGEST_FETCHED: usize = 16 << 10;
 
-/// The row of A, and its scale for each span.
+/// The packed words of A's row, and its scale for each span.
 struct Row<'a> {
-    values: &'a [f32],
+    words: &'a [f32],
     scales: &'a [f32],
 }
+
+/// The sums of one span, or the totals, of [`LINES`] columns.
+type Columns<S> = [<S as Simd>::f32s; LINES / 4];
 
 /// Whether a product has one row, and a B that is stored along K in whole spans.
 pub(super) fn suits(level: Level, op: &Gemm<'_>) -> Result<bool> {
@@ -44,8 +55,8 @@ pub(super) fn suits(level: Level, op: &Gemm<'_>) -> Result<bool> {
 }
 
 impl Problem<'_> {
-    /// Writes the totals of some columns, up to a multiple of [`LINES`]. It declines FP8 that is not
-    /// finite. `room` has twice K, and 64 more.
+    /// Writes the totals of some columns, up to a multiple of [`LINES`]. It may decline FP8 that is not
+    /// finite. `room` has twice K.
     pub(super) fn one_row(
         &self,
         item: usize,
@@ -53,125 +64,150 @@ impl Problem<'_> {
         room: &mut [f32],
         totals: &mut [f32],
     ) -> bool {
-        let (window, (values, scales)) =
-            (Window { item, rows: 0..1, k: 0..self.k }, room.split_at_mut(self.k + 64));
-        self.a.lines(&window).line(self.level, 0).widen(0, &mut values[..self.k]);
-        values[self.k..].fill(0.0);
+        let (window, (words, scales)) =
+            (Window { item, rows: 0..1, k: 0..self.k }, room.split_at_mut(self.k));
+        let b = self.b.lines(&Window { rows: cols.clone(), ..window.clone() });
+        Lookahead(b.bytes.as_ptr()).fetch_bytes(LEAD + LINES * b.stride.min(LONGEST_FETCHED));
+        self.a.lines(&window).line(self.level, 0).widen(0, words);
         if self.kernel.blocks != Blocks::Absent {
             self.a.scales_into(&window, self.kernel.span, scales, [0, 1]);
         }
         let window = Window { rows: cols, ..window };
-        let dtype = self.b.lines(&window).dtype;
-        dispatch!(self.level, simd => match dtype {
-            DType::Fp8(format) => {
-                // A takes back some of what B lacks. Then every product is exact, and sums round as they would.
-                values.iter_mut().for_each(|a| *a *= power_of_two(RAISED_BINADES));
-                self.lines_of(simd, Codes::new(simd, format), Row { values, scales }, &window, totals)
-            }
-            DType::Bf16 => self.lines_of(simd, Bf16Pairs, Row { values, scales }, &window, totals),
-            _ => self.lines_of(simd, Floats, Row { values, scales }, &window, totals),
-        })
+        dispatch!(self.level, simd => self.on(simd, [words, scales], &window, totals))
     }
 
     #[inline(always)]
-    fn lines_of<S: Simd, D: Decoder<S>>(
+    fn on<S: Simd>(
         &self,
         simd: S,
-        mut decoder: D,
-        a: Row<'_>,
+        [words, scales]: [&mut [f32]; 2],
         window: &Window,
         totals: &mut [f32],
     ) -> bool {
-        let (lanes, span, zero) = (S::f32s::LEN, self.kernel.span, S::f32s::splat(simd, 0.0));
-        let (groups, step, lines) = (LINES / lanes, lanes * D::COUNT, self.b.lines(window));
-        let rest = power_of_two(if D::COUNT == 4 { decoder.binades() - RAISED_BINADES } else { 0 });
-        let Aligned(b_scales) = &mut Aligned([0.0; SCALED_PIECE / SHORTEST_SPAN * LINES]);
-        let (has_blocks, mut words) =
-            (self.kernel.blocks != Blocks::Absent, [zero.bitcast(); LINES]);
-        for (top, out) in (0..lines.count).step_by(LINES).zip(totals.chunks_exact_mut(LINES)) {
-            let (mut totals, mut sums, mut spans) = ([zero; 4], [zero; 4], 0);
-            for (start, values) in (0..self.k).step_by(step).zip(a.values.chunks_exact(step)) {
-                if has_blocks && start % SCALED_PIECE == 0 {
-                    let first = window.rows.start + top;
-                    let rows = first..window.rows.end.min(first + LINES);
-                    let k = start..self.k.min(start + SCALED_PIECE);
-                    self.b.scales_into(&Window { rows, k, ..*window }, span, b_scales, [1, LINES]);
-                }
-                for group in 0..groups {
-                    lines.square(
-                        simd,
-                        top + group * lanes,
-                        start / D::COUNT,
-                        &mut words[group * lanes..],
-                    );
-                }
-                // The same place in the next lines, one for each vector of words.
-                let mut upcoming = lines
-                    .bytes
-                    .as_ptr()
-                    .wrapping_add((top + LINES) * lines.stride + 4 * start / D::COUNT);
-                macro_rules! add_word {
-                    ($sum:expr, $group:expr, $word:expr) => {
-                        prefetch(upcoming);
-                        upcoming = upcoming.wrapping_add(lines.stride);
-                        let b = decoder.shrunk(words[$group * lanes + $word]);
-                        for at in 0..D::COUNT {
-                            let a = S::f32s::splat(simd, values[$word * D::COUNT + at]);
-                            $sum = if D::COUNT == 4 {
-                                b[at].mul_add(a, $sum)
-                            } else {
-                                b[at].mul_add_precise(a, $sum)
-                            };
-                        }
-                    };
-                }
-                let has_two_spans = step > SHORTEST_SPAN && span == SHORTEST_SPAN;
-                if has_two_spans {
-                    // They take turns, since each is one long chain.
-                    for word in 0..lanes / 2 {
-                        add_word!(sums[0], 0, word);
-                        add_word!(sums[1], 0, (word + lanes / 2));
-                    }
-                } else {
-                    for word in 0..lanes {
-                        for group in 0..groups {
-                            add_word!(sums[group], group, word);
-                        }
-                    }
-                }
-                if (start + step) & (span - 1) != 0 && start + step < self.k {
-                    continue;
-                }
-                for second in 0..1 + usize::from(step > SHORTEST_SPAN) {
-                    if second == 0 || (has_two_spans && start + span < self.k) {
-                        let scales = &b_scales
-                            [((start & (SCALED_PIECE - 1)) >> span.trailing_zeros()) * LINES..];
-                        for group in 0..groups {
-                            let sum = if D::COUNT == 4 {
-                                sums[group + second] * rest
-                            } else {
-                                sums[group]
-                            };
-                            totals[group] = if has_blocks {
-                                let scales = &scales[second * LINES + group * lanes..][..lanes];
-                                sum.mul_add_precise(
-                                    S::f32s::from_slice(simd, scales) * a.scales[spans],
-                                    totals[group],
-                                )
-                            } else {
-                                totals[group] + sum
-                            };
-                        }
-                        spans += 1;
-                    }
-                }
-                sums = [zero; 4];
-            }
-            totals
-                .iter()
-                .zip(out.chunks_exact_mut(lanes))
-                .for_each(|(total, out)| total.store_slice(out));
+        let dtype = self.b.dtype();
+        if const { Pairs::<S>::MAY_EXIST }
+            && let Some(pairs) = Pairs::of(self.kernel.simd).filter(|_| self.kernel.has_pairs)
+            && let Some(decoder) = PairedCodes::new(simd, dtype)
+        {
+            pair_neighbours(words);
+            return self.lines_of(simd, (pairs, decoder), Row { words, scales }, window, totals);
         }
-        decoder.was_right()
+        match dtype {
+            DType::Fp8(format) => {
+                // A takes back some of what B lacks. Then every product is exact, and sums round as they would.
+                words.iter_mut().for_each(|a| *a *= power_of_two(RAISED_BINADES));
+                let way = (Exact, Codes::new(simd, format));
+                self.lines_of(simd, way, Row { words, scales }, window, totals)
+            }
+            DType::Bf16 => self.lines_of(simd, (Rounding, Bf16Pairs), Row { words, scales }, window, totals),
+            _ => self.lines_of(simd, (Rounding, Floats), Row { words, scales }, window, totals),
+        }
+    }
+
+    #[inline(always)]
+    fn lines_of<S: Simd, W: Words<S>, D: Decoder<S>>(
+        &self,
+        simd: S,
+        (kind, decoder): (W, D),
+        a: Row<'_>,
+        window: &Window,
+        out: &mut [f32],
+    ) -> bool {
+        let (lanes, span, zero) = (S::f32s::LEN, self.kernel.span, S::f32s::splat(simd, 0.0));
+        let (step, has_blocks) = (WORDS * D::COUNT, self.kernel.blocks != Blocks::Absent);
+        let rest = (decoder.binades() != 0).then(|| power_of_two(decoder.binades() - RAISED_BINADES));
+        let Aligned(b_scales) = &mut Aligned([[0.0; LINES]; SCALED_PIECE / SHORTEST_SPAN]);
+        // A span is one long chain. If it fills only one vector and memory is quicker, two go side by side.
+        let abreast = if lanes == LINES && D::COUNT > 1 { 2 } else { 1 };
+        let b = self.b.lines(window);
+        let upcoming = b.bytes.as_ptr().wrapping_add(LEAD + LINES * b.stride);
+        let pace = if b.stride <= LONGEST_FETCHED { 4 * WORDS * LINES } else { 0 };
+        let mut walk = Walk { simd, kind, decoder, a: a.words, b, upcoming, pace };
+        for (top, out) in (0..b.count).step_by(LINES).zip(out.chunks_exact_mut(LINES)) {
+            let (mut totals, mut a_scales): (Columns<S>, _) = ([zero; _], a.scales.iter());
+            for first in (0..self.k).step_by(SCALED_PIECE) {
+                let k = first..self.k.min(first + SCALED_PIECE);
+                if has_blocks {
+                    let rows = window.rows.start + top..window.rows.end.min(window.rows.start + top + LINES);
+                    let window = Window { rows, k: k.clone(), ..*window };
+                    self.b.scales_into(&window, span, b_scales.as_flattened_mut(), [1, LINES]);
+                }
+                let (mut start, mut b_scales) = (k.start, b_scales.iter());
+                while start < k.end {
+                    let (middle, end) = (k.end.min(start + span), k.end.min(start + abreast * span));
+                    let (mut sums, mut at) = ([[zero; _]; 2], start);
+                    while abreast > 1 && at + span < end {
+                        walk.add(top, [at, at + span], &mut sums);
+                        at += step;
+                    }
+                    let mut alone = [sums[0]];
+                    while at < middle {
+                        walk.add(top, [at], &mut alone);
+                        at += step;
+                    }
+                    for (sums, exists) in [(alone[0], true), (sums[1], abreast > 1 && middle < end)] {
+                        if !exists { break; }
+let scales = a_scales.next().zip(b_scales.next()).filter(|_| has_blocks);
+                        for group in 0..LINES / lanes {
+                            let sum = if let Some(rest) = rest { sums[group] * rest } else { sums[group] };
+                            totals[group] = match scales {
+                                Some((&a, b)) => sum.mul_add_precise(S::f32s::from_slice(simd, &b[group * lanes..][..lanes]) * a, totals[group]),
+                                None => totals[group] + sum,
+                            };
+                        }
+                    }
+                    start = end;
+                }
+            }
+            for (total, out) in totals.into_iter().zip(out.chunks_exact_mut(lanes)) {
+                total.store_slice(out);
+            }
+        }
+        walk.decoder.was_right()
+    }
+}
+
+struct Walk<'a, S, W, D> {
+    simd: S,
+    kind: W,
+    decoder: D,
+    a: &'a [f32],
+    b: Lines<'a>,
+    /// It goes through B in the order of its memory, as fast as the sums do.
+    upcoming: *const u8,
+    /// What it moves by for [`WORDS`] of each line.
+    pace: usize,
+}
+
+impl<S: Simd, W: Words<S>, D: Decoder<S>> Walk<'_, S, W, D> {
+    /// Adds the products of [`WORDS`] to each span's sums, from its k on, for the lines from `top` on.
+    #[inline(always)]
+    fn add<const SPANS: usize>(&mut self, top: usize, ks: [usize; SPANS], sums: &mut [Columns<S>; SPANS]) {
+        let (lanes, mut a) = (S::f32s::LEN, [self.a; SPANS]);
+        let mut turned = [[[S::u32s::splat(self.simd, 0); WORDS]; LINES / 4]; SPANS];
+        for span in 0..SPANS {
+            let first = ks[span] / D::COUNT;
+            a[span] = &self.a[first * D::VECTORS..][..WORDS * D::VECTORS];
+            for group in 0..LINES / lanes {
+                turned[span][group] = self.b.turned(self.simd, top + group * lanes, first);
+            }
+        }
+        // Unrolled by hand, so that the words stay in registers.
+        macro_rules! add_words {
+            ($($word:literal)+) => {$(
+                for span in 0..SPANS {
+                    prefetch(self.upcoming.wrapping_add(64 * ($word * SPANS + span)));
+                    for group in 0..LINES / lanes {
+                        let b = self.decoder.shrunk(turned[span][group][$word]);
+                        for at in 0..D::VECTORS {
+                            let a = S::f32s::splat(self.simd, a[span][$word * D::VECTORS + at]);
+                            sums[span][group] = self.kind.step(a, b[at], sums[span][group]);
+                        }
+                    }
+                }
+            )+};
+        }
+        add_words!(0 1 2 3 4 5 6 7);
+        self.upcoming = self.upcoming.wrapping_add(SPANS * self.pace);
     }
 }

@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::cast_slice;
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
 use samebits_core::op::GemmOperand;
-use samebits_core::{Result, Tiling};
+use samebits_core::{DType, Result, Tiling};
 
 use super::kernel::{Blocks, DEPTH, Kernel, MAX_SPANS, PackedRow, SHORTEST_SPAN};
+use super::pairs::{PairedCodes, Pairs, has_table, pair_lines, pair_neighbours};
 use crate::cpu::convert::{INFINITY, Values};
 use crate::cpu::lines::Lines;
 
@@ -49,6 +50,10 @@ impl<'a> Operand<'a> {
             scale_strides: operand.scale_strides(&tiling),
             tiling,
         })
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.values.stored_from(0).1
     }
 
     pub fn has_scales(&self) -> bool {
@@ -134,10 +139,9 @@ impl<'a> Operand<'a> {
                 }
             }
             if kernel.has_pairs {
-                values[depth..depth.next_multiple_of(2)].fill(0.0);
-                let (mut words, pairs) = ([0.0; DEPTH / 2], values.as_chunks::<2>().0);
-                words.iter_mut().zip(pairs).for_each(|(word, &[a, b])| *word = pair(a, b));
-                values[..DEPTH / 2].copy_from_slice(&words);
+                let values = &mut values[..depth.next_multiple_of(SHORTEST_SPAN)];
+                values[depth..].fill(0.0);
+                pair_neighbours(values);
             }
         });
     }
@@ -151,8 +155,15 @@ impl<'a> Operand<'a> {
     /// hold any values, whose results are never read.
     pub fn pack_panels(&self, window: &Window, kernel: &Kernel, out: &mut [f32]) {
         let (lines, depth, width) = (self.lines(window), window.k.len(), kernel.panel_cols);
+        let comes_paired = kernel.has_pairs
+            && kernel.blocks != Blocks::Packed
+            && depth.is_multiple_of(2)
+            && has_table(lines.dtype)
+            && !self.transposed;
         if depth == 0 {
             return;
+        } else if comes_paired {
+            dispatch!(self.level, simd => turn_to_pairs(simd, &lines, out, width));
         } else if self.transposed {
             dispatch!(self.level, simd => match width / simd_lanes(simd) {
                 1 => self.deal_lines::<_, 1>(simd, &lines, out),
@@ -184,7 +195,7 @@ impl<'a> Operand<'a> {
                         }
                     }
                 }
-                if kernel.has_pairs {
+                if kernel.has_pairs && !comes_paired {
                     values[depth * width..depth.next_multiple_of(2) * width].fill(0.0);
                     pair_lines(simd, values, depth.div_ceil(2), width);
                 }
@@ -225,6 +236,13 @@ impl<'a> Operand<'a> {
     }
 }
 
+#[inline(always)]
+fn turn_to_pairs<S: Simd>(simd: S, lines: &Lines<'_>, out: &mut [f32], width: usize) {
+    if const { Pairs::<S>::MAY_EXIST } && let Some(decoder) = PairedCodes::new(simd, lines.dtype) {
+        lines.turn_with(simd, decoder, out, width);
+    }
+}
+
 fn simd_lanes<S: Simd>(_: S) -> usize {
     S::f32s::LEN
 }
@@ -236,25 +254,5 @@ fn scale_line<S: Simd>(simd: S, values: &mut [f32], scales: &[f32]) {
     for (values, scales) in values.chunks_exact_mut(lanes).zip(scales.chunks_exact(lanes)) {
         let scales: S::f32s = (S::u32s::from_slice(simd, cast_slice(scales)) & INFINITY).bitcast();
         (S::f32s::from_slice(simd, values) * scales).store_slice(values);
-    }
-}
-
-#[inline(always)]
-fn pair(first: f32, second: f32) -> f32 {
-    f32::from_bits(first.to_bits() & 0xFFFF_0000 | second.to_bits() >> 16)
-}
-
-/// Makes a line of pairs of each two lines, in place.
-#[inline(always)]
-fn pair_lines<S: Simd>(simd: S, values: &mut [f32], pairs: usize, width: usize) {
-    let (lanes, words) = (S::u32s::LEN, cast_slice_mut::<_, u32>(values));
-    for line in 0..pairs {
-        for lane in (0..width).step_by(lanes) {
-            let first = S::u32s::from_slice(simd, &words[2 * line * width + lane..][..lanes]);
-            let second =
-                S::u32s::from_slice(simd, &words[(2 * line + 1) * width + lane..][..lanes]);
-            ((first & 0xFFFF_0000) | (second >> 16))
-                .store_slice(&mut words[line * width + lane..][..lanes]);
-        }
     }
 }

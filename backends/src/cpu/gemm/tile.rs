@@ -7,7 +7,7 @@ use std::ops::Range;
 use samebits_core::{Result, host};
 
 use super::epilogue::Epilogue;
-use super::kernel::{Blocks, DEPTH, FEW_ROWS, Job, MAX_SPANS, PANEL_ROWS, PackedRow};
+use super::kernel::{Blocks, DEPTH, FEW_ROWS, Job, MAX_SPANS, PANEL_ROWS, PackedRow, WIDEST_PANEL};
 use super::pack::Window;
 use super::tensor_core::{GROUP, Prepared};
 use super::{Problem, TILE_ROWS};
@@ -73,8 +73,8 @@ struct Meeting<'a> {
 
 impl Problem<'_> {
     pub(super) fn compute_tile(&self, mut tile: Tile<'_>) -> Result<()> {
-        let cols = tile.cols.len().next_multiple_of(64);
-        let lens = [1, cols, cols, cols, 2 * self.k + 64];
+        let cols = tile.cols.len().next_multiple_of(WIDEST_PANEL);
+        let lens = [1, cols, cols, cols, 2 * self.k];
         let is_done = self.is_one_row
             && with_workspace(lens, |[a, b, bias, totals, room]| {
                 let is_right = self.one_row(tile.item, tile.cols.clone(), room, totals);
@@ -92,7 +92,7 @@ impl Problem<'_> {
         let (padded_rows, cols) =
             (rows.next_multiple_of(4), tile.cols.len().next_multiple_of(strip));
         // Few rows read a panel just a few times, so it is kept short enough for the L1 cache.
-        let depth = if rows <= FEW_ROWS { DEPTH / 2 } else { DEPTH };
+        let depth = if rows <= FEW_ROWS && !kernel.has_pairs { DEPTH / 2 } else { DEPTH };
         let mut all_steps =
             steps(0..self.k, self.part).flat_map(|part| steps(part, depth)).peekable();
         // With fewer rows, more of K is kept. If that is all of it, each strip is finished at once.
@@ -180,7 +180,7 @@ impl Problem<'_> {
         let (width, depth, size) = (self.kernel.panel_cols, k.len(), self.out.size());
         let height = match prepared {
             Some(_) => GROUP,
-            None => PANEL_ROWS * 64 / width,
+            None => PANEL_ROWS * WIDEST_PANEL / width,
         };
         let (starts_part, is_last) = (k.start.is_multiple_of(self.part), k.end == self.k);
         let ends_split = !sums.is_empty() && (is_last || k.end.is_multiple_of(self.part));

@@ -13,7 +13,7 @@ use super::kernel::{DEPTH, PackedRow};
 use super::ranges::is_finite_fp8;
 use super::tensor_core::{Line, PANEL_COLS};
 use crate::cpu::convert::INFINITY;
-use crate::cpu::simd::{Extension, SimdLevel};
+use crate::cpu::simd::SimdLevel;
 
 const TOWARD_ZERO: i32 = _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC;
 /// An exponent byte is this plus the exponent. Zero gets 0, which puts its products below all others.
@@ -40,7 +40,7 @@ pub(super) type Panel = Marks<PANEL_COLS>;
 
 /// Whether the terms of a block fit an f32, and are all finite and far from the ends of its range.
 pub(super) fn suits(simd: SimdLevel, rule: TensorCore, op: &Gemm<'_>) -> Result<bool> {
-    Ok(matches!(simd.extension, Extension::Avx512 | Extension::Avx512Bf16)
+    Ok(simd.has_avx512()
         && rule.aligned_bits <= 14
         && rule.block >= SHORTEST_BLOCK
         && op.c.is_none()

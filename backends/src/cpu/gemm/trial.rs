@@ -5,10 +5,13 @@ use std::time::{Duration, Instant};
 
 use samebits_core::threefry;
 
-use super::kernel::{Blocks, DEPTH, Job, Kernel, MAX_SPANS, PANEL_ROWS, PackedRow};
-use crate::cpu::SimdLevel;
+use super::kernel::{Blocks, DEPTH, Job, Kernel, MAX_SPANS, PANEL_ROWS, PackedRow, WIDEST_PANEL};
+use crate::cpu::{Aligned, SimdLevel};
 
-const COLS: usize = 64;
+const ROWS: usize = 4 * PANEL_ROWS;
+/// A panel this short stays in the L1 cache.
+const TRIED_DEPTH: usize = 96;
+const TURNS: usize = 101;
 
 /// A bf16 from 2^-8 to 2^8, so that most sums round and their order shows.
 fn value(line: usize, k: usize) -> u32 {
@@ -16,38 +19,38 @@ fn value(line: usize, k: usize) -> u32 {
     (bits & 0x87FF) + (119 << 7)
 }
 
-/// The totals of one panel, and the best time of a few runs.
-fn run(simd: SimdLevel, has_pairs: bool) -> (Vec<f32>, Duration) {
+/// Each call multiplies one panel into the totals that it is given, and gives the time.
+fn product(simd: SimdLevel, has_pairs: bool) -> impl Fn(&mut [f32]) -> Duration {
     let word = |line, k| match has_pairs {
         true => f32::from_bits(value(line, 2 * k) << 16 | value(line, 2 * k + 1)),
         false => f32::from_bits(value(line, k) << 16),
     };
-    let a: [PackedRow; PANEL_ROWS] =
+    let a: [PackedRow; ROWS] =
         std::array::from_fn(|row| std::array::from_fn(|k| word(row, k)));
-    let b = Vec::from_iter(
-        (0..(DEPTH + MAX_SPANS) * COLS).map(|at| word(PANEL_ROWS + at % COLS, at / COLS)),
-    );
+    let mut b = Box::new(Aligned([[0.0; WIDEST_PANEL]; DEPTH + MAX_SPANS]));
+    for (k, line) in b.0[..TRIED_DEPTH].iter_mut().enumerate() {
+        *line = std::array::from_fn(|col| word(ROWS + col, k));
+    }
     let kernel = Kernel {
         simd,
-        panel_cols: COLS,
+        panel_cols: WIDEST_PANEL,
         span: 128,
         blocks: Blocks::Absent,
         has_pairs,
         may_skip_fma: true,
     };
-    let mut totals = vec![0.0; PANEL_ROWS * COLS];
-    // A panel this short stays in the L1 cache. The first runs wake the wide units.
-    let times = (0..200).map(|_| {
+    move |totals| {
         let (start, upcoming) = (Instant::now(), &mut Default::default());
-        kernel.run(Job { a: &a, b: &b, depth: 96, totals: &mut totals, are_unset: true, upcoming });
+        kernel.run(Job { a: &a, b: b.0.as_flattened(), depth: TRIED_DEPTH, totals, are_unset: true, upcoming });
         start.elapsed()
-    });
-    let best = times.min().unwrap_or_default();
-    (totals, best)
+    }
 }
 
 /// Whether pairs are quicker than single values, or `None` if they give other bits.
 pub(in crate::cpu) fn pairs_are_quicker(simd: SimdLevel) -> Option<bool> {
-    let [(expected, usual), (found, paired)] = [false, true].map(|has_pairs| run(simd, has_pairs));
-    (found == expected).then_some(5 * paired < 4 * usual)
+    let [usual, paired] = [false, true].map(|has_pairs| product(simd, has_pairs));
+    let Aligned([expected, found]) = &mut Aligned([[0.0; ROWS * WIDEST_PANEL]; 2]);
+    // They take turns, so that a busy neighbour or a waking unit slows both.
+    let wins = (0..TURNS).filter(|_| 5 * paired(found) < 4 * usual(expected)).count();
+    (found == expected).then_some(2 * wins > TURNS)
 }

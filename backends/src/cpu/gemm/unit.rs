@@ -18,18 +18,39 @@ pub(super) trait Unit: Copy {
     fn step(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
 }
 
-/// A word is one f32. Without an fma of the processor, a step builds one only if products can round.
-pub(super) const ROUNDING: u8 = 0;
-pub(super) const EXACT: u8 = 1;
-/// A word is two bf16, of which the high one comes first.
-#[cfg(any(test, target_arch = "x86_64"))]
-pub(super) const PAIRS: u8 = 2;
+/// What a packed word holds.
+pub(super) trait Words<S: Simd>: Copy {
+    /// Adds the products of two.
+    fn step(self, a: S::f32s, b: S::f32s, sum: S::f32s) -> S::f32s;
+}
 
-/// Any level, with words of one of those kinds.
+/// One f32. Without an fma of the processor, a step builds one.
 #[derive(Clone, Copy)]
-pub(super) struct Portable<S, const WORDS: u8>(pub S);
+pub(super) struct Rounding;
 
-impl<S: Simd, const WORDS: u8> Unit for Portable<S, WORDS> {
+/// One f32, and no product rounds.
+#[derive(Clone, Copy)]
+pub(super) struct Exact;
+
+impl<S: Simd> Words<S> for Rounding {
+    #[inline(always)]
+    fn step(self, a: S::f32s, b: S::f32s, sum: S::f32s) -> S::f32s {
+        a.mul_add_precise(b, sum)
+    }
+}
+
+impl<S: Simd> Words<S> for Exact {
+    #[inline(always)]
+    fn step(self, a: S::f32s, b: S::f32s, sum: S::f32s) -> S::f32s {
+        a.mul_add(b, sum)
+    }
+}
+
+/// Any level.
+#[derive(Clone, Copy)]
+pub(super) struct Portable<S, W>(pub S, pub W);
+
+impl<S: Simd, W: Words<S>> Unit for Portable<S, W> {
     type Vector = S::f32s;
     const LANES: usize = S::f32s::LEN;
 
@@ -65,14 +86,7 @@ impl<S: Simd, const WORDS: u8> Unit for Portable<S, WORDS> {
 
     #[inline(always)]
     fn step(self, a: S::f32s, b: S::f32s, sum: S::f32s) -> S::f32s {
-        match WORDS {
-            #[cfg(test)]
-            PAIRS => {
-                S::f32s::from_fn(self.0, |at| super::tests::dot_of_pairs(a[at], b[at], sum[at]))
-            }
-            EXACT => a.mul_add(b, sum),
-            _ => a.mul_add_precise(b, sum),
-        }
+        self.1.step(a, b, sum)
     }
 }
 
@@ -80,21 +94,21 @@ impl<S: Simd, const WORDS: u8> Unit for Portable<S, WORDS> {
 pub(super) mod x86 {
     use std::arch::x86_64::*;
 
-    use super::{PAIRS, Unit};
+    use super::Unit;
 
     /// The part of AVX-512 that Skylake has too. Only [`Self::assume`] makes one.
     #[derive(Clone, Copy)]
-    pub struct Avx512<const WORDS: u8>(());
+    pub struct Avx512(());
 
-    impl<const WORDS: u8> Avx512<WORDS> {
+    impl Avx512 {
         /// # Safety
-        /// The processor has AVX512F, and for [`PAIRS`] AVX512-BF16.
+        /// The processor has AVX512F.
         pub unsafe fn assume() -> Self {
             Self(())
         }
     }
 
-    impl<const WORDS: u8> Unit for Avx512<WORDS> {
+    impl Unit for Avx512 {
         type Vector = __m512;
         const LANES: usize = 16;
 
@@ -136,14 +150,7 @@ pub(super) mod x86 {
 
         #[inline(always)]
         fn step(self, a: __m512, b: __m512, sum: __m512) -> __m512 {
-            if WORDS != PAIRS {
-                return self.fma(a, b, sum);
-            }
-            // SAFETY: `self` stands for the instructions, and both types are 64 plain bytes.
-            unsafe {
-                let [a, b] = std::mem::transmute::<[__m512; 2], [__m512bh; 2]>([a, b]);
-                _mm512_dpbf16_ps(sum, a, b)
-            }
+            self.fma(a, b, sum)
         }
     }
 }
