@@ -12,7 +12,6 @@ use samebits_core::{Result, Tiling, host};
 use super::convert::{INFINITY, MAGNITUDE, Run, Values};
 use super::encode::STEP;
 use super::pieces::{Piece, flattened, pieces};
-use super::prefetch::prefetch;
 use super::source::Source;
 use super::{RUN, TASK};
 use crate::threads;
@@ -127,8 +126,6 @@ fn fold_piece<S: Simd, T: Source>(
 fn sixteen_maxima<S: Simd, T: Source>(simd: S, blocks: &[[T; STEP]; 16]) -> i32x16<S> {
     let mut maxima = [i32x16::splat(simd, 0); 16];
     for (maximum, block) in maxima.iter_mut().zip(blocks) {
-        // Half of the lines, so that memory is as busy now as while the casts fetch the others.
-        prefetch(block.as_ptr().wrapping_add(2 * RUN).cast());
         *maximum = T::larger_half(simd, block);
     }
     for count in [8, 4, 2, 1] {

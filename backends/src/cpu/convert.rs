@@ -8,7 +8,7 @@ use samebits_core::loss_math::power_of_two;
 use samebits_core::{CANONICAL_NAN, DType, Encoding, Input, Result, e8m0_value, host};
 
 use super::decode::widen_codes;
-use super::prefetch::Lookahead;
+use super::prefetch::{LEAD, Lookahead};
 
 pub(super) const MAGNITUDE: u32 = 0x7FFF_FFFF;
 pub(super) const INFINITY: u32 = 0x7F80_0000;
@@ -45,6 +45,11 @@ impl<'a> Values<'a> {
     /// The elements from `index` on, which may lie past the end.
     pub fn lookahead(&self, index: usize) -> Lookahead {
         Lookahead(self.bytes.as_ptr().wrapping_add(index * self.dtype.size()))
+    }
+
+    /// [`LEAD`] in elements.
+    pub fn lead(&self) -> usize {
+        LEAD / self.dtype.size()
     }
 
     pub fn element_size(&self) -> usize {

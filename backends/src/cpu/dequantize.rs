@@ -9,7 +9,7 @@ use samebits_core::{CANONICAL_NAN, DType, Result, host};
 use super::convert::{Values, store};
 use super::encode::STEP;
 use super::pieces::{flattened, pieces};
-use super::prefetch::Lookahead;
+use super::prefetch::{LEAD, Lookahead};
 use super::{RUN, TASK};
 use crate::threads;
 
@@ -51,12 +51,12 @@ pub(super) fn dequantize(level: Level, op: Dequantize<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Whole steps, straight into the result. It fetches the lines of the next run's.
+/// Whole steps, straight into the result. It fetches the lines of later ones.
 #[inline(always)]
 fn scale_into<S: Simd>(simd: S, values: &[f32], scale: f32, out: &mut [f32]) {
     let (nan, mut upcoming) = (
         f32x16::splat(simd, f32::from_bits(CANONICAL_NAN)),
-        Lookahead(out.as_ptr().wrapping_add(RUN).cast()),
+        Lookahead(out.as_ptr().wrapping_byte_add(LEAD).cast()),
     );
     for (values, out) in values.as_chunks::<STEP>().0.iter().zip(out.as_chunks_mut::<STEP>().0) {
         upcoming.fetch::<[f32; STEP]>();

@@ -1,7 +1,7 @@
-//! f32 or bf16 to FP8, 32 elements at a time.
+//! f32 or bf16 to FP8, two steps of 32 elements at a time.
 
 use fearless_simd::prelude::*;
-use fearless_simd::{f32x16, i8x32, i16x32, i32x16, u8x32, u16x32};
+use fearless_simd::{f32x16, i8x64, i16x32, i32x16, u8x64, u16x32};
 use samebits_core::loss_math::power_of_two;
 use samebits_core::{Encoding, Format, Overflow};
 
@@ -12,6 +12,9 @@ use super::source::Source;
 
 /// Elements in one step.
 pub(super) const STEP: usize = 32;
+
+/// Two, whose codes fill a vector.
+pub(super) type Steps<T> = [[T; STEP]; 2];
 
 /// Larger magnitudes, NaN included, become this. Its code would pass 255 in every format.
 const CEILING: f32 = power_of_two(100);
@@ -28,10 +31,10 @@ pub(super) struct Encoder<S: Simd> {
     weights: i16x32<S>,
     weight_bits: u32,
     code_offset: i16x32<S>,
-    largest_code: u8x32<S>,
+    largest_code: u8x64<S>,
     /// A code keeps its sign if its magnitude is above this.
-    signed_above: i8x32<S>,
-    largest_seen: u8x32<S>,
+    signed_above: i8x64<S>,
+    largest_seen: u8x64<S>,
 }
 
 impl<S: Simd> Encoder<S> {
@@ -50,9 +53,9 @@ impl<S: Simd> Encoder<S> {
             weights: i32x16::splat(simd, 1 << 16 | 1 << weight_bits).bitcast(),
             weight_bits,
             code_offset: i16x32::splat(simd, (lowest_shifter_field << fraction_bits) as i16),
-            largest_code: u8x32::splat(simd, largest_code),
-            signed_above: i8x32::splat(simd, if encoding.unsigned_zero() { 0 } else { -1 }),
-            largest_seen: u8x32::splat(simd, 0),
+            largest_code: u8x64::splat(simd, largest_code),
+            signed_above: i8x64::splat(simd, if encoding.unsigned_zero() { 0 } else { -1 }),
+            largest_seen: u8x64::splat(simd, 0),
         }
     }
 
@@ -72,34 +75,48 @@ impl<S: Simd> Encoder<S> {
         sum.bitcast::<i16x32<S>>().pairwise_dot_product(self.weights)
     }
 
+    /// The magnitudes' codes, and lanes that have their signs. Saturation keeps a float's sign bit on top.
     #[inline(always)]
-    fn codes(&mut self, low: f32x16<S>, high: f32x16<S>) -> [u8; STEP] {
-        let (low, high): (i32x16<S>, i32x16<S>) = (low.bitcast(), high.bitcast());
+    fn narrowed(&self, [low, high]: [f32x16<S>; 2], factors: [f32x16<S>; 2]) -> [i16x32<S>; 2] {
+        let (low, high) = ((low * factors[0]).bitcast(), (high * factors[1]).bitcast());
         let weighted = to_16_bits(self.weighted_code(low), self.weighted_code(high));
-        let magnitudes = to_unsigned_bytes((weighted >> self.weight_bits) - self.code_offset);
-        self.largest_seen = self.largest_seen.max(magnitudes);
-        *in_order(self.clamp_and_sign(magnitudes, to_16_bits(low, high)), 2)
+        [(weighted >> self.weight_bits) - self.code_offset, to_16_bits(low, high)]
     }
 
-    /// Saturation keeps a float's sign bit on top as `signs` narrows.
     #[inline(always)]
-    fn clamp_and_sign(&self, magnitudes: u8x32<S>, signs: i16x32<S>) -> u8x32<S> {
+    fn clamp_and_sign(&self, magnitudes: u8x64<S>, signs: [i16x32<S>; 2]) -> u8x64<S> {
         let magnitudes = magnitudes.min(self.largest_code).cast_signed();
         let signed = magnitudes.simd_gt(self.signed_above).to_vector();
         (magnitudes | (to_signed_bytes(signs) & i8::MIN & signed)).cast_unsigned()
     }
 
-    /// Encodes `x` · `multiplier`.
     #[inline(always)]
-    pub fn step<T: Source>(&mut self, x: &[T; STEP], multiplier: f32) -> [u8; STEP] {
-        let [low, high] = T::load(self.simd, x);
-        self.codes(low * multiplier, high * multiplier)
+    fn products<T: Source>(&mut self, x: &Steps<T>, factors: [[f32x16<S>; 2]; 2]) -> Steps<u8> {
+        let first = self.narrowed(T::load(self.simd, &x[0]), factors[0]);
+        let second = self.narrowed(T::load(self.simd, &x[1]), factors[1]);
+        let magnitudes = to_unsigned_bytes([first[0], second[0]]);
+        self.largest_seen = self.largest_seen.max(magnitudes);
+        bytemuck::cast(*in_order(self.clamp_and_sign(magnitudes, [first[1], second[1]]), 2))
     }
 
-    /// The same for bf16, by integer steps on the bits. It declines unless the multiplier is a
-    /// moderate power of two, and every product is finite and rounds as a normal number or to zero.
+    /// Encodes each step times its multiplier.
     #[inline(always)]
-    pub fn step_in_16_bits(&self, x: &[u16; STEP], multiplier: f32) -> Option<[u8; STEP]> {
+    pub fn steps<T: Source>(&mut self, x: &Steps<T>, [first, second]: [f32; 2]) -> Steps<u8> {
+        self.products(x, [[f32x16::splat(self.simd, first); 2], [f32x16::splat(self.simd, second); 2]])
+    }
+
+    /// The same for bf16, by integer steps on the bits. It declines unless the multipliers are
+    /// moderate powers of two, and every product is finite and rounds as a normal number or to zero.
+    #[inline(always)]
+    pub fn steps_in_16_bits(&self, x: &Steps<u16>, multipliers: [f32; 2]) -> Option<Steps<u8>> {
+        let first = self.narrowed_in_16_bits(&x[0], multipliers[0])?;
+        let second = self.narrowed_in_16_bits(&x[1], multipliers[1])?;
+        let magnitudes = to_unsigned_bytes([first[0], second[0]]);
+        Some(bytemuck::cast(*in_order(self.clamp_and_sign(magnitudes, [first[1], second[1]]), 1)))
+    }
+
+    #[inline(always)]
+    fn narrowed_in_16_bits(&self, x: &[u16; STEP], multiplier: f32) -> Option<[i16x32<S>; 2]> {
         let Encoding { fraction_bits, bias, .. } = self.encoding;
         let binades = (multiplier.to_bits() >> 23) as i32 - 127;
         // Above this, a subnormal bf16 would no longer round to zero.
@@ -123,23 +140,32 @@ impl<S: Simd> Encoder<S> {
 
         let dropped = self.weight_bits;
         let to_even = ((scaled >> dropped) & 1) + ((1 << (dropped - 1)) - 1);
-        let magnitudes = to_unsigned_bytes(scaled.saturating_add(to_even) >> dropped);
-        Some(*in_order(self.clamp_and_sign(magnitudes, bits), 1))
+        Some([scaled.saturating_add(to_even) >> dropped, bits])
     }
 
-    /// Encodes a run with one multiplier.
+    /// Encodes a run, and fetches `upcoming` meanwhile. `multiplier` gives that of each step in turn.
     #[inline(always)]
-    pub fn run<T: Source>(&mut self, x: &[T], multiplier: f32, codes: &mut [u8]) {
-        let ((steps, rest), (step_codes, rest_codes)) = (x.as_chunks(), codes.as_chunks_mut());
-        for (step, codes) in steps.iter().zip(step_codes) {
-            *codes = T::encode(self, step, multiplier);
+    pub fn run<T: Source>(
+        &mut self,
+        x: &[T],
+        mut multiplier: impl FnMut() -> f32,
+        codes: &mut [u8],
+        mut upcoming: Lookahead,
+    ) {
+        let ((steps, rest), (step_codes, rest_codes)) = (in_steps(x), codes.as_chunks_mut::<{ 2 * STEP }>());
+        for (steps, codes) in steps.iter().zip(step_codes) {
+            upcoming.fetch::<Steps<T>>();
+            *codes = bytemuck::cast(T::encode(self, steps, [multiplier(), multiplier()]));
         }
         if !rest.is_empty() {
-            rest_codes.copy_from_slice(&self.step(&padded(rest), multiplier)[..rest.len()]);
+            let first = multiplier();
+            let multipliers = [first, if rest.len() > STEP { multiplier() } else { first }];
+            let codes = self.steps(&padded(rest), multipliers);
+            rest_codes.copy_from_slice(&codes.as_flattened()[..rest.len()]);
         }
     }
 
-    /// Encodes a run with a multiplier for each element, and fetches `upcoming` meanwhile.
+    /// The same with a multiplier for each element.
     #[inline(always)]
     pub fn run_with_each<T: Source>(
         &mut self,
@@ -148,32 +174,33 @@ impl<S: Simd> Encoder<S> {
         codes: &mut [u8],
         mut upcoming: Lookahead,
     ) {
-        let ((steps, rest), (step_codes, rest_codes)) = (x.as_chunks(), codes.as_chunks_mut());
-        let (step_multipliers, rest_multipliers) = multipliers[..x.len()].as_chunks();
-        for ((step, multipliers), codes) in steps.iter().zip(step_multipliers).zip(step_codes) {
-            upcoming.fetch::<[T; STEP]>();
-            *codes = self.step_with_each(step, multipliers);
+        let ((steps, rest), (step_codes, rest_codes)) = (in_steps(x), codes.as_chunks_mut::<{ 2 * STEP }>());
+        let (step_multipliers, rest_multipliers) = in_steps(&multipliers[..x.len()]);
+        for ((steps, multipliers), codes) in steps.iter().zip(step_multipliers).zip(step_codes) {
+            upcoming.fetch::<Steps<T>>();
+            *codes = bytemuck::cast(self.steps_with_each(steps, multipliers));
         }
         if !rest.is_empty() {
-            let codes = self.step_with_each(&padded(rest), &padded(rest_multipliers));
-            rest_codes.copy_from_slice(&codes[..rest.len()]);
+            let codes = self.steps_with_each(&padded(rest), &padded(rest_multipliers));
+            rest_codes.copy_from_slice(&codes.as_flattened()[..rest.len()]);
         }
     }
 
     #[inline(always)]
-    fn step_with_each<T: Source>(
-        &mut self,
-        x: &[T; STEP],
-        multipliers: &[f32; STEP],
-    ) -> [u8; STEP] {
-        let (x, multipliers) = (T::load(self.simd, x), f32::load(self.simd, multipliers));
-        self.codes(x[0] * multipliers[0], x[1] * multipliers[1])
+    fn steps_with_each<T: Source>(&mut self, x: &Steps<T>, [first, second]: &Steps<f32>) -> Steps<u8> {
+        self.products(x, [f32::load(self.simd, first), f32::load(self.simd, second)])
     }
 }
 
 #[inline(always)]
-fn padded<T: Source>(rest: &[T]) -> [T; STEP] {
-    let mut step = [T::default(); STEP];
-    step[..rest.len()].copy_from_slice(rest);
-    step
+fn in_steps<T>(x: &[T]) -> (&[Steps<T>], &[T]) {
+    let steps = x.as_chunks().0.as_chunks().0;
+    (steps, &x[2 * STEP * steps.len()..])
+}
+
+#[inline(always)]
+fn padded<T: Source>(rest: &[T]) -> Steps<T> {
+    let mut steps = [[T::default(); STEP]; 2];
+    steps.as_flattened_mut()[..rest.len()].copy_from_slice(rest);
+    steps
 }

@@ -8,7 +8,7 @@ use samebits_core::DType;
 use super::convert::Values;
 use super::decode::{Bf16Pairs, Codes, Decoder, E8m0Bytes, Floats};
 use super::prefetch::Region;
-use super::transpose::{self, MAX_LANES, WORDS};
+use super::transpose::{self, MAX_LANES, WORDS, each_word};
 
 /// Equally spaced runs of elements.
 #[derive(Clone, Copy)]
@@ -80,15 +80,14 @@ impl<'a> Lines<'a> {
                 let (turned, count) = (self.turned(simd, line, first), WORDS.min(words - first));
                 let reach = (count * D::VECTORS - 1) * pitch + lanes;
                 let out = out[first * D::VECTORS * pitch + line..][..reach].as_mut_ptr();
-                for (word, &words) in turned[..count].iter().enumerate() {
-                    for (index, values) in decoder.values(words)[..D::VECTORS].iter().enumerate() {
+                each_word!(word => if word < count {
+                    let values = decoder.values(turned[word]);
+                    for (index, values) in values[..D::VECTORS].iter().enumerate() {
                         let at = (word * D::VECTORS + index) * pitch;
                         // SAFETY: `at` + `lanes` is at most `reach`, which was checked above.
-                        values.store_slice(unsafe {
-                            std::slice::from_raw_parts_mut(out.add(at), lanes)
-                        });
+                        values.store_slice(unsafe { std::slice::from_raw_parts_mut(out.add(at), lanes) });
                     }
-                }
+                });
             }
         }
         decoder.was_right()

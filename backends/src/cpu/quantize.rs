@@ -107,7 +107,11 @@ impl Quantizer<'_> {
                         );
                     }
                     rule.apply(level, blocks, stored);
-                    let next_strip = if right < width { strip_len } else { band_len - left };
+                    let next_strip = match tiling.block_rows {
+                        1 => self.shard.x.lead(),
+                        _ if right < width => strip_len,
+                        _ => band_len - left,
+                    };
                     for row in rows {
                         self.encode(
                             positions(&row),
@@ -139,7 +143,7 @@ impl Quantizer<'_> {
                         Run::Bf16(x) => run_maximum(simd, x),
                     }));
                 }
-                self.encode(positions, 0, multipliers, codes, &mut scratch, RUN);
+                self.encode(positions, 0, multipliers, codes, &mut scratch, self.shard.x.lead());
             }
             amax.fetch_max(seen, Ordering::Relaxed);
         });
@@ -177,25 +181,25 @@ impl Quantizer<'_> {
         x: &[T],
         multipliers: &[f32],
         codes: &mut [u8],
-        mut upcoming: Lookahead,
+        upcoming: Lookahead,
     ) {
         let block_cols = self.shard.tiling.block_cols;
         let mut encoder = Encoder::new(simd, self.format, Overflow::Saturate);
-        if (block_cols | piece.phase | x.len()).is_multiple_of(STEP) {
+        if (block_cols | piece.phase).is_multiple_of(STEP) || piece.phase + x.len() <= block_cols {
             let (mut block, mut phase) = (0, piece.phase);
-            for (x, codes) in x.as_chunks().0.iter().zip(codes.as_chunks_mut().0) {
-                upcoming.fetch::<[T; STEP]>();
-                *codes = T::encode(&mut encoder, x, multipliers[block]);
-                phase += STEP;
-                if phase == block_cols {
+            let next = || {
+                if phase >= block_cols {
                     (block, phase) = (block + 1, 0);
                 }
-            }
+                phase += STEP;
+                multipliers[block]
+            };
+            encoder.run(x, next, codes, upcoming);
         } else if block_cols == 1 {
             encoder.run_with_each(x, multipliers, codes, upcoming);
         } else {
             for (&multiplier, block) in multipliers.iter().zip(piece.by_block(block_cols)) {
-                encoder.run(&x[block.clone()], multiplier, &mut codes[block]);
+                encoder.run(&x[block.clone()], || multiplier, &mut codes[block], upcoming);
             }
         }
         if encoder.needs_mending() {

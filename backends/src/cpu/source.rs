@@ -4,7 +4,7 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i16x32, i32x16, u16x32};
 
-use super::encode::{Encoder, STEP};
+use super::encode::{Encoder, STEP, Steps};
 
 /// f32, or the bits of a bf16.
 pub(super) trait Source: Copy + Default {
@@ -22,14 +22,14 @@ pub(super) trait Source: Copy + Default {
     /// The f32 bits of the largest magnitude, which is a NaN if there is one.
     fn largest<S: Simd>(simd: S, steps: &[[Self; STEP]]) -> u32;
 
-    /// The codes of `step` · `multiplier`.
+    /// The codes of each step times its multiplier.
     #[inline(always)]
     fn encode<S: Simd>(
         encoder: &mut Encoder<S>,
-        step: &[Self; STEP],
-        multiplier: f32,
-    ) -> [u8; STEP] {
-        encoder.step(step, multiplier)
+        steps: &Steps<Self>,
+        multipliers: [f32; 2],
+    ) -> Steps<u8> {
+        encoder.steps(steps, multipliers)
     }
 }
 
@@ -84,12 +84,12 @@ impl Source for u16 {
     #[inline(always)]
     fn encode<S: Simd>(
         encoder: &mut Encoder<S>,
-        step: &[Self; STEP],
-        multiplier: f32,
-    ) -> [u8; STEP] {
-        match encoder.step_in_16_bits(step, multiplier) {
+        steps: &Steps<Self>,
+        multipliers: [f32; 2],
+    ) -> Steps<u8> {
+        match encoder.steps_in_16_bits(steps, multipliers) {
             Some(codes) => codes,
-            None => encoder.step(step, multiplier),
+            None => encoder.steps(steps, multipliers),
         }
     }
 }

@@ -7,6 +7,20 @@ pub(super) const MAX_LANES: usize = 16;
 /// The words of a line that are turned at once.
 pub(super) const WORDS: usize = 8;
 
+/// A loop over them that is unrolled, so that their vectors stay in registers.
+macro_rules! each_word {
+    ($word:ident => $body:expr) => {
+        each_word!($word => $body, 0 1 2 3 4 5 6 7)
+    };
+    ($word:ident => $body:expr, $($index:literal)+) => {
+        $({
+            let $word: usize = $index;
+            $body
+        })+
+    };
+}
+pub(super) use each_word;
+
 /// A vector for each position in the lines.
 ///
 /// # Safety

@@ -18,8 +18,8 @@ use super::unit::{Exact, Rounding, Words};
 use crate::cpu::Aligned;
 use crate::cpu::decode::{Bf16Pairs, Codes, Decoder, Floats};
 use crate::cpu::lines::Lines;
-use crate::cpu::prefetch::{Lookahead, prefetch};
-use crate::cpu::transpose::WORDS;
+use crate::cpu::prefetch::{LEAD, Lookahead, prefetch};
+use crate::cpu::transpose::{WORDS, each_word};
 
 /// The longest row that is widened whole.
 const LONGEST_ROW: usize = 1 << 20;
@@ -29,10 +29,6 @@ const LINES: usize = 16;
 const SCALED_PIECE: usize = 2048;
 /// What a moderate A gains beside shrunk FP8, so that no product overflows or is subnormal.
 const RAISED_BINADES: i32 = 64;
-/// How far the prefetch runs ahead of the next [`LINES`], in bytes.
-const LEAD: usize = 4 << 10;
-/// Longer lines would leave the cache again before their use. The hardware follows those by itself.
-const LONGEST_FETCHED: usize = 16 << 10;
 
 /// The packed words of A's row, and its scale for each span.
 struct Row<'a> {
@@ -67,7 +63,7 @@ impl Problem<'_> {
         let (window, (words, scales)) =
             (Window { item, rows: 0..1, k: 0..self.k }, room.split_at_mut(self.k));
         let b = self.b.lines(&Window { rows: cols.clone(), ..window.clone() });
-        Lookahead(b.bytes.as_ptr()).fetch_bytes(LEAD + LINES * b.stride.min(LONGEST_FETCHED));
+        Lookahead(b.bytes.as_ptr()).fetch_bytes(LEAD);
         self.a.lines(&window).line(self.level, 0).widen(0, words);
         if self.kernel.blocks != Blocks::Absent {
             self.a.scales_into(&window, self.kernel.span, scales, [0, 1]);
@@ -120,11 +116,11 @@ impl Problem<'_> {
         // A span is one long chain. If it fills only one vector and memory is quicker, two go side by side.
         let abreast = if lanes == LINES && D::COUNT > 1 { 2 } else { 1 };
         let b = self.b.lines(window);
-        let upcoming = b.bytes.as_ptr().wrapping_add(LEAD + LINES * b.stride);
-        let pace = if b.stride <= LONGEST_FETCHED { 4 * WORDS * LINES } else { 0 };
-        let mut walk = Walk { simd, kind, decoder, a: a.words, b, upcoming, pace };
+        let ahead = LINES * LEAD.div_ceil(LINES * b.stride);
+        let mut walk = Walk { simd, kind, decoder, a: a.words, b, upcoming: b.bytes.as_ptr() };
         for (top, out) in (0..b.count).step_by(LINES).zip(out.chunks_exact_mut(LINES)) {
             let (mut totals, mut a_scales): (Columns<S>, _) = ([zero; _], a.scales.iter());
+            walk.upcoming = b.bytes.as_ptr().wrapping_add((top + ahead) * b.stride);
             for first in (0..self.k).step_by(SCALED_PIECE) {
                 let k = first..self.k.min(first + SCALED_PIECE);
                 if has_blocks {
@@ -173,10 +169,8 @@ struct Walk<'a, S, W, D> {
     decoder: D,
     a: &'a [f32],
     b: Lines<'a>,
-    /// It goes through B in the order of its memory, as fast as the sums do.
+    /// In later lines, of which each word fetches its own few.
     upcoming: *const u8,
-    /// What it moves by for [`WORDS`] of each line.
-    pace: usize,
 }
 
 impl<S: Simd, W: Words<S>, D: Decoder<S>> Walk<'_, S, W, D> {
@@ -192,22 +186,16 @@ impl<S: Simd, W: Words<S>, D: Decoder<S>> Walk<'_, S, W, D> {
                 turned[span][group] = self.b.turned(self.simd, top + group * lanes, first);
             }
         }
-        // Unrolled by hand, so that the words stay in registers.
-        macro_rules! add_words {
-            ($($word:literal)+) => {$(
-                for span in 0..SPANS {
-                    prefetch(self.upcoming.wrapping_add(64 * ($word * SPANS + span)));
-                    for group in 0..LINES / lanes {
-                        let b = self.decoder.shrunk(turned[span][group][$word]);
-                        for at in 0..D::VECTORS {
-                            let a = S::f32s::splat(self.simd, a[span][$word * D::VECTORS + at]);
-                            sums[span][group] = self.kind.step(a, b[at], sums[span][group]);
-                        }
-                    }
+        each_word!(word => for span in 0..SPANS {
+            prefetch(self.upcoming.wrapping_add(word * (LINES / WORDS) * self.b.stride + 64 * span));
+            for group in 0..LINES / lanes {
+                let b = self.decoder.shrunk(turned[span][group][word]);
+                for at in 0..D::VECTORS {
+                    let a = S::f32s::splat(self.simd, a[span][word * D::VECTORS + at]);
+                    sums[span][group] = self.kind.step(a, b[at], sums[span][group]);
                 }
-            )+};
-        }
-        add_words!(0 1 2 3 4 5 6 7);
-        self.upcoming = self.upcoming.wrapping_add(SPANS * self.pace);
+            }
+        });
+        self.upcoming = self.upcoming.wrapping_add(SPANS * 64);
     }
 }
