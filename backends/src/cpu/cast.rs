@@ -43,7 +43,8 @@ pub(super) fn cast(level: Level, op: Cast<'_>, memory: &HostMemory) -> Result<()
             } else if !on_vectors {
                 encode_all(&mut x.run(range, &mut scratch[..]).iter().map(|&x| x.into()), out);
             } else if let DType::Fp8(format) = to {
-                let (multiplier, upcoming) = (power_of_two(log2_scale), x.lookahead(range.start + x.lead()));
+                let (multiplier, upcoming) =
+                    (power_of_two(log2_scale), x.lookahead(range.start + x.lead()));
                 let run = x.narrow_run(range.clone(), &mut scratch[..]);
                 let needs_mending = dispatch!(level, simd => {
                     let mut encoder = Encoder::new(simd, format, op.overflow);

@@ -102,7 +102,10 @@ impl<S: Simd> Encoder<S> {
     /// Encodes each step times its multiplier.
     #[inline(always)]
     pub fn steps<T: Source>(&mut self, x: &Steps<T>, [first, second]: [f32; 2]) -> Steps<u8> {
-        self.products(x, [[f32x16::splat(self.simd, first); 2], [f32x16::splat(self.simd, second); 2]])
+        self.products(
+            x,
+            [[f32x16::splat(self.simd, first); 2], [f32x16::splat(self.simd, second); 2]],
+        )
     }
 
     /// The same for bf16, by integer steps on the bits. It declines unless the multipliers are
@@ -152,7 +155,8 @@ impl<S: Simd> Encoder<S> {
         codes: &mut [u8],
         mut upcoming: Lookahead,
     ) {
-        let ((steps, rest), (step_codes, rest_codes)) = (in_steps(x), codes.as_chunks_mut::<{ 2 * STEP }>());
+        let ((steps, rest), (step_codes, rest_codes)) =
+            (in_steps(x), codes.as_chunks_mut::<{ 2 * STEP }>());
         for (steps, codes) in steps.iter().zip(step_codes) {
             upcoming.fetch::<Steps<T>>();
             *codes = bytemuck::cast(T::encode(self, steps, [multiplier(), multiplier()]));
@@ -174,7 +178,8 @@ impl<S: Simd> Encoder<S> {
         codes: &mut [u8],
         mut upcoming: Lookahead,
     ) {
-        let ((steps, rest), (step_codes, rest_codes)) = (in_steps(x), codes.as_chunks_mut::<{ 2 * STEP }>());
+        let ((steps, rest), (step_codes, rest_codes)) =
+            (in_steps(x), codes.as_chunks_mut::<{ 2 * STEP }>());
         let (step_multipliers, rest_multipliers) = in_steps(&multipliers[..x.len()]);
         for ((steps, multipliers), codes) in steps.iter().zip(step_multipliers).zip(step_codes) {
             upcoming.fetch::<Steps<T>>();
@@ -187,7 +192,11 @@ impl<S: Simd> Encoder<S> {
     }
 
     #[inline(always)]
-    fn steps_with_each<T: Source>(&mut self, x: &Steps<T>, [first, second]: &Steps<f32>) -> Steps<u8> {
+    fn steps_with_each<T: Source>(
+        &mut self,
+        x: &Steps<T>,
+        [first, second]: &Steps<f32>,
+    ) -> Steps<u8> {
         self.products(x, [f32::load(self.simd, first), f32::load(self.simd, second)])
     }
 }

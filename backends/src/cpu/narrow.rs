@@ -37,7 +37,10 @@ mod avx2 {
                 1 => _mm256_setr_epi32(0, 1, 4, 5, 2, 3, 6, 7),
                 _ => _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7),
             };
-            [_mm256_permutevar8x32_epi32(bytes[0], order), _mm256_permutevar8x32_epi32(bytes[1], order)]
+            [
+                _mm256_permutevar8x32_epi32(bytes[0], order),
+                _mm256_permutevar8x32_epi32(bytes[1], order),
+            ]
         }
     );
 }

@@ -38,7 +38,12 @@ impl Piece {
 #[inline(always)]
 pub(super) fn pieces(tiling: Tiling, positions: Range<usize>) -> impl Iterator<Item = Piece> {
     let Range { start: mut next, end } = positions;
-    let (mut row, mut col) = (next / tiling.cols.max(1), next % tiling.cols.max(1));
+    // Dividing would show in the time of a short piece.
+    let (mut row, mut col) = if next < tiling.cols {
+        (0, next)
+    } else {
+        (next / tiling.cols.max(1), next % tiling.cols.max(1))
+    };
     std::iter::from_fn(move || {
         if next >= end {
             return None;

@@ -62,7 +62,8 @@ impl Quantizer<'_> {
     fn with_derived_scales(&self, rule: Rule, stored: &mut [u8], codes: &mut [u8]) -> Result<()> {
         let Shard { level, tiling, .. } = self.shard;
         // A band is consecutive elements that hold whole blocks. It is done in strips of columns.
-        let strip_blocks = (RUN / tiling.block_cols).max(1);
+        let strip_blocks =
+            (if tiling.block_rows == 1 { 2 * RUN } else { RUN } / tiling.block_cols).max(1);
         let strip_len = strip_blocks * tiling.block_cols;
         let (band_cols, band_blocks) = if tiling.rows == 1 {
             (strip_len, strip_blocks)

@@ -34,7 +34,10 @@ fn extended(best: Level) -> Vec<SimdLevel> {
         Some(SimdLevel { name, level: level?, extension: Extension::Avx512 })
     };
     let mut levels = Vec::from_iter(levels.into_iter().filter_map(extend));
-    if let Some(&first) = levels.first().filter(|_| best.as_avx512().is_some() && is_x86_feature_detected!("avx512bf16")) {
+    if let Some(&first) = levels
+        .first()
+        .filter(|_| best.as_avx512().is_some() && is_x86_feature_detected!("avx512bf16"))
+    {
         let paired = SimdLevel { name: "avx512bf16", extension: Extension::Pairs, ..first };
         if let Some(are_quicker) = super::gemm::trial::pairs_are_quicker(paired) {
             levels.insert(usize::from(!are_quicker), paired);

@@ -42,13 +42,15 @@ pub(super) unsafe fn turned<S: Simd>(simd: S, bytes: *const u8, stride: usize) -
     for (index, square) in out.as_chunks_mut::<4>().0.iter_mut().enumerate() {
         for (line, words) in square.iter_mut().enumerate() {
             // SAFETY: the caller vouches for the memory, and a vector has 4 lanes here.
-            let line =
-                unsafe { std::slice::from_raw_parts(bytes.add(line * stride + 16 * index), 4 * lanes) };
+            let line = unsafe {
+                std::slice::from_raw_parts(bytes.add(line * stride + 16 * index), 4 * lanes)
+            };
             *words = S::u8s::from_slice(simd, line).bitcast();
         }
         // Each round moves one bit of the line's number into the lane's.
         for _ in 0..2 {
-            let ((a, b), (c, d)) = (square[0].interleave(square[2]), square[1].interleave(square[3]));
+            let ((a, b), (c, d)) =
+                (square[0].interleave(square[2]), square[1].interleave(square[3]));
             *square = [a, b, c, d];
         }
     }
@@ -116,13 +118,22 @@ mod x86 {
                 let low = bytes.add((line / 4 * 8 + line % 4) * stride);
                 let (low, high) =
                     (_mm256_loadu_ps(low.cast()), _mm256_loadu_ps(low.add(4 * stride).cast()));
-                lines[line / 4][line % 4] = _mm512_insertf32x8::<1>(_mm512_castps256_ps512(low), high);
+                lines[line / 4][line % 4] =
+                    _mm512_insertf32x8::<1>(_mm512_castps256_ps512(low), high);
             }
-            let upper = turn_quarters!(lines[0], _mm512_unpacklo_ps, _mm512_unpackhi_ps, _mm512_shuffle_ps);
-            let lower = turn_quarters!(lines[1], _mm512_unpacklo_ps, _mm512_unpackhi_ps, _mm512_shuffle_ps);
+            let upper =
+                turn_quarters!(lines[0], _mm512_unpacklo_ps, _mm512_unpackhi_ps, _mm512_shuffle_ps);
+            let lower =
+                turn_quarters!(lines[1], _mm512_unpacklo_ps, _mm512_unpackhi_ps, _mm512_shuffle_ps);
             for (at, (upper, lower)) in upper.into_iter().zip(lower).enumerate() {
-                _mm512_storeu_ps(out[at].as_mut_ptr().cast(), _mm512_shuffle_f32x4::<0x88>(upper, lower));
-                _mm512_storeu_ps(out[4 + at].as_mut_ptr().cast(), _mm512_shuffle_f32x4::<0xDD>(upper, lower));
+                _mm512_storeu_ps(
+                    out[at].as_mut_ptr().cast(),
+                    _mm512_shuffle_f32x4::<0x88>(upper, lower),
+                );
+                _mm512_storeu_ps(
+                    out[4 + at].as_mut_ptr().cast(),
+                    _mm512_shuffle_f32x4::<0xDD>(upper, lower),
+                );
             }
         }
         out

@@ -12,6 +12,9 @@ pub const LN_2_LOW: f32 = (LN_2 - LN_2_HIGH as f64) as f32;
 /// Past this, exp is 0 or Inf.
 const LIMIT: f32 = 110.0;
 
+/// Up to this magnitude, exp is a normal number.
+pub const MODERATE: f32 = 86.0;
+
 /// exp(x) as 2^`binades` · (1 + `lead` + `tail`).
 pub struct Power<S> {
     /// An integer.
@@ -30,6 +33,13 @@ impl<S: Steps> Power<S> {
         let is_far = rough.abs().exceeds(LIMIT);
         let (high, low) =
             (is_far.select(rough & SIGN | LIMIT.to_bits(), high), is_far.select(0f32, low));
+        let power = Self::of_near([high, low]);
+        // Whatever bits a NaN has, the factors must not depend on them.
+        Self { binades: high.is_nan().select(0u32, power.binades), ..power }
+    }
+
+    #[inline(always)]
+    fn of_near([high, low]: [Word<S>; 2]) -> Self {
         let shifted = high * LOG2_E as f32 + ROUNDER;
         let (lead, small) =
             (high - (shifted - ROUNDER) * LN_2_HIGH, low - (shifted - ROUNDER) * LN_2_LOW);
@@ -37,9 +47,7 @@ impl<S: Steps> Power<S> {
         for factorial in [5040f64, 720.0, 120.0, 24.0, 6.0, 2.0] {
             series = series * rest + (1.0 / factorial) as f32;
         }
-        // Whatever bits a NaN has, the factors must not depend on them.
-        let binades = high.is_nan().select(0u32, shifted.minus(ROUNDER));
-        Self { binades, lead, tail: small + rest * rest * series }
+        Self { binades: shifted.minus(ROUNDER), lead, tail: small + rest * rest * series }
     }
 
     /// The last factor as two terms, of which the first is the larger.
@@ -69,4 +77,12 @@ pub fn scaled<S: Steps>(y: Word<S>, binades: Word<S>) -> Word<S> {
 pub fn exp<S: Steps>(x: Word<S>) -> Word<S> {
     let power = Power::of([x, 0f32.into()], x);
     power.scaled(power.binades)
+}
+
+/// The same bits in fewer steps, for an `x` that is at most [`MODERATE`].
+#[inline(always)]
+pub fn exp_of_moderate<S: Steps>(x: Word<S>) -> Word<S> {
+    let power = Power::of_near([x, 0f32.into()]);
+    let [high, low] = power.fraction();
+    (high + low).plus(power.binades << 23)
 }

@@ -17,7 +17,7 @@ pub use gemm::{Gemm, GemmOperand};
 pub use indexed::{Gather, Indices, Scatter};
 pub use loss::{CrossEntropy, Labels, Logits, LossStage, LossTotals, Reduction, RowTotals};
 pub use map::{Fold, Laid, Map, Per, Terms};
-pub use passes::{MAX_ROW_VALUES, Pass, Passes};
+pub use passes::{MAX_EARLIER_PASSES, Pass, Passes};
 pub use quantize::{Amax, Dequantize, Quantize, ScaleSource, Scales, Scaling};
 pub use statistics::{MAX_RANGE_SIDE, Measure, Statistics};
 pub use transfer::{Read, StridedCopy, Upload};

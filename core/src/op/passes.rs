@@ -1,17 +1,17 @@
-//! Formulas over the same rows, of which later ones read the totals of earlier ones.
+//! Formulas over the same rows, of which later ones read the results of earlier ones.
 
 use super::{Checked, Checker, Fold, Laid, Map, Op, Per, Terms};
 use crate::{Backend, DType, MAX_INPUTS, Output, Result, ensure};
 
-/// The most passes that give one value a row.
-pub const MAX_ROW_VALUES: usize = 3;
+/// The most passes before the last.
+pub const MAX_EARLIER_PASSES: usize = 3;
 
 /// A fold of each row, or a row-major map.
 #[derive(Debug)]
 pub struct Pass<'a> {
     /// Without the inputs that are earlier results.
     pub terms: Terms<'a>,
-    /// For each input, the pass whose value for the row it is, if any.
+    /// For each input, the pass whose result it is, if any.
     pub earlier: [Option<usize>; MAX_INPUTS],
     /// That of a fold.
     pub divisor: f32,
@@ -19,7 +19,8 @@ pub struct Pass<'a> {
     pub out: Output<'a>,
 }
 
-/// All but the last give one f32 a row: they are folds, or maps of one column. The last is a map.
+/// The last is a map. The others give f32: one a row, or as many as the last. Those are only for later
+/// passes, and need not reach their `out`.
 #[derive(Debug)]
 pub struct Passes<'a>(pub Vec<Pass<'a>>);
 
@@ -28,6 +29,11 @@ fn dense([_, second, third, cols]: [usize; 4]) -> [usize; 4] {
 }
 
 impl Pass<'_> {
+    /// Its results for each row.
+    pub fn width(&self) -> usize {
+        if self.terms.formula.combine().is_some() { 1 } else { self.terms.shape[3] }
+    }
+
     /// Those of a map's results.
     pub fn out_strides(&self) -> [usize; 4] {
         dense(self.terms.shape)
@@ -44,9 +50,12 @@ impl Checked<Passes<'_>> {
                 (rest[0].out_strides(), &mut rest[0]);
             let (mut terms, [_, second, third, _]) = (*terms, terms.shape);
             for (input, earlier) in terms.inputs.iter_mut().zip(*earlier) {
-                let strides = [second.saturating_mul(third), third, 1, 0];
                 *input = earlier
-                    .map(|pass| Laid { values: done[pass].out.as_input(), strides })
+                    .map(|pass| {
+                        let (width, values) = (done[pass].width(), done[pass].out.as_input());
+                        let [first, second, third, _] = dense([1, second, third, width]);
+                        Laid { values, strides: [first, second, third, usize::from(width > 1)] }
+                    })
                     .or(*input);
             }
             let (out, id) = (out.reborrow(), backend.id());
@@ -65,28 +74,27 @@ impl Op for Passes<'_> {
 
     fn validate(&self, check: &Checker) -> Result<()> {
         let count = self.0.len();
-        ensure!((1..=MAX_ROW_VALUES + 1).contains(&count), Option, "passes: there are {count}");
-        let rows = self.0[0].terms.matrix()[0];
-        for (index, Pass { terms, earlier, out, .. }) in self.0.iter().enumerate() {
+        ensure!((1..=MAX_EARLIER_PASSES + 1).contains(&count), Option, "passes: there are {count}");
+        let [rows, whole] = self.0[count - 1].terms.matrix();
+        for (index, pass @ Pass { terms, earlier, out, .. }) in self.0.iter().enumerate() {
             let ([own_rows, cols], is_fold) = (terms.matrix(), terms.formula.combine().is_some());
+            let can_read =
+                |&pass: &usize| pass < index && [1, cols].contains(&self.0[pass].width());
             let is_last = index + 1 == count;
             ensure!(
                 own_rows == rows
-                    && if is_last { !is_fold } else { is_fold || cols == 1 }
+                    && !(is_last && is_fold)
+                    && [1, whole].contains(&cols)
                     && !terms.formula.gives_integers()
-                    && earlier.iter().flatten().all(|&pass| pass < index),
+                    && earlier.iter().flatten().all(can_read),
                 Shape,
                 "passes: {:?} over {:?} cannot be pass {index}",
                 terms.formula,
                 terms.shape
             );
             terms.validate(check)?;
-            match is_last {
-                true => {
-                    check.output("the result", out, super::FLOATS, rows.saturating_mul(cols))?
-                }
-                false => check.output("a row's value", out, &[DType::F32], rows)?,
-            }
+            let types = if is_last { super::FLOATS } else { &[DType::F32] };
+            check.output("a pass's result", out, types, rows.saturating_mul(pass.width()))?;
         }
         Ok(())
     }

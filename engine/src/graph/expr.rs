@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use samebits_core::op::{FLOATS, ensure_dtype};
+use samebits_core::op::{FLOATS, ensure_dtype, product};
 use samebits_core::{DType, Error, Result, ensure};
 
 use super::indexed::named_shape;
@@ -209,6 +209,21 @@ impl Expr {
             );
         }
         Ok(graph)
+    }
+
+    /// The same elements in another shape, as when a reduced axis is to be broadcast again. They are
+    /// computed once, however many ops read them.
+    pub fn reshape(&self, shape: &[usize]) -> Self {
+        Self::build(|| {
+            let x = self.0.clone()?.typed("reshape", None)?;
+            let (own, dtype) = (&x.shape, x.dtype);
+            ensure!(
+                product(own) == product(shape),
+                Shape,
+                "reshape: {own:?} cannot become {shape:?}"
+            );
+            term(Op::Reshape, vec![x], dtype, shape.into())
+        })
     }
 
     fn build(term: impl FnOnce() -> Result<Arc<Term>>) -> Self {

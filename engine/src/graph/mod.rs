@@ -9,9 +9,10 @@ mod operators;
 mod plan;
 mod pointwise;
 mod reduce;
+mod rows;
 mod value;
 
-use samebits_core::{DType, Error, Result};
+use samebits_core::{Combine, DType, Error, Result};
 
 pub use self::expr::Expr;
 use self::kernel::Kernel;
@@ -29,6 +30,12 @@ pub enum Reducer {
     Max,
 }
 
+impl Reducer {
+    fn combine(self) -> Combine {
+        if self == Self::Max { Combine::Max } else { Combine::Sum }
+    }
+}
+
 /// What a node does with its operands. It names no kernel.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Op {
@@ -44,6 +51,8 @@ pub enum Op {
     Select,
     /// Over these axes, which are in rising order. Floats give f32.
     Reduce(Reducer, Vec<usize>),
+    /// Its operand, stored, in the node's shape.
+    Reshape,
     /// The elements of the first operand that the second names along this axis.
     Gather(usize),
     /// The first operand, with the third written or added where the second says along this axis.
@@ -86,11 +95,16 @@ impl Graph {
         let mut inputs = self.inputs.iter().cloned();
         let given = |node: &Node| if node.op == Op::Input { inputs.next() } else { None };
         let mut stored = Vec::from_iter(self.nodes.iter().map(given));
-        for task in plan::tasks(&self.nodes) {
+        let tasks = plan::tasks(&self.nodes);
+        if let Some(result) = rows::together(device, &self.nodes, &tasks, &stored)? {
+            return Ok(result);
+        }
+        for task in tasks {
             let node = &self.nodes[task.node];
             let operand = |which: usize| result_of(&stored, node.operands[which]);
             let kernel = || Kernel::new(device, &self.nodes, &task.chain, &stored);
             let result = match node.op {
+                Op::Reshape => operand(0).reshape(&node.shape),
                 Op::Gather(axis) => indexed::gather(operand(0), axis, operand(1), &node.shape),
                 Op::Scatter { axis, adds } => {
                     indexed::scatter(operand(0), axis, operand(1), operand(2), adds)

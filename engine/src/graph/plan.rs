@@ -43,7 +43,7 @@ pub(super) fn tasks(nodes: &[Node]) -> Vec<Task> {
             Op::Reduce(..) if !node.dtype.is_integer() => {
                 planner.add(index, planner.joined(&node.operands));
             }
-            Op::Reduce(..) | Op::Gather(_) | Op::Scatter { .. } => {
+            Op::Reduce(..) | Op::Reshape | Op::Gather(_) | Op::Scatter { .. } => {
                 node.operands.iter().for_each(|&operand| planner.store(operand));
                 planner.add(index, planner.joined(&node.operands));
             }

@@ -1,7 +1,7 @@
 //! Reductions over any axes.
 
 use samebits_core::op::{self, Per, product};
-use samebits_core::{Combine, DType, Function, MAX_DIMENSION, Result, ensure};
+use samebits_core::{DType, Function, MAX_DIMENSION, Result, ensure};
 
 use super::kernel::Kernel;
 use super::{Node, Reducer};
@@ -67,9 +67,8 @@ pub(super) fn floats(
     }
 
     let mut out = device.empty(DType::F32, result)?;
-    let combine = if reducer == Reducer::Max { Combine::Max } else { Combine::Sum };
     let (program, (sides, places)) =
-        (kernel.program(terms, false, Some(combine)), as_box(&sides, &layouts));
+        (kernel.program(terms, false, Some(reducer.combine())), as_box(&sides, &layouts));
     let op = op::Fold {
         terms: kernel.terms(&program, sides, &places[1..]),
         per: if is_per_column { Per::Column } else { Per::Row },

@@ -52,32 +52,27 @@ fn norm(x: Expr, axes: &[usize], call: &Call<'_>) -> Expr {
     }
 }
 
-/// The axis of a softmax, in a tensor of this shape.
+/// The axis of a softmax.
 struct Line {
     axes: Vec<usize>,
+    whole: Vec<usize>,
+    /// With one value for each line.
     shape: Vec<usize>,
 }
 
 impl Line {
     fn of(x: &Tensor, call: &Call<'_>) -> Result<Self> {
         let axes = call.axes("dim", x.shape().len())?;
-        Ok(Self { shape: kept(x.shape(), &axes), axes })
+        Ok(Self { shape: kept(x.shape(), &axes), whole: x.shape().into(), axes })
     }
 
-    fn sum(&self, terms: &Expr) -> Result<Tensor> {
-        terms.sum(&self.axes).eval()?.reshape(&self.shape)
-    }
-
-    fn max(&self, terms: &Expr) -> Result<Tensor> {
-        terms.max(&self.axes).eval()?.reshape(&self.shape)
+    fn sum(&self, terms: &Expr) -> Expr {
+        terms.sum(&self.axes).reshape(&self.shape)
     }
 }
 
 /// `finish` gets x less its line's maximum, and that maximum.
-fn softmax(
-    call: &Call<'_>,
-    finish: fn(Expr, &Tensor, &Line) -> Result<Expr>,
-) -> Result<Vec<Tensor>> {
+fn softmax(call: &Call<'_>, finish: fn(Expr, &Expr, &Line) -> Expr) -> Result<Vec<Tensor>> {
     let x = call.tensor("self")?;
     let dtype = if call.flag("half_to_float") {
         DType::F32
@@ -88,21 +83,22 @@ fn softmax(
         return rounded(&x.into(), dtype);
     }
     let (line, x) = (Line::of(&x, call)?, widened(&x)?);
-    let max = line.max(&x)?;
-    rounded(&finish(x - &max, &max, &line)?, dtype)
+    let max = x.max(&line.axes).reshape(&line.shape);
+    rounded(&finish(x - &max, &max, &line), dtype)
 }
 
-fn probabilities(gaps: Expr, line: &Line) -> Result<Expr> {
-    let weights = Expr::from(gaps.exp().eval()?);
-    Ok(&weights / line.sum(&weights)?)
+fn probabilities(gaps: Expr, line: &Line) -> Expr {
+    // So that it is computed once.
+    let weights = gaps.exp().reshape(&line.whole);
+    &weights / line.sum(&weights)
 }
 
 fn softmax_gradient(
     call: &Call<'_>,
-    formula: fn(&Expr, &Expr, &Line) -> Result<Expr>,
+    formula: fn(&Expr, &Expr, &Line) -> Expr,
 ) -> Result<Vec<Tensor>> {
     let (dy, y) = (call.tensor("grad_output")?, call.tensor("output")?);
-    let dx = formula(&widened(&dy)?, &widened(&y)?, &Line::of(&y, call)?)?;
+    let dx = formula(&widened(&dy)?, &widened(&y)?, &Line::of(&y, call)?);
     rounded(&dx, call.dtype("input_dtype").unwrap_or(dy.dtype()))
 }
 
@@ -190,16 +186,16 @@ pub fn ops() -> Vec<Op> {
         reduction("linalg_vector_norm", "ord dim keepdim dtype", norm),
         Op::of_floats("_softmax", "self dim half_to_float", |call| softmax(call, |gaps, _, line| probabilities(gaps, line))),
         Op::of_floats("_safe_softmax", "self dim dtype", |call| {
-            softmax(call, |gaps, max, line| Ok(max.equal(f32::NEG_INFINITY).select(0.0, probabilities(gaps, line)?)))
+            softmax(call, |gaps, max, line| max.equal(f32::NEG_INFINITY).select(0.0, probabilities(gaps, line)))
         }),
         Op::of_floats("_log_softmax", "self dim half_to_float", |call| {
-            softmax(call, |gaps, _, line| Ok(&gaps - line.sum(&gaps.exp())?.log().eval()?))
+            softmax(call, |gaps, _, line| &gaps - line.sum(&gaps.exp()).log().reshape(&line.shape))
         }),
         Op::of_floats("_softmax_backward_data", GRADIENT, |call| {
-            softmax_gradient(call, |dy, y, line| Ok(y * (dy - line.sum(&(dy * y))?)))
+            softmax_gradient(call, |dy, y, line| y * (dy - line.sum(&(dy * y))))
         }),
         Op::of_floats("_log_softmax_backward_data", GRADIENT, |call| {
-            softmax_gradient(call, |dy, y, line| Ok(dy - y.exp() * line.sum(dy)?))
+            softmax_gradient(call, |dy, y, line| dy - y.exp() * line.sum(dy))
         }),
         Op::of_floats("native_layer_norm", "input normalized_shape weight bias eps", layer_norm),
         Op::of_floats("native_layer_norm_backward", "grad_out input normalized_shape mean rstd weight bias output_mask", layer_norm_gradients),

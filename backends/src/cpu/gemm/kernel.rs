@@ -268,7 +268,8 @@ fn fold<U: Unit, const ROWS: usize, const VECTORS: usize>(
     let totals = &mut totals[..ROWS * VECTORS * U::LANES];
     // By index, since an iterator would keep the sums in memory.
     for at in 0..ROWS * VECTORS {
-        let (place @ [row, vector], stored) = ([at / VECTORS, at % VECTORS], &mut totals[at * U::LANES..]);
+        let (place @ [row, vector], stored) =
+            ([at / VECTORS, at % VECTORS], &mut totals[at * U::LANES..]);
         unit.store(add(place, sums[row][vector], unit.load(stored)), stored);
     }
 }

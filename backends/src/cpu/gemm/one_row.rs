@@ -95,7 +95,9 @@ impl Problem<'_> {
                 let way = (Exact, Codes::new(simd, format));
                 self.lines_of(simd, way, Row { words, scales }, window, totals)
             }
-            DType::Bf16 => self.lines_of(simd, (Rounding, Bf16Pairs), Row { words, scales }, window, totals),
+            DType::Bf16 => {
+                self.lines_of(simd, (Rounding, Bf16Pairs), Row { words, scales }, window, totals)
+            }
             _ => self.lines_of(simd, (Rounding, Floats), Row { words, scales }, window, totals),
         }
     }
@@ -111,7 +113,8 @@ impl Problem<'_> {
     ) -> bool {
         let (lanes, span, zero) = (S::f32s::LEN, self.kernel.span, S::f32s::splat(simd, 0.0));
         let (step, has_blocks) = (WORDS * D::COUNT, self.kernel.blocks != Blocks::Absent);
-        let rest = (decoder.binades() != 0).then(|| power_of_two(decoder.binades() - RAISED_BINADES));
+        let rest =
+            (decoder.binades() != 0).then(|| power_of_two(decoder.binades() - RAISED_BINADES));
         let Aligned(b_scales) = &mut Aligned([[0.0; LINES]; SCALED_PIECE / SHORTEST_SPAN]);
         // A span is one long chain. If it fills only one vector and memory is quicker, two go side by side.
         let abreast = if lanes == LINES && D::COUNT > 1 { 2 } else { 1 };
@@ -124,13 +127,15 @@ impl Problem<'_> {
             for first in (0..self.k).step_by(SCALED_PIECE) {
                 let k = first..self.k.min(first + SCALED_PIECE);
                 if has_blocks {
-                    let rows = window.rows.start + top..window.rows.end.min(window.rows.start + top + LINES);
+                    let rows = window.rows.start + top
+                        ..window.rows.end.min(window.rows.start + top + LINES);
                     let window = Window { rows, k: k.clone(), ..*window };
                     self.b.scales_into(&window, span, b_scales.as_flattened_mut(), [1, LINES]);
                 }
                 let (mut start, mut b_scales) = (k.start, b_scales.iter());
                 while start < k.end {
-                    let (middle, end) = (k.end.min(start + span), k.end.min(start + abreast * span));
+                    let (middle, end) =
+                        (k.end.min(start + span), k.end.min(start + abreast * span));
                     let (mut sums, mut at) = ([[zero; _]; 2], start);
                     while abreast > 1 && at + span < end {
                         walk.add(top, [at, at + span], &mut sums);
@@ -141,13 +146,23 @@ impl Problem<'_> {
                         walk.add(top, [at], &mut alone);
                         at += step;
                     }
-                    for (sums, exists) in [(alone[0], true), (sums[1], abreast > 1 && middle < end)] {
-                        if !exists { break; }
-let scales = a_scales.next().zip(b_scales.next()).filter(|_| has_blocks);
+                    for (sums, exists) in [(alone[0], true), (sums[1], abreast > 1 && middle < end)]
+                    {
+                        if !exists {
+                            break;
+                        }
+                        let scales = a_scales.next().zip(b_scales.next()).filter(|_| has_blocks);
                         for group in 0..LINES / lanes {
-                            let sum = if let Some(rest) = rest { sums[group] * rest } else { sums[group] };
+                            let sum = if let Some(rest) = rest {
+                                sums[group] * rest
+                            } else {
+                                sums[group]
+                            };
                             totals[group] = match scales {
-                                Some((&a, b)) => sum.mul_add_precise(S::f32s::from_slice(simd, &b[group * lanes..][..lanes]) * a, totals[group]),
+                                Some((&a, b)) => sum.mul_add_precise(
+                                    S::f32s::from_slice(simd, &b[group * lanes..][..lanes]) * a,
+                                    totals[group],
+                                ),
                                 None => totals[group] + sum,
                             };
                         }
@@ -176,7 +191,12 @@ struct Walk<'a, S, W, D> {
 impl<S: Simd, W: Words<S>, D: Decoder<S>> Walk<'_, S, W, D> {
     /// Adds the products of [`WORDS`] to each span's sums, from its k on, for the lines from `top` on.
     #[inline(always)]
-    fn add<const SPANS: usize>(&mut self, top: usize, ks: [usize; SPANS], sums: &mut [Columns<S>; SPANS]) {
+    fn add<const SPANS: usize>(
+        &mut self,
+        top: usize,
+        ks: [usize; SPANS],
+        sums: &mut [Columns<S>; SPANS],
+    ) {
         let (lanes, mut a) = (S::f32s::LEN, [self.a; SPANS]);
         let mut turned = [[[S::u32s::splat(self.simd, 0); WORDS]; LINES / 4]; SPANS];
         for span in 0..SPANS {

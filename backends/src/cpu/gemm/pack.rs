@@ -238,7 +238,9 @@ impl<'a> Operand<'a> {
 
 #[inline(always)]
 fn turn_to_pairs<S: Simd>(simd: S, lines: &Lines<'_>, out: &mut [f32], width: usize) {
-    if const { Pairs::<S>::MAY_EXIST } && let Some(decoder) = PairedCodes::new(simd, lines.dtype) {
+    if const { Pairs::<S>::MAY_EXIST }
+        && let Some(decoder) = PairedCodes::new(simd, lines.dtype)
+    {
         lines.turn_with(simd, decoder, out, width);
     }
 }

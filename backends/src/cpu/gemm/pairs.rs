@@ -131,7 +131,8 @@ impl<S: Simd> PairedCodes<S> {
     #[inline(always)]
     pub fn new(simd: S, dtype: DType) -> Option<Self> {
         let (table, len) = (table_of(dtype)?, S::u8s::LEN);
-        let (mut vectors, mut places) = ([[S::u8s::splat(simd, 0); 2]; 2], [S::u8s::splat(simd, 0); 2]);
+        let (mut vectors, mut places) =
+            ([[S::u8s::splat(simd, 0); 2]; 2], [S::u8s::splat(simd, 0); 2]);
         for index in 0..2 {
             for half in 0..2 {
                 vectors[index][half] = S::u8s::from_slice(simd, &table[index][64 * half..][..len]);

@@ -16,9 +16,9 @@ use super::normalize::{Blocks, ColumnBlocks, RowBlocks};
 use super::tensor_sums::{FullSums, ShortSums, Sums};
 #[cfg(target_arch = "x86_64")]
 use super::toward_zero;
-use crate::cpu::{Aligned, SimdLevel};
 use crate::cpu::prefetch::Region;
 use crate::cpu::source::Source;
+use crate::cpu::{Aligned, SimdLevel};
 
 /// Columns of D that the kernel takes at once.
 pub(super) const PANEL_COLS: usize = 32;

@@ -72,8 +72,7 @@ fn is_right_in_pairs(side: impl Fn(&mut dyn FnMut() -> u32, usize) -> Side) -> b
     let mut count = 0..;
     let random = &mut || threefry([1, 2], [count.next().unwrap(), 0])[0];
     let sides = [side(random, M), side(random, N)];
-    let simd =
-        SimdLevel { name: "pairs", level: Level::fallback(), extension: Extension::Pairs };
+    let simd = SimdLevel { name: "pairs", level: Level::fallback(), extension: Extension::Pairs };
     STEPS.set(0);
     assert_eq!(product(&Cpu::new(simd).unwrap(), &sides), product(&Reference::default(), &sides));
     STEPS.get() > 0

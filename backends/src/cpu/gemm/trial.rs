@@ -25,8 +25,7 @@ fn product(simd: SimdLevel, has_pairs: bool) -> impl Fn(&mut [f32]) -> Duration 
         true => f32::from_bits(value(line, 2 * k) << 16 | value(line, 2 * k + 1)),
         false => f32::from_bits(value(line, k) << 16),
     };
-    let a: [PackedRow; ROWS] =
-        std::array::from_fn(|row| std::array::from_fn(|k| word(row, k)));
+    let a: [PackedRow; ROWS] = std::array::from_fn(|row| std::array::from_fn(|k| word(row, k)));
     let mut b = Box::new(Aligned([[0.0; WIDEST_PANEL]; DEPTH + MAX_SPANS]));
     for (k, line) in b.0[..TRIED_DEPTH].iter_mut().enumerate() {
         *line = std::array::from_fn(|col| word(ROWS + col, k));
@@ -41,7 +40,14 @@ fn product(simd: SimdLevel, has_pairs: bool) -> impl Fn(&mut [f32]) -> Duration 
     };
     move |totals| {
         let (start, upcoming) = (Instant::now(), &mut Default::default());
-        kernel.run(Job { a: &a, b: b.0.as_flattened(), depth: TRIED_DEPTH, totals, are_unset: true, upcoming });
+        kernel.run(Job {
+            a: &a,
+            b: b.0.as_flattened(),
+            depth: TRIED_DEPTH,
+            totals,
+            are_unset: true,
+            upcoming,
+        });
         start.elapsed()
     }
 }

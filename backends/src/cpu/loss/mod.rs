@@ -17,7 +17,7 @@ use samebits_core::{CANONICAL_NAN, DType, Input, Output, Result};
 
 use self::runs::{Softmax, fixed_sum, range_keys, sum_of_exps};
 use super::convert::{Values, store};
-use super::prefetch::Lookahead;
+use super::prefetch::{LEAD, Lookahead};
 use super::{RUN, TASK};
 use crate::threads;
 
@@ -60,7 +60,7 @@ pub(super) fn cross_entropy(level: Level, op: CrossEntropy<'_>, memory: &HostMem
             let (shard, keys) = (Shard::new(level, logits)?, host::slice(range)?);
             let chunks = [1, rows_per_task(shard.cols, rows.targets.len())];
             threads::each_chunk(host::slice_mut(out)?, chunks, |row, sums| {
-                rows.fold_sums(shard, row, keys[row], RUN, &mut sums[0]);
+                rows.fold_sums(shard, row, keys[row], shard.values.lead(), &mut sums[0]);
             });
             Ok(())
         }
@@ -77,7 +77,7 @@ pub(super) fn totals(level: Level, op: LossTotals<'_>, memory: &HostMemory) -> R
     let rows = Rows { level, labels, targets: host::slice(labels.target)? };
     memory.record(labels.first_bad_target(rows.targets));
     let shard = Shard::new(level, logits)?;
-    let ahead = if shard.cols <= SHARED_ROW { shard.cols.max(RUN) } else { RUN };
+    let ahead = shard.values.lead().max(if shard.cols <= SHARED_ROW { shard.cols } else { 0 });
     let (per_task, sums) = (rows_per_task(shard.cols, rows.targets.len()), host::slice_mut(sums)?);
     let tasks = host::slice_mut(range)?.chunks_mut(per_task).zip(sums.chunks_mut(per_task));
     threads::each(tasks.enumerate(), |(task, (range, sums))| {
@@ -203,8 +203,10 @@ impl Rows<'_> {
                 let weight = incoming[row % incoming.len()] / divisor as f32;
                 let softmax = Softmax { max, normalizer, per_class: smoothing.per_class };
                 let positions = row * cols + col..row * cols + col + run.len();
-                let upcoming =
-                    [(values.lookahead(positions.end), values.element_size()), (next_out, size)];
+                let upcoming = [
+                    (values.lookahead(positions.start + values.lead()), values.element_size()),
+                    (next_out, size),
+                ];
                 let x = values.run(positions, scratch);
                 dispatch!(self.level, simd => softmax.gradients(simd, weight, x, run, upcoming));
                 if let Some(i) =
@@ -219,7 +221,7 @@ impl Rows<'_> {
                 let (row, col) = (position / cols, position % cols);
                 let len = RUN.min(cols - col).min(out.len() / size);
                 let (written, rest) = out.split_at_mut(len * size);
-                let next_out = Lookahead(rest.as_ptr());
+                let next_out = Lookahead(written.as_ptr().wrapping_add(LEAD));
                 if is_final {
                     fill_run(row, col, cast_slice_mut(written), &mut scratch, next_out);
                 } else {

@@ -107,10 +107,10 @@ impl Folder<'_> {
         Scratch { terms, spare, work }: &'s mut Scratch,
     ) -> &'s [f32] {
         let shape @ [rows, width] = [patch.rows.len(), patch.cols.len()];
-        self.terms.evaluate(patch, work, &mut terms[..rows * width], 1);
+        let (lent, upcoming) = self.terms.evaluate(patch, work, &mut terms[..rows * width], true);
         dispatch!(self.terms.level, simd => match self.combine {
-            Combine::Sum => levels(simd, shape, [terms, spare], &mut work.upcoming, #[inline(always)] |a, b| a + b),
-            Combine::Max => levels(simd, shape, [terms, spare], &mut work.upcoming, #[inline(always)] |a, b| {
+            Combine::Sum => levels::<_, true>(simd, shape, lent, [terms, spare], upcoming, #[inline(always)] |a, b| a + b),
+            Combine::Max => levels::<_, false>(simd, shape, lent, [terms, spare], upcoming, #[inline(always)] |a, b| {
                 (a.simd_gt(b) | !a.simd_eq(a)).select(a, b)
             }),
         })
@@ -131,7 +131,7 @@ impl Folder<'_> {
             return self.join(&mut totals[..width], &others);
         }
         let terms = &mut scratch.terms[..len];
-        self.terms.evaluate(&Patch { rows, cols: cols.clone() }, &mut scratch.work, terms, 0);
+        self.terms.evaluate(&Patch { rows, cols: cols.clone() }, &mut scratch.work, terms, false);
         self.down_rows(terms, width);
         totals[..width].copy_from_slice(&terms[..width]);
     }
@@ -156,23 +156,33 @@ impl Folder<'_> {
     }
 }
 
-/// Joins neighbours in the first buffer until each row is one term. While rows are even, a level is one
+/// Joins neighbours among the `lent` terms, or else in the first buffer, until each row is one term. While rows are even, a level is one
 /// loop over all of them. Vectors may run past a row's end, where later rows write again.
 #[inline(always)]
-fn levels<'b, S: Simd>(
+fn levels<'b, S: Simd, const IS_ORDERED: bool>(
     simd: S,
     [rows, mut width]: [usize; 2],
+    mut lent: Option<&[f32]>,
     [mut from, mut to]: [&'b mut [f32]; 2],
     upcoming: &mut Streams,
     join: impl Fn(S::f32s, S::f32s) -> S::f32s,
 ) -> &'b [f32] {
     let lanes = S::f32s::LEN;
     let mut unfetched = rows * width;
+    if let Some(terms) =
+        lent.take_if(|terms| !width.is_multiple_of(8) || !terms.len().is_multiple_of(8 * lanes))
+    {
+        from[..terms.len()].copy_from_slice(terms);
+    }
     // Three levels at once, in registers.
     while width.is_multiple_of(8) && rows * width >= 4 * lanes {
         let vectors = (rows * width).div_ceil(8 * lanes);
-        for (from, to) in
-            from.chunks_exact(8 * lanes).zip(to[..vectors * lanes].chunks_exact_mut(lanes))
+        let may_mix = !IS_ORDERED && width.is_multiple_of(8 * lanes);
+        for (from, to) in lent
+            .take()
+            .unwrap_or(from)
+            .chunks_exact(8 * lanes)
+            .zip(to[..vectors * lanes].chunks_exact_mut(lanes))
         {
             if unfetched > 0 {
                 upcoming.fetch(unfetched.min(8 * lanes));
@@ -184,7 +194,9 @@ fn levels<'b, S: Simd>(
             }
             for count in [4, 2, 1] {
                 for pair in 0..count {
-                    let (left, right) = terms[2 * pair].deinterleave(terms[2 * pair + 1]);
+                    let (left, right) = (terms[2 * pair], terms[2 * pair + 1]);
+                    let (left, right) =
+                        if may_mix { (left, right) } else { left.deinterleave(right) };
                     terms[pair] = join(left, right);
                 }
             }

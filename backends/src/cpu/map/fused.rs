@@ -4,6 +4,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use fearless_simd::{Level, dispatch};
 use samebits_core::formula::{Instruction, MAX_INPUTS, PARAMETERS, Program, Word, exponential};
 
+use crate::cpu::convert::MAGNITUDE;
 use crate::cpu::prefetch::Streams;
 
 pub(super) const STRIP: usize = 256;
@@ -145,14 +146,23 @@ impl Interpreter {
     }
 }
 
-/// One exp is a long chain, so those of four parts of the strip go side by side.
 #[inline(always)]
 fn exp_of_each(x: &[u32; STRIP], out: &mut [u32; STRIP]) {
-    const PART: usize = STRIP / 4;
-    for at in 0..PART {
-        let results =
-            exponential::exp(Word([x[at], x[at + PART], x[at + 2 * PART], x[at + 3 * PART]]));
-        [out[at], out[at + PART], out[at + 2 * PART], out[at + 3 * PART]] = results.0;
+    // One exp is a long chain, so those of four parts of the strip go side by side.
+    macro_rules! of_each {
+        ($exp:path) => {{
+            const PART: usize = STRIP / 4;
+            for at in 0..PART {
+                let results = $exp(Word([x[at], x[at + PART], x[at + 2 * PART], x[at + 3 * PART]]));
+                [out[at], out[at + PART], out[at + 2 * PART], out[at + 3 * PART]] = results.0;
+            }
+        }};
+    }
+    match x.iter().fold(0, |most, bits| most.max(bits & MAGNITUDE))
+        <= exponential::MODERATE.to_bits()
+    {
+        true => of_each!(exponential::exp_of_moderate),
+        false => of_each!(exponential::exp),
     }
 }
 

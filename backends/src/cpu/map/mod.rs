@@ -18,6 +18,7 @@ pub(super) use self::fold::fold;
 use self::terms::{Evaluator, Patch, Scratch};
 use super::RUN;
 use super::convert::{Values, store};
+use super::prefetch::LEAD;
 use crate::threads;
 
 /// Terms in a task. They cost more than a cast's elements do.
@@ -89,14 +90,14 @@ impl Mapper<'_> {
                     Values::of_bytes(level, &out[row * pitch..], dtype).widen(0, old);
                 }
             }
-            work.next_out = Some((out[len * size..].as_ptr(), size));
+            work.next_out = Some((out.as_ptr().wrapping_add(LEAD), size));
             if dtype == DType::F32 && run == len {
                 let out = cast_slice_mut(&mut out[..len * size]);
-                self.terms.evaluate(&patch, work, out, 0);
+                self.terms.evaluate(&patch, work, out, false);
                 settle_nans(level, out);
                 continue;
             }
-            self.terms.evaluate(&patch, work, &mut terms[..len], 0);
+            self.terms.evaluate(&patch, work, &mut terms[..len], false);
             for (row, terms) in terms[..len].chunks_exact(run).enumerate() {
                 let out = &mut out[row * pitch..][..run * size];
                 if dtype.is_integer() {

@@ -7,12 +7,12 @@ use std::ops::Range;
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
 use samebits_core::formula::{Instruction, PARAMETERS, Site, Word, layers};
-use samebits_core::op::{MAX_ROW_VALUES, Terms};
+use samebits_core::op::{MAX_EARLIER_PASSES, Terms};
 use samebits_core::{DType, Formula, Function, MAX_INPUTS, Result, host, with_functions};
 
 use super::fused::{Interpreter, Registers, STRIP};
+use super::loose;
 use super::noise::Noise;
-use super::{fold, loose};
 use crate::cpu::RUN;
 use crate::cpu::convert::Values;
 use crate::cpu::prefetch::Streams;
@@ -36,14 +36,15 @@ enum Code {
 pub(super) struct Evaluator<'a> {
     pub level: Level,
     code: Code,
+    arity: usize,
     shape: [usize; 4],
     parameters: [u32; PARAMETERS],
     key: Option<&'a [u32]>,
     inputs: [Option<(Values<'a>, [usize; 4])>; MAX_INPUTS],
     /// The input that the caller lays out.
     updated: Option<usize>,
-    /// For each input, which of the [`Work::row_values`] it is, if any.
-    earlier: [Option<usize>; MAX_INPUTS],
+    /// For each input, which of the [`Work::results`] it is, if any, and how many a row has.
+    earlier: [Option<[usize; 2]>; MAX_INPUTS],
 }
 
 /// A task's own memory, for one formula.
@@ -54,18 +55,24 @@ pub(super) struct Scratch {
     pub work: Work,
 }
 
+#[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(64))]
+pub(super) struct Line([f32; 16]);
+
 /// The part that an evaluation takes.
 #[repr(C, align(64))]
 pub(super) struct Work {
     inputs: [[f32; RUN + SLACK]; MAX_INPUTS],
+    /// The bits of which each of those holds so many, if it was last filled with one value.
+    repeated: [Option<(u32, usize)>; MAX_INPUTS],
     noise: Noise,
     registers: Registers,
     pub upcoming: Streams,
-    /// Where the results after the next evaluation's go, and their size.
+    /// Where later results go, and their size.
     pub next_out: Option<(*const u8, usize)>,
     /// While rows go through several passes: the first of them, and what each pass has given for them.
     first_row: Option<usize>,
-    pub row_values: [[f32; fold::STRIP]; MAX_ROW_VALUES],
+    pub results: [Vec<Line>; MAX_EARLIER_PASSES],
 }
 
 thread_local! {
@@ -84,7 +91,8 @@ impl Scratch {
             upcoming,
             next_out: None,
             first_row: None,
-            row_values: [[0.0; _]; _],
+            results: Default::default(),
+            repeated: [None; _],
         };
         Box::new(Self { terms: [0.0; _], spare: [0.0; _], work })
     }
@@ -122,6 +130,7 @@ impl<'a> Evaluator<'a> {
                 }
                 Formula::Fused(program) => Code::Interpreted(Interpreter::new(program)),
             },
+            arity: terms.formula.inputs(),
             shape: terms.shape,
             parameters: terms.parameters,
             key: terms.key.map(host::slice).transpose()?,
@@ -135,7 +144,7 @@ impl<'a> Evaluator<'a> {
         Self { updated, ..self }
     }
 
-    pub fn reading(self, earlier: [Option<usize>; MAX_INPUTS]) -> Self {
+    pub fn reading(self, earlier: [Option<[usize; 2]>; MAX_INPUTS]) -> Self {
         Self { earlier, ..self }
     }
 
@@ -166,7 +175,9 @@ impl<'a> Evaluator<'a> {
 
     /// Where the caller puts the updated input, before each evaluation.
     pub fn updated<'w>(&self, work: &'w mut Work) -> Option<&'w mut [f32]> {
-        self.updated.map(|index| &mut work.inputs[index][..])
+        let index = self.updated?;
+        work.repeated[index] = None;
+        Some(&mut work.inputs[index])
     }
 
     /// A row's place on the first three axes.
@@ -202,58 +213,86 @@ impl<'a> Evaluator<'a> {
         })
     }
 
+    #[inline(always)]
     fn lay_out<'s>(
         &self,
-        (values, strides): &'s (Values<'_>, [usize; 4]),
+        (values, strides): (&Values<'s>, &[usize; 4]),
         first: usize,
         [height, width]: [usize; 2],
-        scratch: &'s mut [f32],
+        (scratch, repeated): (&'s mut [f32], &mut Option<(u32, usize)>),
     ) -> &'s [f32] {
-        let stored @ (_, dtype) = values.stored_from(first);
+        let (stored @ (_, dtype), len) = (values.stored_from(first), height * width);
+        let is_flat = height == 1 || strides[2] == strides[3] * width;
+        if is_flat
+            && strides[3] == 1
+            && let Some(floats) = values.as_f32()
+        {
+            return &floats[first..first + len];
+        }
+        let before = repeated.take();
         if strides[3] > 1 || dtype.is_integer() {
-            let flat = &mut scratch[..height * width];
-            loose::load(self.level, stored, [strides[2], strides[3]], width, flat);
-            return scratch;
+            loose::load(self.level, stored, [strides[2], strides[3]], width, &mut scratch[..len]);
+        } else if is_flat && strides[3] == 1 {
+            values.widen(first, &mut scratch[..len]);
+        } else {
+            // One value for the whole patch is one long row, which the next patch may take too.
+            *repeated = is_flat.then(|| (values.get(first).to_bits(), len));
+            if !is_flat || *repeated != before {
+                let shape = if is_flat { [1, len] } else { [height, width] };
+                dispatch!(self.level, simd => gather_rows(simd, values, first, [strides[2], strides[3]], shape, scratch));
+            }
         }
-        if strides[3] == 1 && (height == 1 || strides[2] == width) {
-            return values.run(first..first + height * width, scratch);
-        }
-        // One value for the whole patch is one long row.
-        let shape = if strides[2..] == [0; 2] { [1, height * width] } else { [height, width] };
-        dispatch!(self.level, simd => gather_rows(simd, values, first, [strides[2], strides[3]], shape, scratch));
         scratch
     }
 
-    /// Writes the patch's terms, row after row. The caller has so many more `loops` over them that prefetch.
-    pub fn evaluate(&self, patch: &Patch, work: &mut Work, out: &mut [f32], loops: usize) {
+    /// Whether each term is its first input.
+    pub fn is_identity(&self) -> bool {
+        matches!(self.code, Code::Compiled(Function::Identity | Function::Sum | Function::Max))
+    }
+
+    /// Writes the patch's terms, row after row. If a loop that `folds` them follows, it gives what that is
+    /// to prefetch, and any terms that it has left where they lie.
+    pub fn evaluate<'s>(
+        &'s self,
+        patch: &Patch,
+        work: &'s mut Work,
+        out: &mut [f32],
+        folds: bool,
+    ) -> (Option<&'s [f32]>, &'s mut Streams) {
+        let lends = folds && self.is_identity();
         let (place, shape) = (self.place(patch.rows.start), [patch.rows.len(), patch.cols.len()]);
         let first =
             |strides: &[usize; 4]| Self::offset(*strides, place) + patch.cols.start * strides[3];
         if work.first_row.is_none() {
-            work.upcoming.begin(1 + loops);
+            work.upcoming.begin(usize::from(folds) + usize::from(!lends));
             work.next_out.into_iter().for_each(|(out, size)| work.upcoming.add(out, size));
             for (values, strides) in self.streams() {
                 work.upcoming
-                    .add(values.lookahead(first(strides) + out.len()).0, values.element_size());
+                    .add(values.lookahead(first(strides) + values.lead()).0, values.element_size());
             }
         }
         let mut inputs = [&ZEROS[..]; MAX_INPUTS];
-        for (index, (input, scratch)) in inputs.iter_mut().zip(&mut work.inputs).enumerate() {
-            if let Some(laid) = &self.inputs[index] {
-                *input = self.lay_out(laid, first(&laid.1), shape, scratch);
-            } else if let (Some(pass), Some(top)) = (self.earlier[index], work.first_row) {
+        let rooms = work.inputs.iter_mut().map(|it| &mut it[..]).zip(&mut work.repeated);
+        for (index, (input, room)) in inputs.iter_mut().zip(rooms).enumerate().take(self.arity) {
+            if let Some((values, strides)) = &self.inputs[index] {
+                *input = self.lay_out((values, strides), first(strides), shape, room);
+            } else if let (Some([pass, width]), Some(top)) = (self.earlier[index], work.first_row) {
                 let values = Values::of_bytes(
                     self.level,
-                    bytemuck::cast_slice(&work.row_values[pass]),
+                    bytemuck::cast_slice(&work.results[pass]),
                     DType::F32,
                 );
-                self.lay_out(&(values, [0, 0, 1, 0]), patch.rows.start - top, shape, scratch);
-                *input = scratch;
+                let across = usize::from(width > 1);
+                let first = (patch.rows.start - top) * width + patch.cols.start * across;
+                *input = self.lay_out((&values, &[0, 0, width, across]), first, shape, room);
             } else if self.updated == Some(index) {
-                *input = scratch;
+                *input = room.0;
             }
         }
         let (level, parameters, upcoming) = (self.level, self.parameters, &mut work.upcoming);
+        if lends {
+            return (Some(&inputs[0][..out.len()]), upcoming);
+        }
         let random = match self.key {
             Some(key) => work.noise.draw(level, [key[0], key[1]], patch),
             None => bytemuck::cast_slice(&ZEROS),
@@ -271,6 +310,7 @@ impl<'a> Evaluator<'a> {
             };
         }
         with_functions!(evaluate);
+        (None, upcoming)
     }
 }
 
