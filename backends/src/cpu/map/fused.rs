@@ -80,6 +80,10 @@ impl Interpreter {
         Self { lines, order, registers }
     }
 
+    pub fn is_short(&self) -> bool {
+        self.lines.len() <= 8
+    }
+
     pub fn run(
         &self,
         level: Level,

@@ -18,7 +18,6 @@ pub(super) use self::fold::fold;
 use self::terms::{Evaluator, Patch, Scratch};
 use super::RUN;
 use super::convert::{Values, store};
-use super::prefetch::LEAD;
 use crate::threads;
 
 /// Terms in a task. They cost more than a cast's elements do.
@@ -90,7 +89,7 @@ impl Mapper<'_> {
                     Values::of_bytes(level, &out[row * pitch..], dtype).widen(0, old);
                 }
             }
-            work.next_out = Some((out.as_ptr().wrapping_add(LEAD), size));
+            work.next_out = Some((out[len * size..].as_ptr(), size)).filter(|_| self.terms.is_long());
             if dtype == DType::F32 && run == len {
                 let out = cast_slice_mut(&mut out[..len * size]);
                 self.terms.evaluate(&patch, work, out, false);

@@ -15,7 +15,7 @@ use crate::cpu::{RUN, TASK as LONG_TASK};
 use crate::threads;
 
 /// Terms that go through all passes together, unless a row has more.
-const BLOCK: usize = 4 * RUN;
+const BLOCK: usize = 16 * RUN;
 
 enum Job<'a> {
     Fold(Folder<'a>, f32),

@@ -245,6 +245,11 @@ impl<'a> Evaluator<'a> {
         scratch
     }
 
+    /// Whether its arithmetic could hide a wait for the results' memory. Otherwise fetching that only costs.
+    pub fn is_long(&self) -> bool {
+        !matches!(&self.code, Code::Interpreted(program) if program.is_short())
+    }
+
     /// Whether each term is its first input.
     pub fn is_identity(&self) -> bool {
         matches!(self.code, Code::Compiled(Function::Identity | Function::Sum | Function::Max))
