@@ -59,7 +59,9 @@ pub trait Backend: Any + Send + Sync {
     fn info(&self) -> &DeviceInfo;
 
     /// Each kernel that has several forms, with the form that runs here.
-    fn kernel_forms(&self) -> Pending<'_, Vec<(String, String)>>;
+    fn kernel_forms(&self) -> Pending<'_, Vec<(String, String)>> {
+        Box::pin(async { Ok(Vec::new()) })
+    }
 
     /// Shows that the device runs work, and that its main kernels pass their trials. `auto` asks this
     /// before it chooses a GPU.

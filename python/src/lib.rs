@@ -26,7 +26,7 @@ mod _native {
 
     #[pymodule_export]
     use super::{
-        aten::{Engine, Inference, Kernel, Linear, Switch, kernel_signatures},
+        aten::{Engine, Inference, Kernel, Shortcut, Switch, kernel_signatures, linear_in_steps},
         attention::{Attention, Rotary, alibi_slopes, attention_geometry, through_fp8},
         command::run_command,
         context::{Live, Setting},

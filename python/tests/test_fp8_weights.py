@@ -216,6 +216,12 @@ def test_state_dicts_and_copies_keep_the_bits(recipe, dtype):
         assert_same(run(other, recipe, 1), expected)
 
 
+def test_a_saved_weight_of_a_later_version_is_refused():
+    restore, (*saved_parts, version) = make().weight.__reduce_ex__(2)
+    with pytest.raises(samebits.Error, match=f"version {version + 1}"):
+        restore(*saved_parts, version + 1)
+
+
 def test_it_stays_fp8_when_its_module_is_cast_or_materialized():
     module = make(keep=True)
     weight, expected = module.weight, values(module)

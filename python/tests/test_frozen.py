@@ -15,6 +15,7 @@ from helpers import RECIPES, assert_same, randn
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import samebits
 import samebits.torch as te
 from samebits.torch import _frozen
 
@@ -105,6 +106,7 @@ def test_a_change_by_any_route_is_seen(change):
     layer = frozen_layer()
     before = passes(layer)[0]
     change(layer.weight)
+    assert_same(layer(X[:1]), afresh(layer)[0][:1])
     assert_same(passes(layer), afresh(layer))
     assert not torch.equal(layer(X), before)
 
@@ -126,6 +128,7 @@ def test_so_is_one_through_an_alias_from_before(alias):
         ctypes.c_float.from_address(values.ctypes.data + 4 * 77).value = 9
     else:
         values[1, 13] = 9
+    assert_same(layer(X[:1]), afresh(layer)[0][:1])
     assert_same(passes(layer), afresh(layer))
     assert not torch.equal(layer(X), before)
 
@@ -135,7 +138,25 @@ def test_so_is_an_overwrite_through_an_address_from_before():
     address = layer.weight.data_ptr()
     passes(layer)
     ctypes.memmove(address, new.data_ptr(), new.nbytes)
-    assert_same(passes(layer), afresh(layer))
+    assert_same(layer(X[:1]), afresh(layer)[0][:1])
+
+
+def test_and_any_pass_of_several_tokens_sees_one_element_that_was_written_there():
+    layer = frozen_layer()
+    address = layer.weight.data_ptr()
+    for at in 77, 40 * 64 - 1:
+        before = passes(layer)[0]
+        ctypes.c_float.from_address(address + 4 * at).value = 9
+        assert not torch.equal(layer(X), before)
+        assert_same(layer(X[:1]), afresh(layer)[0][:1])
+        assert_same(passes(layer), afresh(layer))
+
+
+def test_a_step_of_decoding_does_not_read_the_weight(monkeypatch):
+    layer = frozen_layer()
+    expected = layer(X)
+    monkeypatch.delattr(samebits._native, "fingerprint")
+    assert_same(layer(X[:, None])[:, 0], expected)
 
 
 def test_memory_of_a_file_or_of_numpy_is_kept_too(tmp_path, quantized):

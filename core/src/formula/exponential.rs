@@ -86,3 +86,17 @@ pub fn exp_of_moderate<S: Steps>(x: Word<S>) -> Word<S> {
     let [high, low] = power.fraction();
     (high + low).plus(power.binades << 23)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_short_exp_has_the_same_bits() {
+        for bits in (0..=MODERATE.to_bits()).rev().step_by(509).chain([0]) {
+            for x in [Word(bits), Word(bits | SIGN)] {
+                assert_eq!(exp_of_moderate(x).0, exp(x).0, "{}", f32::from_bits(x.0));
+            }
+        }
+    }
+}

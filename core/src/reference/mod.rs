@@ -40,10 +40,6 @@ impl Backend for Reference {
         &self.info
     }
 
-    fn kernel_forms(&self) -> Pending<'_, Vec<(String, String)>> {
-        Box::pin(async { Ok(Vec::new()) })
-    }
-
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
         self.memory.allocate(self.id, bytes)
     }

@@ -57,8 +57,9 @@ fn passes_of<'a>(nodes: &[Node], tasks: &'a [Task]) -> Option<Vec<Pass<'a>>> {
         givers[task.node] = Some(passes.len());
         passes.push(Pass { task, terms, reducer, earlier });
     }
-    let is_whole = passes.last()?.reducer.is_none();
-    (is_whole && (2..=MAX_EARLIER_PASSES + 1).contains(&passes.len())).then_some(passes)
+    let (last, earlier) = passes.split_last()?;
+    let has_totals = last.reducer.is_none() && earlier.iter().any(|pass| pass.reducer.is_some());
+    (has_totals && earlier.len() <= MAX_EARLIER_PASSES).then_some(passes)
 }
 
 /// The result, unless the graph is of another kind. `given` has its inputs.
@@ -82,7 +83,7 @@ pub(super) fn together(
     }
     let last = whole.len() - 1;
     let mut sides = merged(&layouts, 0..last);
-    if sides.len() > 3 {
+    if sides.len() > 3 || layouts.iter().any(|layout| layout.strides[last] > 1) {
         return Ok(None);
     }
     sides.push(Axis {

@@ -81,7 +81,8 @@ class _ConvertedLinear(_Converted, Linear):
     def forward(  # type: ignore[override]
         self, input: torch.Tensor, is_first_microbatch: bool | None = None, **upstream: Any
     ) -> Any:
-        _upstream.check("forward", upstream)
+        if upstream:
+            _upstream.check("forward", upstream)
         _op.check_input(input)
         weight = _watched(self.weight).T if self._scaling.is_transposed else self.weight
         return self._multiply(input, weight, self.bias, is_first_microbatch)

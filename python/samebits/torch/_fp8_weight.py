@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .._errors import Unsupported
+from .._errors import BadValue, Unsupported
 from . import _private
 from ._codes import Codes, Scheme
 
 aten = torch.ops.aten
 _SETTERS = {aten.copy_, aten.fill_, aten.zero_, aten.normal_, aten.uniform_}
 _MAKERS = {aten.empty_like, aten.zeros_like, aten.ones_like, aten.new_empty, aten.new_zeros}
+_PICKLE_VERSION = 1
 
 View: TypeAlias = Callable[[Tensor], Tensor]
 
@@ -234,7 +235,7 @@ class Fp8Weight(Tensor):
             return self._values().__reduce_ex__(protocol)
         *tensors, scheme = self.codes
         settings = self.dtype, self.requires_grad, isinstance(self, nn.Parameter)
-        return _restored, (*tensors, *scheme, *settings)
+        return _restored, (*tensors, *scheme, *settings, _PICKLE_VERSION)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         copy = self.detach().clone().requires_grad_(self.requires_grad)
@@ -269,8 +270,11 @@ def _restored(
     dtype: torch.dtype,
     requires_grad: bool,
     is_parameter: bool,
+    version: int = 1,
 ) -> Tensor:
     """Saved files call it by this name, with these arguments."""
+    if version != _PICKLE_VERSION:
+        raise BadValue(f"the saved FP8 weight has version {version}; upgrade samebits to open it")
     weight = Fp8Weight._over(_Store(Codes(codes, scale, amax, Scheme.of(recipe, is_part)), dtype))
     if is_parameter:
         return nn.Parameter(weight, requires_grad)

@@ -47,13 +47,15 @@ class Frozen:
         return _private.from_capsule(self.product.infer(self._device, self.kept, *given))
 
 
-def of(weight: Tensor, recipe: str) -> Frozen | None:
+def of(weight: Tensor, recipe: str, is_decoding: bool = False) -> Frozen | None:
     """`None` if a change of the weight could go unseen."""
     if (watch := _watch.of(weight)) is None:
         return None
     device = _backend.choose()
     key = recipe, device.name
-    return watch.derived(weight, key, lambda: Frozen(watch.readable(weight), recipe, device))
+    return watch.derived(
+        weight, key, lambda: Frozen(watch.readable(weight), recipe, device), is_decoding
+    )
 
 
 def for_training(weight: Tensor, plan: Plan, has_gradients: bool) -> Frozen | None:

@@ -69,7 +69,7 @@ class Scaled(Module):
         if plan.is_fp8 and len(parts) == 1 and not (has_state or is_compiling):
             will_train = has_gradients or ambient.will_have_gradients
             if _private.is_plain_inference(x, bias) and not (will_train and parts[0].requires_grad):
-                if frozen := _frozen.of(parts[0], plan.recipe):
+                if frozen := _frozen.of(parts[0], plan.recipe, x.ndim < 2 or x.size(-2) == 1):
                     return frozen.infer(x, bias)
             elif not _private.is_observed():
                 frozen = _frozen.for_training(parts[0], plan, will_train)

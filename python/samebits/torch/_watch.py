@@ -4,6 +4,9 @@ A version counter misses writes through `.data`, NumPy and DLPack. But PyTorch c
 memory as copy-on-write, and takes the mark off before it hands out an address to write to, by any
 route. With no other owner, that copies nothing. Memory of a file, of NumPy or of several processes
 has no mark, so it is read and hashed.
+
+The mark misses a write to a bare address that was handed out before. So only a step of decoding
+relies on it, since that would otherwise spend most of its time on the hash.
 """
 
 import ctypes
@@ -11,6 +14,7 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,6 +32,8 @@ _SAMPLES = 16
 class Watch:
     """Of a storage that has no mark."""
 
+    _has_mark = False
+
     def __init__(self) -> None:
         self._kept: dict[Hashable, tuple[object, Any]] = {}
         self.wasted = 0
@@ -40,14 +46,20 @@ class Watch:
         """Its values, for the engine to read."""
         return weight
 
-    def _stamp(self, weight: Tensor) -> object:
-        along_memory = weight if weight.is_contiguous() else weight.T
-        return _native.fingerprint(Call(weight, "cpu").take(along_memory))
+    def _memory(self, weight: Tensor) -> object:
+        """An array that has its bytes."""
+        return weight if weight.is_contiguous() else weight.T
 
-    def derived(self, weight: Tensor, key: Hashable, derive: Callable[[], T]) -> T:
+    def derived(
+        self, weight: Tensor, key: Hashable, derive: Callable[[], T], is_decoding: bool
+    ) -> T:
         """What `derive` gave for this part of the storage, unless that has changed since."""
         key = key, weight.dtype, weight.storage_offset(), weight.shape, weight.stride()
-        stamp, kept = self._stamp(weight), self._kept.get(key)
+        kept = self._kept.get(key)
+        if kept is not None and is_decoding and self._has_mark:
+            stamp = kept[0]
+        else:
+            stamp = _native.fingerprint(Call(weight, "cpu").take(self._memory(weight)))
         if kept is None or kept[0] != stamp:
             self.wasted += not self._kept
             kept = self._kept[key] = stamp, derive()
@@ -60,15 +72,17 @@ class Watch:
 class _Marked(Watch):
     """It holds until the next write."""
 
+    _has_mark = True
+
     def __init__(self, weight: Tensor, wasted: int) -> None:
         super().__init__()
         self.wasted = wasted
         torch._lazy_clone(weight.detach())
         self._address = _C._data_address(weight)
-        count = weight.untyped_storage().nbytes() // 4
-        words = memoryview((ctypes.c_char * (4 * count)).from_address(self._address)).cast("B")
-        # PyTorch cannot see a write to an address that it gave out before. These show most such.
-        self._words = words.cast("I")[:: count // _SAMPLES | 1]
+        size = weight.untyped_storage().nbytes()
+        self._bytes = memoryview((ctypes.c_char * size).from_address(self._address)).cast("B")
+        # These show most overwrites through a bare address.
+        self._words = self._bytes[: size // 4 * 4].cast("I")[:: size // 4 // _SAMPLES | 1]
         self._samples = self._words.tobytes()
 
     def holds(self, weight: Tensor) -> bool:
@@ -79,8 +93,10 @@ class _Marked(Watch):
         # Lending the weight itself would count as a write.
         return weight.detach().clone(memory_format=torch.contiguous_format)
 
-    def _stamp(self, weight: Tensor) -> object:
-        return None
+    def _memory(self, weight: Tensor) -> object:
+        size, sides = weight.element_size(), zip(weight.shape, weight.stride(), strict=True)
+        reach = 1 + sum((length - 1) * stride for length, stride in sides) if weight.numel() else 0
+        return np.asarray(self._bytes)[weight.storage_offset() * size :][: reach * size]
 
 
 def _owners(tensor: Tensor) -> tuple[int, int]:

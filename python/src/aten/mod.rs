@@ -21,7 +21,7 @@ use samebits_engine::{Result, Tensor};
 
 use self::call::Call;
 pub use self::kernel::{Engine, Kernel};
-pub use self::routes::{Inference, Linear, Switch};
+pub use self::routes::{Inference, Shortcut, Switch, linear_in_steps};
 
 /// The results, or `None` for a call whose types are not those of the kernel.
 type Outcome = Result<Option<Vec<Tensor>>>;

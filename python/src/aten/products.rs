@@ -4,7 +4,7 @@ use samebits_core::ensure;
 use samebits_core::op::product;
 use samebits_engine::ops::attention::{Attention, QkvFormat, Real, Tokens};
 use samebits_engine::ops::gemm::product_options;
-use samebits_engine::{DType, Error, GemmOptions, Operand, Result, Tensor, gemm};
+use samebits_engine::{DType, GemmOptions, Operand, Result, Tensor, gemm};
 
 use super::call::{Call, rounded, widened};
 use super::{Op, Outcome};
@@ -93,13 +93,23 @@ fn linear(call: &Call<'_>) -> Outcome {
 
 /// Attention for one query a head that sees all keys, in [batch, heads, tokens, size]. The heads that share
 /// keys become the queries of one sequence. That changes no bit, and the keys are read where they lie.
-fn attend_once(call: &Call<'_>) -> Result<Vec<Tensor>> {
-    let (q, k, v) = (call.tensor("query")?, call.tensor("key")?, call.tensor("value")?);
-    let (&[batch, heads, 1, size], &[_, groups @ (1..), keys, _], &[.., value_size]) =
+fn attend_once(call: &Call<'_>) -> Outcome {
+    let [q, k, v] = [call.lent("query")?, call.lent("key")?, call.lent("value")?];
+    let (&[batch, heads, 1, size], &[_, groups, keys, _], &[_, _, _, value_size]) =
         (q.shape(), k.shape(), v.shape())
     else {
-        return Err(Error::Shape(format!("{}: the query is {:?}", call.op, q.shape())));
+        return Ok(None);
     };
+    let is_usual = call.has_floats("query")
+        && [k, v].iter().all(|it| it.dtype() == q.dtype())
+        && !(call.has("attn_mask") || call.flag("dropout_p") || call.flag("is_causal"))
+        && !(q.is_empty() || k.is_empty())
+        && k.shape() == [batch, groups, keys, size]
+        && v.shape() == [batch, groups, keys, value_size]
+        && if call.flag("enable_gqa") { heads.is_multiple_of(groups) } else { heads == groups };
+    if !is_usual {
+        return Ok(None);
+    }
     let tokens = Tokens { format: QkvFormat::Bshd, real: Real::All };
     let attention = Attention {
         tokens: [tokens.clone(), tokens],
@@ -107,23 +117,23 @@ fn attend_once(call: &Call<'_>) -> Result<Vec<Tensor>> {
         accumulate: call.accumulate,
         ..Attention::default()
     };
-    let sequences = |x: &Tensor, len, size| x.reshape(&[batch * groups, len, 1, size]);
+    let sequences = |name, len, size| call.tensor(name)?.reshape(&[batch * groups, len, 1, size]);
     let [q, k, v] = [
-        sequences(&q, heads / groups, size)?,
-        sequences(&k, keys, size)?,
-        sequences(&v, keys, value_size)?,
+        sequences("query", heads / groups, size)?,
+        sequences("key", keys, size)?,
+        sequences("value", keys, value_size)?,
     ];
-    Ok(vec![attention.forward([&q, &k, &v])?.0.reshape(&[batch, heads, 1, value_size])?])
+    Ok(Some(vec![attention.forward([&q, &k, &v])?.0.reshape(&[batch, heads, 1, value_size])?]))
 }
 
 pub fn ops() -> Vec<Op> {
     vec![
+        Op { name: "whole::linear", arguments: "input weight bias".into(), run: Box::new(linear) },
         Op {
-            name: "samebits::linear",
-            arguments: "input weight bias".into(),
-            run: Box::new(linear),
+            name: "whole::scaled_dot_product_attention",
+            arguments: "query key value attn_mask dropout_p is_causal scale enable_gqa".into(),
+            run: Box::new(attend_once),
         },
-        Op::of_floats("samebits::attend_once", "query key value scale", attend_once),
         Op::of_floats("mm", "self mat2 out_dtype?", |call| multiply(call, ["self", "mat2"], 2)),
         Op::of_floats("bmm", "self mat2 out_dtype?", |call| multiply(call, ["self", "mat2"], 3)),
         Op::of_floats("addmm", "mat1 mat2 self beta alpha out_dtype?", |call| {

@@ -195,10 +195,6 @@ impl Backend for Recorder {
         &self.info
     }
 
-    fn kernel_forms(&self) -> Pending<'_, Vec<(String, String)>> {
-        Box::pin(async { Ok(Vec::new()) })
-    }
-
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
         let number = self.number();
         lock(&self.tape).actions.push(Action::Allocate { buffer: number.0, bytes });

@@ -2,7 +2,7 @@
 
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple, PyType};
+use pyo3::types::{PyDict, PyFloat, PyInt, PyTuple, PyType};
 
 /// A kernel that takes the dispatcher's keys first. While `condition()` holds it calls `then` without
 /// them. Otherwise it calls `onward`: with all but its own `key`, or without them if it is given none.
@@ -78,12 +78,14 @@ impl Inference {
         self.forward_ad.bind(py).getattr(intern!(py, "_current_level"))?.ge(0)
     }
 
-    /// Whether these are ordinary host tensors, or `None`, whose ops nothing follows.
+    /// Whether these are ordinary host tensors, numbers or `None`, whose ops nothing follows.
     #[pyo3(signature = (*tensors))]
     fn is_plain(&self, tensors: &Bound<'_, PyTuple>) -> PyResult<bool> {
         let py = tensors.py();
         let has_gradients = self.is_grad_enabled.bind(py).call0()?.is_truthy()?;
-        for tensor in tensors.iter().filter(|each| !each.is_none()) {
+        let is_number =
+            |it: &Bound<'_, PyAny>| it.is_instance_of::<PyInt>() || it.is_instance_of::<PyFloat>();
+        for tensor in tensors.iter().filter(|each| !(each.is_none() || is_number(each))) {
             let has = |name| tensor.getattr(name)?.is_truthy();
             let says = |name| tensor.call_method0(name)?.is_truthy();
             if !self.plain_types.iter().any(|plain| tensor.get_type().is(plain))
@@ -101,52 +103,46 @@ impl Inference {
     }
 }
 
-/// The kernel of `linear`. Where nothing follows the views around the product, it does without them.
+/// The kernel of an op that is made of several. Where nothing follows those, it is one native kernel.
 #[pyclass(frozen)]
-pub struct Linear {
+pub struct Shortcut {
     inference: Py<Inference>,
     is_autocasting: Py<PyAny>,
-    /// The op as one kernel, which gives `None` for what it cannot take.
     whole: Py<PyAny>,
-    /// `_unsafe_view`, whose result autograd does not take for a view.
-    reshaped: Py<PyAny>,
+    in_steps: Py<PyAny>,
 }
 
 #[pymethods]
-impl Linear {
+impl Shortcut {
     #[new]
     fn new(
         inference: Py<Inference>,
         is_autocasting: Py<PyAny>,
         whole: Py<PyAny>,
-        reshaped: Py<PyAny>,
+        in_steps: Py<PyAny>,
     ) -> Self {
-        Self { inference, is_autocasting, whole, reshaped }
+        Self { inference, is_autocasting, whole, in_steps }
     }
 
-    #[pyo3(signature = (x, weight, bias=None))]
+    #[pyo3(signature = (*given, **keywords))]
     fn __call__<'py>(
         &self,
-        x: &Bound<'py, PyAny>,
-        weight: &Bound<'py, PyAny>,
-        bias: Option<&Bound<'py, PyAny>>,
+        given: &Bound<'py, PyTuple>,
+        keywords: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let py = x.py();
-        let given = (x, weight, bias).into_pyobject(py)?;
-        // Autocast does not list this op, and casts for the product inside.
+        let py = given.py();
+        // Autocast may cast for a step inside.
         let is_autocasting = self.is_autocasting.bind(py).call0()?.is_truthy()?;
-        if !is_autocasting && self.inference.get().is_plain(&given)? {
-            let y = self.whole.bind(py).call1(given)?;
-            if !y.is_none() {
-                return Ok(y);
-            }
-        }
-        linear_in_steps(self.reshaped.bind(py), x, weight, bias)
+        let is_short = !is_autocasting && self.inference.get().is_plain(given)?;
+        if is_short { &self.whole } else { &self.in_steps }.bind(py).call(given, keywords)
     }
 }
 
 /// One product of all rows, with the bias added before it is rounded. PyTorch does that for some strides only.
-fn linear_in_steps<'py>(
+/// `reshaped` is `_unsafe_view`, whose result autograd does not take for a view.
+#[pyfunction]
+#[pyo3(signature = (reshaped, x, weight, bias=None))]
+pub fn linear_in_steps<'py>(
     reshaped: &Bound<'py, PyAny>,
     x: &Bound<'py, PyAny>,
     weight: &Bound<'py, PyAny>,

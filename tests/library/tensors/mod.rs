@@ -74,6 +74,34 @@ fn a_bad_index_is_the_error_of_the_next_read_on_every_backend() -> Result<()> {
 }
 
 #[test]
+fn steps_along_rows_have_the_bits_that_they_have_one_by_one() -> Result<()> {
+    let steps = |x: &Tensor, after: &dyn Fn(Expr) -> Expr| {
+        let (shape, last) = (x.shape(), x.shape().len() - 1);
+        let of_rows = |totals: Expr| after(totals.reshape(&[&shape[..last], &[1]].concat()));
+        let weights = after((x - of_rows(x.max(&[last]))).exp().reshape(shape));
+        let root = of_rows(of_rows((x * x).mean(&[last])).sqrt());
+        [&weights / of_rows(weights.sum(&[last])), x / root].map(|it| it.eval()?.to_bytes())
+    };
+    let shapes: [&[usize]; 5] = [&[5], &[300, 1], &[2, 130, 7], &[5, 2304], &[2, 3, 2, 2, 3]];
+    for (device, shape) in every_backend().iter().flat_map(|it| shapes.map(|shape| (it, shape))) {
+        let on = |device: &Device| (counting(device, shape) * 0.37).sin().eval();
+        let gapped = |x: Tensor| {
+            x.narrow(0, 0, shape[0] - 1)?.narrow(
+                shape.len() - 1,
+                0,
+                1.max(shape[shape.len() - 1] - 1),
+            )
+        };
+        for laid in [&Ok as &dyn Fn(Tensor) -> Result<Tensor>, &gapped] {
+            let expected = steps(&laid(on(&reference())?)?, &|it| it.eval().unwrap().into());
+            assert!(expected.iter().all(Result::is_ok));
+            assert!(steps(&laid(on(device)?)?, &|it| it) == expected, "{device:?}, {shape:?}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn mistakes_name_their_cause() -> Result<()> {
     let (device, message) = (cpu(), |result: Result<Tensor>| result.unwrap_err().to_string());
     let (x, bytes) = (counting(&device, &[2, 3]), device.tensor(&[1u8, 2], &[2])?);
@@ -88,6 +116,7 @@ fn mistakes_name_their_cause() -> Result<()> {
         (&codes + &codes, "no arithmetic on e4m3"),
         (x.to(DType::F64), "no arithmetic on f64"),
         (x.select(1, 2), "the condition is f32"),
+        ((&x + 1.0).reshape(&[5]), "[2, 3] cannot become [5]"),
         (x.sum(&[2]), "[2, 3] has no axis 2"),
         (x.sum(&[1, 1]), "names an axis twice"),
         (bytes.mean(&[0]), "the input is u8"),

@@ -26,11 +26,9 @@ pub(super) fn dot_of_pairs(a: f32, b: f32, sum: f32) -> f32 {
 /// The bytes of an operand's values, and of its E8M0 scales if it has any.
 type Side = (DType, Vec<u8>, Option<Vec<u8>>);
 
-const M: usize = 25;
 const N: usize = 33;
-const K: usize = 259;
 
-fn product(backend: &dyn Backend, sides: &[Side; 2]) -> Vec<u8> {
+fn product(backend: &dyn Backend, sides: &[Side; 2], [m, k]: [usize; 2]) -> Vec<u8> {
     let upload = |bytes: &Vec<u8>| -> Buffer {
         let mut buffer = backend.allocate(bytes.len()).unwrap();
         host::slice_mut(buffer.output(DType::U8)).unwrap().copy_from_slice(bytes);
@@ -47,13 +45,13 @@ fn product(backend: &dyn Backend, sides: &[Side; 2]) -> Vec<u8> {
         scale: scales.as_ref().map(|scales| scales.input(DType::U8)),
         scale_batched: false,
     });
-    let mut d = backend.allocate(4 * M * N).unwrap();
+    let mut d = backend.allocate(4 * m * N).unwrap();
     let (accumulate, out) = (Accumulate::F32, d.output(DType::F32));
     let op = Gemm {
         batch: 1,
-        m: M,
+        m,
         n: N,
-        k: K,
+        k,
         a,
         b,
         bias: None,
@@ -68,22 +66,29 @@ fn product(backend: &dyn Backend, sides: &[Side; 2]) -> Vec<u8> {
 }
 
 /// Whether it was done in pairs.
-fn is_right_in_pairs(side: impl Fn(&mut dyn FnMut() -> u32, usize) -> Side) -> bool {
+fn is_right_in_pairs(
+    shape @ [m, _]: [usize; 2],
+    side: impl Fn(&mut dyn FnMut() -> u32, usize) -> Side,
+) -> bool {
     let mut count = 0..;
     let random = &mut || threefry([1, 2], [count.next().unwrap(), 0])[0];
-    let sides = [side(random, M), side(random, N)];
+    let sides = [side(random, m), side(random, N)];
     let simd = SimdLevel { name: "pairs", level: Level::fallback(), extension: Extension::Pairs };
     STEPS.set(0);
-    assert_eq!(product(&Cpu::new(simd).unwrap(), &sides), product(&Reference::default(), &sides));
+    assert_eq!(
+        product(&Cpu::new(simd).unwrap(), &sides, shape),
+        product(&Reference::default(), &sides, shape)
+    );
     STEPS.get() > 0
 }
 
 #[test]
 fn bf16_goes_in_pairs_unless_a_sum_could_be_subnormal() {
+    let shape @ [_, k] = [25, 259];
     for (least, is_paired) in [(120, true), (127 - 56, true), (127 - 57, false), (127 - 68, false)]
     {
-        let found = is_right_in_pairs(|random, rows| {
-            let values = (0..rows * K).map(|_| ((random() & 0x81FF) + (least << 7)) as u16);
+        let found = is_right_in_pairs(shape, |random, rows| {
+            let values = (0..rows * k).map(|_| ((random() & 0x81FF) + (least << 7)) as u16);
             (DType::Bf16, values.flat_map(u16::to_le_bytes).collect(), None)
         });
         assert_eq!(found, is_paired, "exponent fields from {least}");
@@ -92,12 +97,15 @@ fn bf16_goes_in_pairs_unless_a_sum_could_be_subnormal() {
 
 #[test]
 fn fp8_goes_in_pairs_under_any_scales() {
-    for format in [Format::E4m3, Format::E5m2] {
+    let shapes = [[25, 259], [25, 130], [3, 259], [7, 290], [1, 288]];
+    for (format, shape @ [_, k]) in
+        [Format::E4m3, Format::E5m2].into_iter().flat_map(|it| shapes.map(|shape| (it, shape)))
+    {
         for least in [None, Some(120), Some(127 - 46), Some(127 - 47), Some(127 - 70)] {
-            assert!(is_right_in_pairs(|random, rows| {
-                let codes = (0..rows * K).map(|_| random() as u8 & 0xBF).collect();
+            assert!(is_right_in_pairs(shape, |random, rows| {
+                let codes = (0..rows * k).map(|_| random() as u8 & 0xBF).collect();
                 let scales = least.map(|least| {
-                    (0..rows * K.div_ceil(32)).map(|_| least + random() as u8 % 3).collect()
+                    (0..rows * k.div_ceil(32)).map(|_| least + random() as u8 % 3).collect()
                 });
                 (DType::Fp8(format), codes, scales)
             }));

@@ -89,7 +89,8 @@ impl Mapper<'_> {
                     Values::of_bytes(level, &out[row * pitch..], dtype).widen(0, old);
                 }
             }
-            work.next_out = Some((out[len * size..].as_ptr(), size)).filter(|_| self.terms.is_long());
+            work.next_out =
+                Some((out[len * size..].as_ptr(), size)).filter(|_| self.terms.is_long());
             if dtype == DType::F32 && run == len {
                 let out = cast_slice_mut(&mut out[..len * size]);
                 self.terms.evaluate(&patch, work, out, false);

@@ -39,7 +39,6 @@ class Composition:
     integers: bool
     widens: bool
     lays_out: bool
-    shortcut: Callable[..., Any] | None
 
     @functools.cached_property
     def parameters(self) -> dict[str, inspect.Parameter]:
@@ -89,20 +88,18 @@ def composes(
     integers: bool = False,
     widens: bool = True,
     lays_out: bool = False,
-    shortcut: Callable[..., Any] | None = None,
 ) -> Callable[[F], F]:
     """The function serves each overload whose arguments it names, of these ops or its namesake.
 
     With `above`, autograd differentiates the function, so the op needs no backward op. With
     `integers`, it also takes the calls that have no floats. With `widens`, 16-bit floats come as
     f32, and results are rounded at the end. With `lays_out`, results keep the function's strides.
-    A `shortcut` gets each call first, as it came, and gives the same result or `None`.
     """
 
     def add(function: F) -> F:
         for name in names.split() or [function.__name__]:
             _compositions.setdefault(name, []).append(
-                Composition(function, above, integers, widens, lays_out, shortcut)
+                Composition(function, above, integers, widens, lays_out)
             )
         return function
 
@@ -127,9 +124,6 @@ def kernel(op: Op, composition: Composition) -> Callable[..., Any]:
     defaults |= dict.fromkeys(defaults.keys() & {"dtype", "memory_format"})
 
     def composed(*arguments: Any, **keywords: Any) -> Any:
-        shortcut = composition.shortcut
-        if shortcut and (result := shortcut(*arguments, **keywords)) is not None:
-            return result
         given = defaults | dict(zip(defaults, arguments, strict=False)) | keywords
         tensors = list(tensors_in(*given.values()))
         is_ours = composition.integers or any(map(is_inexact, [*tensors, given.get("dtype")]))

@@ -162,9 +162,10 @@ def _register_aten(op: Op) -> None:
         library("aten", BELOW).impl(op, kernel)
     above = kernel if _is_above(op) or (is_refused and _skips_below(op)) else None
     if op is torch.ops.aten.linear.default:
-        arguments = dict.fromkeys(["input", "weight", "bias"])
-        whole = native.kernel("samebits::linear", arguments, lambda *given: None)
-        above = _native.Linear(inference, keys.is_autocasting, whole, keys.unsafe_view)
+        above = functools.partial(_native.linear_in_steps, keys.unsafe_view)
+    if above and native.serves(name := f"whole::{keys.name_of(op)}", _names(op) + keys.outs_of(op)):
+        whole = native.kernel(name, compose.defaults_of(op), above)
+        above = _native.Shortcut(inference, keys.is_autocasting, whole, above)
     if not is_refused and (casting := autocast.kernel(op)):
         onward = (above, None) if above else (keys.onward(op), keys.key(ABOVE))
         switch = _native.Switch(keys.is_autocasting, casting, *onward)

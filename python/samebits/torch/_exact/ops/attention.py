@@ -8,13 +8,9 @@ from torch import Tensor
 
 from ...._errors import BadValue
 from ..._attention_op import Arguments, attention
-from ..._private import is_plain_inference
 from .. import keys
-from ..compose import HALVES, Missing, composes
-from ..native import primitive
+from ..compose import Missing, composes
 from .draws import draw_key
-
-_FLOATS = torch.float32, *HALVES
 
 
 def _as_batch(x: Tensor, leading: Any) -> Tensor:
@@ -30,30 +26,7 @@ def _padding(is_hidden: Tensor, batch: int, lengths: tuple[int, int]) -> list[Te
     return [side.expand(batch, length) for side, length in sides]
 
 
-def _next_token(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Any = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor | None:
-    """Decoding calls this for each layer and token, with one query that sees all keys."""
-    if attn_mask is not None or dropout_p or is_causal or not is_plain_inference(query, key, value):
-        return None
-    q, k, v = query.shape, key.shape, value.shape
-    if not (len(q) == len(k) == len(v) == 4 and q[2] == 1 and k[:3] == v[:3] and all(k) and all(q)):
-        return None
-    fits = (q[0], q[3]) == (k[0], k[3]) and (q[1] % k[1] == 0 if enable_gqa else q[1] == k[1])
-    if not (fits and query.dtype == key.dtype == value.dtype and query.dtype in _FLOATS):
-        return None
-    return primitive("samebits::attend_once")(query, key, value, scale)
-
-
-@composes(above=True, widens=False, lays_out=True, shortcut=_next_token)
+@composes(above=True, widens=False, lays_out=True)
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
