@@ -4,7 +4,8 @@
 #   scripts/compilers.sh [amd] [apple] [nvidia] [adreno] [dxc] [fxc]
 #
 # With none named, all are used. It needs Debian on x86-64, with npm, wine64 and MinGW's gcc, which
-# `scripts/test.sh compilers` installs.
+# `scripts/test.sh compilers` installs. With SAMEBITS_KERNEL, Mesa compiles that one alone and all that
+# it prints is shown, for benches/shaders.py.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/build-folder.sh
@@ -72,6 +73,10 @@ unpack_direct3d() {
 
 # counted ARGUMENTS...: cargo test, which must pass and say that it compiled all the kernels.
 counted() {
+  if [ -n "${SAMEBITS_KERNEL:-}" ]; then
+    cargo test --locked --quiet "$@" --nocapture
+    return
+  fi
   local log="$CARGO_TARGET_DIR/compilers.log"
   cargo test --locked --quiet "$@" --nocapture >"$log" &&
     grep -E ': ([1-9][0-9]*) of \1 kernels compile$' "$log" && return

@@ -38,7 +38,11 @@ pub fn ensure_available(bytes: usize) -> Result<()> {
 
 /// `len` zeros, or an error where `vec!` would abort.
 pub fn zeroed<T: Pod>(len: usize) -> Result<Vec<T>> {
-    let bytes = len.saturating_mul(size_of::<T>());
+    zeroed_for(len.saturating_mul(size_of::<T>()), len)
+}
+
+/// Errors speak of the `bytes` that were asked for.
+fn zeroed_for<T: Pod>(bytes: usize, len: usize) -> Result<Vec<T>> {
     ensure_available(bytes)?;
     bytemuck::try_zeroed_vec(len)
         .map_err(|()| Error::OutOfMemory(format!("the host cannot allocate {bytes} bytes")))
@@ -104,9 +108,9 @@ impl HostMemory {
         });
         let words = match recycled {
             Some(words) => words,
-            None => zeroed(len).or_else(|_| {
+            None => zeroed_for(bytes, len).or_else(|_| {
                 self.pool.try_lock().iter_mut().for_each(|pool| pool.clear());
-                zeroed(len)
+                zeroed_for(bytes, len)
             })?,
         };
         Ok(Buffer::new(device, bytes, Storage { words, pool: Arc::clone(&self.pool) }))

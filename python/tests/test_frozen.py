@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import samebits
 import samebits.torch as te
-from samebits.torch import _frozen
+from samebits.torch import _frozen, _watch
 
 MXFP8 = RECIPES["mxfp8"]
 stateless = pytest.mark.parametrize("recipe", ["current", "mxfp8", "block"])
@@ -141,7 +141,8 @@ def test_so_is_an_overwrite_through_an_address_from_before():
     assert_same(layer(X[:1]), afresh(layer)[0][:1])
 
 
-def test_and_any_pass_of_several_tokens_sees_one_element_that_was_written_there():
+def test_and_a_pass_of_several_rows_sees_one_element_written_there(monkeypatch):
+    monkeypatch.setattr(_watch, "_PIECE_BYTES", 3000)
     layer = frozen_layer()
     address = layer.weight.data_ptr()
     for at in 77, 40 * 64 - 1:

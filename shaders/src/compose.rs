@@ -3,7 +3,7 @@
 use crate::kernel::Entry;
 use crate::{
     AttentionVariant, Binding, BlockQuantizer, Chains, Fallback, Form, Kernel, Merge,
-    OctetConversion, Products, constants, formula,
+    OctetConversion, Products, TileShape, constants, formula,
 };
 
 macro_rules! wgsl {
@@ -53,9 +53,13 @@ impl Kernel {
         let flag = |name: &str, value: bool| format!("const {name} = {value};\n");
         let size = |name: &str, value: usize| format!("const {name} = {value}u;\n");
         match self {
-            Self::GemmNative(variant, _) => {
-                flag("PAIRED", variant.products == Products::Paired)
-                    + &flag("DRIVER_FMA", variant.products == Products::DriverFma)
+            Self::GemmNative(variant, shape) => {
+                size("ROW_QUADS", if shape == TileShape::Staged { 1 } else { 2 })
+                    + &flag(
+                        "PAIRED",
+                        matches!(variant.products, Products::Paired | Products::PairedFma),
+                    )
+                    + &flag("DRIVER_FMA", self.is_optional())
                     + &flag("BUILT_FMA", variant.products == Products::BuiltFma)
                     + &flag("POWER_OF_TWO_SCALES", variant.power_of_two_scales)
             }

@@ -27,6 +27,8 @@ named_enum! {
     pub enum TileShape as "SAMEBITS_WGSL_TILES" {
         /// Through workgroup memory, for GPUs.
         Staged = "staged",
+        /// The same with twice the sums in an invocation, for GPUs that have the registers.
+        Wide = "wide",
         /// Straight from the buffers, for software adapters.
         Direct = "direct",
     }
@@ -46,12 +48,25 @@ pub enum Merge {
 pub enum Products {
     /// Both operands fit bf16, and are packed two to a word. Products are exact, so any add will do.
     Paired,
+    /// The same by the driver's `fma`, with nothing to keep it from reordering them.
+    PairedFma,
     /// Products are exact, and one operand or both are f16.
     Exact,
-    /// By the driver's `fma`, which WGSL allows to round twice.
+    /// By the driver's `fma`, which WGSL allows to round twice, and to reorder.
     DriverFma,
     /// By an fma that is built from exact steps.
     BuiltFma,
+}
+
+impl Products {
+    /// Those that ask more of the driver, and run in the place of these where they can.
+    pub fn quicker(self) -> Option<Self> {
+        match self {
+            Self::Paired => Some(Self::PairedFma),
+            Self::Exact | Self::BuiltFma => Some(Self::DriverFma),
+            Self::PairedFma | Self::DriverFma => None,
+        }
+    }
 }
 
 /// What the native GEMM kernel may take for granted.
@@ -67,7 +82,7 @@ impl GemmVariant {
     /// Every variant.
     pub fn all() -> impl Iterator<Item = Self> {
         use Products::*;
-        [Paired, Exact, DriverFma, BuiltFma].into_iter().flat_map(|products| {
+        [Paired, PairedFma, Exact, DriverFma, BuiltFma].into_iter().flat_map(|products| {
             [true, false].map(|power_of_two_scales| Self { products, power_of_two_scales })
         })
     }
@@ -119,6 +134,7 @@ pub enum Kernel {
     GemmNative(GemmVariant, TileShape),
     GemmTensorPack,
     GemmTensorCore { paired: bool },
+    GemmTensorFloats,
     GemmBias,
     GemmScale,
     GemmScaleAndBias,
@@ -174,6 +190,7 @@ impl Kernel {
             GemmTensorPack,
             GemmTensorCore { paired: true },
             GemmTensorCore { paired: false },
+            GemmTensorFloats,
             GemmBias,
             GemmScale,
             GemmScaleAndBias,
@@ -223,7 +240,7 @@ impl Kernel {
         match self {
             Arithmetic | Scales | Quantize | Dequantize | GemmBias | GemmScaleAndBias
             | LossSums(_) | LossGradient => true,
-            GemmNative(..) | PlainGemm { .. } => form == Form::Native,
+            GemmNative(..) | GemmTensorFloats | PlainGemm { .. } => form == Form::Native,
             Attention(variant) => variant.has_form(form),
             Layer(formula) => {
                 let rounds_often = formula.combine() == Some(Combine::Sum)
@@ -265,21 +282,19 @@ impl Kernel {
 
     /// Whether a sound driver may fail its trial, because it needs more than WGSL promises.
     pub fn is_optional(self) -> bool {
-        matches!(
-            self,
-            Self::GemmNative(GemmVariant { products: Products::DriverFma, .. }, _)
-                | Self::Attention(AttentionVariant { chains: Chains::DriverFma, .. })
-        )
+        match self {
+            Self::GemmNative(variant, _) => variant.products.quicker().is_none(),
+            Self::Attention(variant) => variant.chains == Chains::DriverFma,
+            _ => false,
+        }
     }
 
     /// The optional kernel that runs in its place, where that has passed.
     pub fn gives_way_to(self) -> Option<Self> {
         match self {
-            Self::GemmNative(variant @ GemmVariant { products: Products::BuiltFma, .. }, tiles) => {
-                Some(Self::GemmNative(
-                    GemmVariant { products: Products::DriverFma, ..variant },
-                    tiles,
-                ))
+            Self::GemmNative(variant, tiles) => {
+                let products = variant.products.quicker()?;
+                Some(Self::GemmNative(GemmVariant { products, ..variant }, tiles))
             }
             Self::Attention(variant @ AttentionVariant { chains: Chains::BuiltFma, .. }) => {
                 Some(Self::Attention(AttentionVariant { chains: Chains::DriverFma, ..variant }))
@@ -397,7 +412,7 @@ impl Kernel {
                 gemm(Entry::Runs, sources!("gemm/args", "gemm/integer"), "u32", None)
             }
             Self::GemmNative(_, shape) => {
-                let sources = if shape == TileShape::Staged {
+                let sources = if shape != TileShape::Direct {
                     sources!("gemm/args", "gemm/native", "gemm/staged")
                 } else {
                     sources!("gemm/args", "gemm/native", "gemm/direct")
@@ -412,17 +427,33 @@ impl Kernel {
             Self::GemmTensorPack => {
                 map(sources!("gemm/tensor_word", "gemm/tensor_pack"), &["values", "scale"])
             }
-            Self::GemmTensorCore { .. } => Definition {
-                entry: Entry::Runs,
-                sources: sources!("gemm/tensor_word", "gemm/tensor_rule", "gemm/tensor_core"),
-                bindings: vec![
-                    Array("a", "vec2u"),
-                    Array("b", "vec2u"),
-                    Array("scale_a", "u32"),
-                    Array("scale_b", "u32"),
-                    ArrayMut("totals", "vec4u"),
-                ],
-            },
+            Self::GemmTensorCore { .. } | Self::GemmTensorFloats => {
+                let (entry, span, words) = match self {
+                    Self::GemmTensorFloats => {
+                        (Entry::Groups, sources!("gemm/tensor_floats"), "vec4u")
+                    }
+                    _ => (
+                        Entry::Runs,
+                        sources!("gemm/tensor_block", "gemm/tensor_integers"),
+                        "vec2u",
+                    ),
+                };
+                Definition {
+                    entry,
+                    sources: [
+                        sources!("gemm/tensor_word", "gemm/tensor_rule", "gemm/tensor_core"),
+                        span,
+                    ]
+                    .concat(),
+                    bindings: vec![
+                        Array("a", words),
+                        Array("b", words),
+                        Array("scale_a", "u32"),
+                        Array("scale_b", "u32"),
+                        ArrayMut("totals", "vec4u"),
+                    ],
+                }
+            }
             Self::GemmBias => map(sources!("gemm/totals", "gemm/bias"), &["totals", "bias"]),
             Self::GemmScale => {
                 map(sources!("gemm/totals", "gemm/scale"), &["totals", "scale_a", "scale_b"])
@@ -478,6 +509,7 @@ impl Kernel {
                         Chains::TensorCore => sources!(
                             "gemm/tensor_word",
                             "gemm/tensor_rule",
+                            "gemm/tensor_block",
                             "attention/tensor_chain"
                         ),
                         _ => sources!("attention/chain"),

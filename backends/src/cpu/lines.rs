@@ -65,7 +65,8 @@ impl<'a> Lines<'a> {
         }
     }
 
-    /// The same with each vector that `decoder` gives in place of an element. It fails if that does.
+    /// The same with each vector that `decoder` gives in place of an element. It returns whether the
+    /// decoder was right.
     #[inline(always)]
     pub fn turn_with<S: Simd, D: Decoder<S>>(
         &self,
@@ -80,7 +81,7 @@ impl<'a> Lines<'a> {
                 let (turned, count) = (self.turned(simd, line, first), WORDS.min(words - first));
                 let reach = (count * D::VECTORS - 1) * pitch + lanes;
                 let out = out[first * D::VECTORS * pitch + line..][..reach].as_mut_ptr();
-                each_word!(word => if word < count {
+                each_word!(word of S => if word < count {
                     let values = decoder.values(turned[word]);
                     for (index, values) in values[..D::VECTORS].iter().enumerate() {
                         let at = (word * D::VECTORS + index) * pitch;

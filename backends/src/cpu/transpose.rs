@@ -7,17 +7,24 @@ pub(super) const MAX_LANES: usize = 16;
 /// The words of a line that are turned at once.
 pub(super) const WORDS: usize = 8;
 
-/// A loop over them that is unrolled, so that their vectors stay in registers.
+/// A loop over them. With wide vectors it is unrolled, so that those stay in registers. With narrow ones
+/// that would only take long to compile.
 macro_rules! each_word {
-    ($word:ident => $body:expr) => {
-        each_word!($word => $body, 0 1 2 3 4 5 6 7)
+    ($word:ident of $level:ident => $body:expr) => {
+        if const { $level::u32s::LEN >= 8 } {
+            each_word!($word => $body, 0 1 2 3 4 5 6 7)
+        } else {
+            for $word in 0..WORDS {
+                $body
+            }
+        }
     };
-    ($word:ident => $body:expr, $($index:literal)+) => {
+    ($word:ident => $body:expr, $($index:literal)+) => {{
         $({
             let $word: usize = $index;
             $body
         })+
-    };
+    }};
 }
 pub(super) use each_word;
 

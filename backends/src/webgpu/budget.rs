@@ -55,6 +55,7 @@ pub(super) enum Summing {
     Native(Products),
     Integer,
     TensorCore,
+    TensorFloats,
 }
 
 impl Summing {
@@ -64,7 +65,7 @@ impl Summing {
                 Self::Native(Products::BuiltFma) => BUILT_FMA_STEP,
                 Self::Native(_) => NATIVE_STEP,
                 Self::Integer => INTEGER_STEP,
-                Self::TensorCore => TENSOR_CORE_STEP,
+                Self::TensorCore | Self::TensorFloats => TENSOR_CORE_STEP,
             }
     }
 

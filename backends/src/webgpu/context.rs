@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use samebits_core::host::{self, lock};
 use samebits_core::{DeviceInfo, Error, Result, ensure};
 use samebits_shaders::MAX_BINDINGS;
+use samebits_shaders::TileShape;
 use wgpu::{BufferUsages, ErrorFilter, Features};
 
 use super::pipelines::Pipelines;
@@ -48,6 +49,8 @@ pub(super) struct Context {
     /// The size of the pieces of a tensor that no one buffer holds.
     pub piece_bytes: usize,
     pub has_subgroups: bool,
+    /// The GEMM tile shape that suits it.
+    pub tiles: TileShape,
     pub pipelines: Pipelines,
     pub info: DeviceInfo,
     failures: Arc<Failures>,
@@ -123,6 +126,12 @@ impl Context {
             binding_bytes: binding_bytes.min(piece_bytes),
             piece_bytes,
             has_subgroups,
+            tiles: match adapter.inner.get_info().vendor {
+                _ if info.software_adapter => TileShape::Direct,
+                // Others have at most 128 registers for an invocation, and the wide shape needs 192.
+                AMD | NVIDIA => TileShape::Wide,
+                _ => TileShape::Staged,
+            },
             pipelines: Pipelines::of(&adapter.inner),
             info,
             failures: Arc::default(),
@@ -197,6 +206,10 @@ impl Context {
         })
     }
 }
+
+/// PCI's numbers for these vendors.
+const AMD: u32 = 0x1002;
+const NVIDIA: u32 = 0x10DE;
 
 pub(super) const STORAGE: BufferUsages =
     BufferUsages::STORAGE.union(BufferUsages::COPY_SRC).union(BufferUsages::COPY_DST);

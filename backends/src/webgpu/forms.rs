@@ -14,14 +14,16 @@ fn family(kernel: Kernel) -> String {
         Kernel::Dequantize => "dequantize".into(),
         Kernel::GemmNative(variant, _) => {
             let operands = match variant.products {
-                Products::Paired => "FP8 or bf16",
-                Products::Exact => "f16",
-                Products::DriverFma => "f32",
+                Products::PairedFma => "FP8 or bf16",
+                Products::Paired => "FP8 or bf16, without the driver's fma",
+                Products::Exact => "f16, without the driver's fma",
+                Products::DriverFma => "f16 or f32",
                 Products::BuiltFma => "f32, without the driver's fma",
             };
             let scales = if variant.power_of_two_scales { "" } else { ", f32 block scales" };
             format!("gemm ({operands}{scales})")
         }
+        Kernel::GemmTensorFloats => "gemm (FP8 under hopper or ada)".into(),
         Kernel::Attention(AttentionVariant { chains: Chains::DriverFma, .. }) => "attention".into(),
         Kernel::Attention(_) => "attention (without the driver's fma)".into(),
         Kernel::GemmBias | Kernel::GemmScaleAndBias => "bias".into(),

@@ -89,10 +89,9 @@ impl WebGpu {
     }
 
     fn with(context: Context, options: Options) -> Result<Self> {
-        let suited =
-            if context.info.software_adapter { TileShape::Direct } else { TileShape::Staged };
+        let tiles = options.tiles.unwrap_or(context.tiles);
         let admission = Admission::by_trial(&context, options.integer_only);
-        Self::on(Arc::new(context), options.tiles.unwrap_or(suited), admission)
+        Self::on(Arc::new(context), tiles, admission)
     }
 
     fn on(context: Arc<Context>, tiles: TileShape, admission: Admission) -> Result<Self> {

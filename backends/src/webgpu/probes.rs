@@ -19,7 +19,7 @@ fn block(per_column: bool) -> Block {
 
 fn product(products: Products, scales: (Block, DType)) -> Probe {
     let types = match products {
-        Products::Paired => Product::FP8.types,
+        Products::Paired | Products::PairedFma => Product::FP8.types,
         Products::Exact => [E4M3, DType::F16],
         // Only FP8 has blocks.
         _ if scales.0 == SPANS => [E4M3, DType::F32],
@@ -28,20 +28,21 @@ fn product(products: Products, scales: (Block, DType)) -> Probe {
     Probe::Gemm(Product { types, scales, ..Product::FP8 })
 }
 
+fn on_chip(accumulate: Accumulate, types: [DType; 2], scales: (Block, DType)) -> Probe {
+    Probe::Gemm(Product { shape: [19, 34, 203], accumulate, types, scales, ..Product::FP8 })
+}
+
 fn on_tensor_cores(paired: bool) -> Vec<Probe> {
-    let on = |accumulate, types, scales| {
-        Probe::Gemm(Product { shape: [19, 22, 203], accumulate, types, scales, ..Product::FP8 })
-    };
     let Product { types, scales, .. } = Product::FP8;
     if paired {
         vec![
-            on(Accumulate::Hopper, types, (SPANS, DType::F32)),
-            on(Accumulate::Blackwell, types, (SPANS, DType::U8)),
+            on_chip(Accumulate::Hopper, types, (SPANS, DType::F32)),
+            on_chip(Accumulate::Blackwell, types, (SPANS, DType::U8)),
         ]
     } else {
         vec![
-            on(Accumulate::Ada, [DType::F16; 2], scales),
-            on(Accumulate::Hopper, [DType::Bf16; 2], scales),
+            on_chip(Accumulate::Ada, [DType::F16; 2], scales),
+            on_chip(Accumulate::Hopper, [DType::Bf16; 2], scales),
         ]
     }
 }
@@ -133,6 +134,9 @@ pub(super) fn of(kernel: Kernel) -> Vec<Probe> {
         Kernel::GemmNative(variant, _) => vec![product(variant.products, (SPANS, F32))],
         Kernel::GemmTensorPack => [on_tensor_cores(true), on_tensor_cores(false)].concat(),
         Kernel::GemmTensorCore { paired } => on_tensor_cores(paired),
+        Kernel::GemmTensorFloats => [Accumulate::Hopper, Accumulate::Ada]
+            .map(|chip| on_chip(chip, Product::FP8.types, Product::FP8.scales))
+            .into(),
         Kernel::GemmBias | Kernel::GemmScale | Kernel::GemmScaleAndBias => {
             let scales = if kernel == Kernel::GemmBias { (SPANS, U8) } else { shallow.scales };
             let has_bias = kernel != Kernel::GemmScale;

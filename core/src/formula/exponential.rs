@@ -79,7 +79,7 @@ pub fn exp<S: Steps>(x: Word<S>) -> Word<S> {
     power.scaled(power.binades)
 }
 
-/// The same bits in fewer steps, for an `x` that is at most [`MODERATE`].
+/// The same bits in fewer steps, for an `x` whose magnitude is at most [`MODERATE`].
 #[inline(always)]
 pub fn exp_of_moderate<S: Steps>(x: Word<S>) -> Word<S> {
     let power = Power::of_near([x, 0f32.into()]);

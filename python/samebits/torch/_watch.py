@@ -27,6 +27,8 @@ _C: Any = torch._C
 _ATTRIBUTE = "_samebits_watch"
 """On the storage, so that tied weights share one, and what it keeps goes when they do."""
 _SAMPLES = 16
+_PIECE_BYTES = 1 << 30
+"""Within the limit of a dimension."""
 
 
 class Watch:
@@ -46,9 +48,9 @@ class Watch:
         """Its values, for the engine to read."""
         return weight
 
-    def _memory(self, weight: Tensor) -> object:
-        """An array that has its bytes."""
-        return weight if weight.is_contiguous() else weight.T
+    def _pieces(self, weight: Tensor) -> list[Any]:
+        """Arrays over its memory, which the engine can read."""
+        return [weight if weight.is_contiguous() else weight.T]
 
     def derived(
         self, weight: Tensor, key: Hashable, derive: Callable[[], T], is_decoding: bool
@@ -59,7 +61,8 @@ class Watch:
         if kept is not None and is_decoding and self._has_mark:
             stamp = kept[0]
         else:
-            stamp = _native.fingerprint(Call(weight, "cpu").take(self._memory(weight)))
+            call = Call(weight, "cpu")
+            stamp = [_native.fingerprint(call.take(each)) for each in self._pieces(weight)]
         if kept is None or kept[0] != stamp:
             self.wasted += not self._kept
             kept = self._kept[key] = stamp, derive()
@@ -93,10 +96,11 @@ class _Marked(Watch):
         # Lending the weight itself would count as a write.
         return weight.detach().clone(memory_format=torch.contiguous_format)
 
-    def _memory(self, weight: Tensor) -> object:
+    def _pieces(self, weight: Tensor) -> list[Any]:
         size, sides = weight.element_size(), zip(weight.shape, weight.stride(), strict=True)
         reach = 1 + sum((length - 1) * stride for length, stride in sides) if weight.numel() else 0
-        return np.asarray(self._bytes)[weight.storage_offset() * size :][: reach * size]
+        memory = np.asarray(self._bytes)[weight.storage_offset() * size :][: reach * size]
+        return [memory[at : at + _PIECE_BYTES] for at in range(0, len(memory), _PIECE_BYTES)]
 
 
 def _owners(tensor: Tensor) -> tuple[int, int]:

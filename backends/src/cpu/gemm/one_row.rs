@@ -113,11 +113,10 @@ impl Problem<'_> {
     ) -> bool {
         let (lanes, span, zero) = (S::f32s::LEN, self.kernel.span, S::f32s::splat(simd, 0.0));
         let (step, has_blocks) = (WORDS * D::COUNT, self.kernel.blocks != Blocks::Absent);
-        let rest =
+        let unshrink =
             (decoder.binades() != 0).then(|| power_of_two(decoder.binades() - RAISED_BINADES));
         let Aligned(b_scales) = &mut Aligned([[0.0; LINES]; SCALED_PIECE / SHORTEST_SPAN]);
-        // A span is one long chain. If it fills only one vector and memory is quicker, two go side by side.
-        let abreast = if lanes == LINES && D::COUNT > 1 { 2 } else { 1 };
+        let abreast = if Walk::<S, W, D>::TAKES_TWO { 2 } else { 1 };
         let b = self.b.lines(window);
         let ahead = LINES * LEAD.div_ceil(LINES * b.stride);
         let mut walk = Walk { simd, kind, decoder, a: a.words, b, upcoming: b.bytes.as_ptr() };
@@ -137,7 +136,7 @@ impl Problem<'_> {
                     let (middle, end) =
                         (k.end.min(start + span), k.end.min(start + abreast * span));
                     let (mut sums, mut at) = ([[zero; _]; 2], start);
-                    while abreast > 1 && at + span < end {
+                    while const { Walk::<S, W, D>::TAKES_TWO } && at + span < end {
                         walk.add(top, [at, at + span], &mut sums);
                         at += step;
                     }
@@ -153,8 +152,8 @@ impl Problem<'_> {
                         }
                         let scales = a_scales.next().zip(b_scales.next()).filter(|_| has_blocks);
                         for group in 0..LINES / lanes {
-                            let sum = if let Some(rest) = rest {
-                                sums[group] * rest
+                            let sum = if let Some(unshrink) = unshrink {
+                                sums[group] * unshrink
                             } else {
                                 sums[group]
                             };
@@ -184,11 +183,14 @@ struct Walk<'a, S, W, D> {
     decoder: D,
     a: &'a [f32],
     b: Lines<'a>,
-    /// In later lines, of which each word fetches its own few.
+    /// Where the prefetch is, in later lines. Each of the [`WORDS`] fetches two of them.
     upcoming: *const u8,
 }
 
 impl<S: Simd, W: Words<S>, D: Decoder<S>> Walk<'_, S, W, D> {
+    /// A span is one long chain. If it fills only one vector and memory is quicker, two go side by side.
+    const TAKES_TWO: bool = S::f32s::LEN == LINES && D::COUNT > 1;
+
     /// Adds the products of [`WORDS`] to each span's sums, from its k on, for the lines from `top` on.
     #[inline(always)]
     fn add<const SPANS: usize>(
@@ -206,7 +208,7 @@ impl<S: Simd, W: Words<S>, D: Decoder<S>> Walk<'_, S, W, D> {
                 turned[span][group] = self.b.turned(self.simd, top + group * lanes, first);
             }
         }
-        each_word!(word => for span in 0..SPANS {
+        each_word!(word of S => for span in 0..SPANS {
             prefetch(self.upcoming.wrapping_add(word * (LINES / WORDS) * self.b.stride + 64 * span));
             for group in 0..LINES / lanes {
                 let b = self.decoder.shrunk(turned[span][group][word]);

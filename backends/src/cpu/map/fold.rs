@@ -156,8 +156,9 @@ impl Folder<'_> {
     }
 }
 
-/// Joins neighbours among the `lent` terms, or else in the first buffer, until each row is one term. While rows are even, a level is one
-/// loop over all of them. Vectors may run past a row's end, where later rows write again.
+/// Joins neighbours among the `lent` terms, or else in the first buffer, until each row is one term. While
+/// rows are even, a level is one loop over all of them. Vectors may run past a row's end, where later rows
+/// write again. A maximum need not be `IS_ORDERED`: the sign of its zero and its NaN are settled later.
 #[inline(always)]
 fn levels<'b, S: Simd, const IS_ORDERED: bool>(
     simd: S,

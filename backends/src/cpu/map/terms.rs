@@ -63,7 +63,7 @@ pub(super) struct Line([f32; 16]);
 #[repr(C, align(64))]
 pub(super) struct Work {
     inputs: [[f32; RUN + SLACK]; MAX_INPUTS],
-    /// The bits of which each of those holds so many, if it was last filled with one value.
+    /// For each input that was last filled with one value: its bits, and how many copies.
     repeated: [Option<(u32, usize)>; MAX_INPUTS],
     noise: Noise,
     registers: Registers,
@@ -255,8 +255,8 @@ impl<'a> Evaluator<'a> {
         matches!(self.code, Code::Compiled(Function::Identity | Function::Sum | Function::Max))
     }
 
-    /// Writes the patch's terms, row after row. If a loop that `folds` them follows, it gives what that is
-    /// to prefetch, and any terms that it has left where they lie.
+    /// Writes the patch's terms, row after row. For a caller that `folds` them, terms that already lie in a
+    /// row are returned instead. The streams are for that caller's loop to prefetch.
     pub fn evaluate<'s>(
         &'s self,
         patch: &Patch,

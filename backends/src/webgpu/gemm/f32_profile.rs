@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use samebits_core::op::{Gemm, GemmOperand};
 use samebits_core::{DType, Result};
-use samebits_shaders::{GemmVariant, Kernel, Products};
+use samebits_shaders::{GemmVariant, Kernel, Products, TileShape};
 use wgpu::BufferUsages;
 
 use super::{Cuts, GROUP_SIDE, SHORT_SPAN, Slice, is_paired, ranges};
@@ -16,6 +16,9 @@ use crate::webgpu::plan::{Grid, Region};
 use crate::webgpu::recorder::{Launch, Recorder};
 use crate::webgpu::view::View;
 
+/// The values of k that the staged kernel takes at once.
+const STAGED_DEPTH: usize = 16;
+
 /// Whether scaling a span needs no rounding.
 fn has_power_of_two_scales(op: &Gemm<'_>) -> bool {
     let is_power_of_two =
@@ -25,7 +28,7 @@ fn has_power_of_two_scales(op: &Gemm<'_>) -> bool {
 
 /// Values of k in a packed line.
 fn per_line(op: &Gemm<'_>) -> usize {
-    1 + usize::from(is_paired(op))
+    1 + usize::from(is_paired(op, Summing::Integer))
 }
 
 impl Recorder<'_> {
@@ -36,12 +39,12 @@ impl Recorder<'_> {
 
     /// The fastest kernel that is right for these types and has passed its trial.
     pub(super) fn summing_in_f32(&self, op: &Gemm<'_>) -> Result<Summing> {
-        let candidates = match op.types().contains(&DType::F32) {
-            true => &[Products::DriverFma, Products::BuiltFma][..],
-            false if is_paired(op) => &[Products::Paired],
-            false => &[Products::Exact],
+        let modest = match op.types().contains(&DType::F32) {
+            true => Products::BuiltFma,
+            false if per_line(op) == 2 => Products::Paired,
+            false => Products::Exact,
         };
-        for &products in candidates {
+        for products in modest.quicker().into_iter().chain([modest]) {
             if self.gpu.admits(Variant::native(self.native_kernel(op, products)))? {
                 return Ok(Summing::Native(products));
             }
@@ -59,7 +62,10 @@ impl Recorder<'_> {
             side.spread_scale.repeating([span, 1]),
         ];
         let (extent, args) = ([1, items.len(), k.len(), rows.len()], &[side.pitch as u32]);
-        self.visit(&Launch { kernel: Kernel::GemmPack, extent, views, args }, [SHORT_SPAN, 1])
+        self.visit(&Launch { kernel: Kernel::GemmPack, extent, views, args }, [SHORT_SPAN, 1])?;
+        let stage =
+            if self.gpu.tiles == TileShape::Direct { 1 } else { STAGED_DEPTH / per_line(op) };
+        self.pad_lines(slice, k.len().div_ceil(per_line(op)), stage)
     }
 
     /// Leaves the total of one part of K in `totals`.
@@ -117,7 +123,7 @@ impl Recorder<'_> {
                 cuts.depth / per_line,
                 op.span() / per_line,
                 cuts.depth / SHORT_SPAN,
-                is_paired(op).into(),
+                per_line - 1,
                 fresh.into(),
                 depth_limit,
             ]

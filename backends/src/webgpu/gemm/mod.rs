@@ -25,10 +25,10 @@ const LONGEST_STEP: usize = 2048;
 const SCRATCH_FLOATS: usize = 8 << 20;
 
 /// Whether the operands are packed as 16-bit values, two to a word.
-fn is_paired(op: &Gemm<'_>) -> bool {
-    [op.a, op.b].iter().all(|side| match side.values.dtype {
+fn is_paired(op: &Gemm<'_>, summing: Summing) -> bool {
+    op.types().iter().all(|dtype| match dtype {
         DType::Bf16 => op.tensor_core().is_none(),
-        dtype => matches!(dtype, DType::Fp8(_)),
+        dtype => matches!(dtype, DType::Fp8(_)) && summing != Summing::TensorFloats,
     })
 }
 
@@ -93,7 +93,7 @@ impl Recorder<'_> {
             return Ok(());
         }
         let summing = match op.tensor_core() {
-            Some(_) => Summing::TensorCore,
+            Some(rule) => self.summing_on_tensor_core(op, rule)?,
             None => self.summing_in_f32(op)?,
         };
         let cuts = Cuts::new(op, summing, SCRATCH_FLOATS.min(self.context.binding_bytes / 4));
@@ -161,10 +161,22 @@ impl Recorder<'_> {
             values: View::of(operand.values)?.strided(reorder(operand.value_strides(&tiling))),
             scale,
             pitch,
-            packed: lines(cuts.depth / if is_paired(op) { 2 } else { 1 })?,
+            packed: lines(cuts.depth / if is_paired(op, cuts.summing) { 2 } else { 1 })?,
             spread_scale: lines(cuts.depth / SHORT_SPAN)?,
             bounds: lines(2)?.strided([0, 2 * pitch, 0, 1]).reaching(pitch),
         })
+    }
+
+    /// Makes the packed lines of a slice that follow the first `count` zeros, up to a multiple of `stage`.
+    fn pad_lines(&mut self, slice: &Slice<'_>, count: usize, stage: usize) -> Result<()> {
+        let extent =
+            [1, slice.items.len(), count.next_multiple_of(stage) - count, slice.rows.len()];
+        self.map(
+            Kernel::Copy,
+            extent,
+            &[slice.side.packed.from([0, 0, count, 0]), self.zero()],
+            &[],
+        )
     }
 
     /// Writes the scales of some spans, or ones if they do not apply there.

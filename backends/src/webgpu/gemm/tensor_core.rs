@@ -7,12 +7,28 @@ use samebits_core::{DType, Result, TensorCore};
 use samebits_shaders::Kernel;
 
 use super::{Cuts, SHORT_SPAN, Slice, is_paired, ranges};
+use crate::webgpu::admission::Variant;
+use crate::webgpu::budget::Summing;
 use crate::webgpu::dispatch::Groups;
 use crate::webgpu::plan::{Grid, Region};
 use crate::webgpu::recorder::{Launch, Recorder};
 use crate::webgpu::view::View;
 
+/// The side of a workgroup's tile in the kernel of native floats.
+const FLOAT_GROUP_SIDE: usize = 32;
+
 impl Recorder<'_> {
+    /// Native floats, where the terms of a block fit one and the kernel has passed its trial.
+    pub(super) fn summing_on_tensor_core(
+        &self,
+        op: &Gemm<'_>,
+        rule: TensorCore,
+    ) -> Result<Summing> {
+        let fits = is_paired(op, Summing::TensorCore) && rule.aligned_bits <= 15 && op.c.is_none();
+        let is_native = fits && self.gpu.admits(Variant::native(Kernel::GemmTensorFloats))?;
+        Ok(if is_native { Summing::TensorFloats } else { Summing::TensorCore })
+    }
+
     /// Leaves the total of one part of K in `totals`.
     pub(super) fn sum_on_tensor_core(
         &mut self,
@@ -35,15 +51,27 @@ impl Recorder<'_> {
             let views = [totals.strided([0, rows.len() * b.pitch, b.pitch, 1]), c, self.zero()];
             self.map(Kernel::Cast, extent, &views, &[])?;
         }
-        let kernel = Kernel::GemmTensorCore { paired: is_paired(op) };
         let views =
             &[&a.packed, &b.packed, &a.spread_scale, &b.spread_scale, totals].map(View::whole);
         let (region, grid) =
             (Region { origin: [0; 4], extent }, Grid { run: [1, 1, 4, 4], slack: 0 });
+        let (kernel, groups, stage) = match cuts.summing {
+            Summing::TensorFloats => {
+                let [x, y] = [cols, rows].map(|side| side.len().div_ceil(FLOAT_GROUP_SIDE));
+                (Kernel::GemmTensorFloats, [x, y, items.len()], rule.block)
+            }
+            summing => (
+                Kernel::GemmTensorCore { paired: is_paired(op, summing) },
+                grid.groups(extent).1,
+                1,
+            ),
+        };
 
         for k in ranges(part.clone(), cuts.depth) {
-            tile.iter()
-                .try_for_each(|slice| self.pack_for_tensor_core(op, cuts, slice, k.clone()))?;
+            for slice in tile {
+                self.pack_for_tensor_core(op, cuts, slice, k.clone())?;
+                self.pad_lines(slice, k.len(), stage)?;
+            }
             // A span that outlasts a step waits in the totals, as c does.
             let is_first = k.start == part.start;
             let continues = if is_first { op.c.is_some() } else { op.is_one_span() };
@@ -57,7 +85,7 @@ impl Recorder<'_> {
             let launch =
                 Launch { kernel, extent, views, args: &[&chip[..], &sizes, &flags].concat() };
             let work = cuts.summing.work(region.positions() * k.len() as u64);
-            self.dispatch(&launch, &region, grid, Groups::Known(grid.groups(extent).1), work)?;
+            self.dispatch(&launch, &region, grid, Groups::Known(groups), work)?;
         }
         Ok(())
     }
@@ -71,7 +99,7 @@ impl Recorder<'_> {
     ) -> Result<()> {
         let (Slice { side, items, rows }, span) = (slice, op.span());
         self.spread_scales(slice, k.start / span..k.end.div_ceil(span), op.has_blocks())?;
-        let word = if is_paired(op) { DType::F16 } else { DType::F32 };
+        let word = if is_paired(op, cuts.summing) { DType::F16 } else { DType::F32 };
         let views = [
             View::new(&side.packed.buffer, word, 0).strided([
                 0,

@@ -22,6 +22,15 @@ fn damaged(source: String) -> String {
     source.replace("bits |= element(", "bits ^= 1u | element(")
 }
 
+/// Software adapters may lack one, but none of them reorders.
+fn needs_a_true_fma(kernel: Kernel) -> bool {
+    kernel.is_optional()
+        && !matches!(
+            kernel,
+            Kernel::GemmNative(GemmVariant { products: Products::PairedFma, .. }, _)
+        )
+}
+
 #[test]
 fn every_variant_is_launched_by_its_probes_and_passes() {
     let gpu = open();
@@ -30,7 +39,7 @@ fn every_variant_is_launched_by_its_probes_and_passes() {
         |variant: &Variant| variant.kernel != Kernel::Seal && !variant.kernel.is_baseline();
     let variants = Variant::all()
         .filter(is_tried)
-        .filter(|variant| !variant.kernel.is_optional())
+        .filter(|variant| !needs_a_true_fma(variant.kernel))
         .filter(|&variant| variant.is_plain() || gpu.offers(variant));
     let refused = |variant| {
         block_on(gpu.verdict(variant)).unwrap().err().map(|reason| format!("{variant}: {reason}"))
@@ -110,6 +119,35 @@ fn the_drivers_fma_is_used_only_if_it_rounds_once() {
             assert_eq!(gpu.counts().unwrap().pipelines > before, fuses);
         }
     }
+}
+
+#[test]
+fn a_driver_that_reorders_plain_fma_gets_the_shielded_kernel() {
+    fn swapping(source: String) -> String {
+        let swapped = "add_line(add_line(sums, second), first)";
+        match source.contains("DRIVER_FMA = true") {
+            true => source.replace("add_line(add_line(sums, first), second)", swapped),
+            false => source,
+        }
+    }
+    let options = Options { tiles: Some(TileShape::Direct), ..Options::default() };
+    let gpu = open_with(options, |pipelines| {
+        (pipelines.rewrite, pipelines.cache.folder) = (swapping, None)
+    });
+    for power_of_two_scales in [true, false] {
+        assert_refuses([gemm(&gpu, Products::PairedFma, power_of_two_scales)], &gpu);
+        assert!(
+            gpu.admits(Variant::native(gemm(&gpu, Products::Paired, power_of_two_scales))).unwrap()
+        );
+    }
+}
+
+#[test]
+fn a_driver_that_rounds_where_it_should_truncate_gets_the_integer_rule() {
+    assert_refuses(
+        [Kernel::GemmTensorFloats],
+        &rewriting(|source| source.replace("trunc(x.y *", "round(x.y *")),
+    );
 }
 
 #[test]

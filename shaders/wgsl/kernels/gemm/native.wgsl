@@ -45,8 +45,9 @@ fn in_b(line: u32, quad: u32) -> u32 {
 }
 
 fn add_product(sum: vec4f, x: f32, y: vec4f) -> vec4f {
+    // Without a shield. A driver that reorders these fails the trial, and gets a variant that has one.
     if DRIVER_FMA {
-        return shield(fma(vec4f(x), y, sum));
+        return fma(vec4f(x), y, sum);
     }
     if BUILT_FMA {
         return fused(vec4f(x), y, sum);
@@ -64,11 +65,11 @@ fn add_products(sums: mat4x4f, x: vec4f, y: vec4f) -> mat4x4f {
     );
 }
 
-fn add_values(sums: Blocks, line: Line, shift: u32, mask: u32) -> Blocks {
-    let upper = bitcast<vec4f>((line.upper << vec4u(shift)) & vec4u(mask));
-    let lower = bitcast<vec4f>((line.lower << vec4u(shift)) & vec4u(mask));
-    let left = bitcast<vec4f>((line.left << vec4u(shift)) & vec4u(mask));
-    let right = bitcast<vec4f>((line.right << vec4u(shift)) & vec4u(mask));
+fn add_line(sums: Blocks, line: Line) -> Blocks {
+    let upper = bitcast<vec4f>(line.upper);
+    let lower = bitcast<vec4f>(line.lower);
+    let left = bitcast<vec4f>(line.left);
+    let right = bitcast<vec4f>(line.right);
     return Blocks(
         add_products(sums.upper_left, upper, left),
         add_products(sums.upper_right, upper, right),
@@ -77,11 +78,12 @@ fn add_values(sums: Blocks, line: Line, shift: u32, mask: u32) -> Blocks {
     );
 }
 
-fn add_line(sums: Blocks, line: Line) -> Blocks {
-    if PAIRED {
-        return add_values(add_values(sums, line, 16u, 0xFFFFFFFFu), line, 0u, 0xFFFF0000u);
-    }
-    return add_values(sums, line, 0u, 0xFFFFFFFFu);
+fn first_of_pair(words: vec4u) -> vec4u {
+    return words << vec4u(16u);
+}
+
+fn second_of_pair(words: vec4u) -> vec4u {
+    return words & vec4u(0xFFFF0000u);
 }
 
 fn fold_row(total: vec4f, sum: vec4f, x: f32, y: vec4f) -> vec4f {

@@ -1,6 +1,5 @@
-// Sums spans as a tensor core does, and folds them into the totals. The rule is integer arithmetic
-// by nature, so this kernel has no native form. An invocation has 4 x 4 outputs, and positions are
-// (0, item, row, column).
+// Sums spans as a tensor core does, by the kernel's `sum_span`, and folds them into the totals. An
+// invocation has 4 x 4 outputs, and positions are (0, item, row, column).
 
 struct Args {
     // The chip's row of parameters.
@@ -22,25 +21,9 @@ struct Args {
     folds_scales: u32,
 }
 
-fn spread(pair: vec2u) -> vec4u {
-    return (pair.xxyy << vec4u(16u, 0u, 16u, 0u)) & vec4u(0xFFFF0000u);
-}
-
-// Buffers hold pairs of words.
-fn rows_at(at: vec4u, k: u32) -> vec4u {
-    let index = (at.y * params.args.capacity + k) * params.args.pitch_a + at.z;
-    if PAIRED {
-        return spread(a[index / 4u]);
-    }
-    return vec4u(a[index / 2u], a[index / 2u + 1u]);
-}
-
-fn cols_at(at: vec4u, k: u32) -> vec4u {
-    let index = (at.y * params.args.capacity + k) * params.args.pitch_b + at.w;
-    if PAIRED {
-        return spread(b[index / 4u]);
-    }
-    return vec4u(b[index / 2u], b[index / 2u + 1u]);
+// Of the invocation's elements in each operand.
+fn first_indices(at: vec4u, k: u32) -> vec2u {
+    return (at.y * params.args.capacity + k) * vec2u(params.args.pitch_a, params.args.pitch_b) + at.zw;
 }
 
 fn total_index(at: vec4u, row: u32) -> u32 {
@@ -57,10 +40,7 @@ fn visit(at: vec4u, count: vec4u) {
                 sums[row] = totals[total_index(at, row)];
             }
         }
-        let end = min((span + 1u) * args.span, args.depth);
-        for (var start = span * args.span; start < end; start += args.block) {
-            sums = add_block(sums, at, start, min(start + args.block, end));
-        }
+        sums = sum_span(sums, at, span * args.span, min((span + 1u) * args.span, args.depth));
 
         let line = at.y * args.span_capacity + span;
         for (var row = 0u; row < count.z; row++) {

@@ -18,6 +18,9 @@ fn element(at: vec4u) -> u32 {
     var word = select((exponent << 21u) | leading_one | significand, 0u, magnitude == 0u);
     word = select(word, WORD_INFINITY, number.is_infinite);
     word = select(word, WORD_NAN, number.is_nan || is_nan(scale));
+    if encoding.log2_bytes == 0u && out_view().encoding.log2_bytes == 2u {
+        return (word & WORD_INFINITY) | (widen(encoding, code) >> 16u);
+    }
     word |= select(0u, SIGN, number.negative);
     return word >> (32u - (8u << out_view().encoding.log2_bytes));
 }

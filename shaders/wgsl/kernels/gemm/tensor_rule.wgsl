@@ -1,5 +1,5 @@
-// Adds a block of products to 4 x 4 sums as a tensor core does. A kernel defines `rows_at` and `cols_at`, which
-// give the words of tensor_word.wgsl, and has the chip's row of parameters among its arguments.
+// The steps by which a tensor core adds products, on the words of tensor_word.wgsl. A kernel has the chip's
+// row of parameters among its arguments.
 
 // Exponents of products carry the bias of both factors.
 const PRODUCT_BIAS = 2u * WORD_BIAS;
@@ -53,15 +53,25 @@ fn infinities_of_products(x: u32, y: vec4u) -> vec4u {
     return select(vec4u(0u), infinities, larger >= vec4u(WORD_INFINITY));
 }
 
+fn infinities_of(c: vec4u) -> vec4u {
+    let magnitude = c & vec4u(MAGNITUDE);
+    let special = select(infinity_of(c), vec4u(BOTH), magnitude > vec4u(INFINITY));
+    return select(vec4u(0u), special, magnitude >= vec4u(INFINITY));
+}
+
+fn with_infinities(finite: vec4u, infinities: vec4u) -> vec4u {
+    let infinite = vec4u(INFINITY) | ((infinities >> vec4u(1u)) << vec4u(31u));
+    let special = select(infinite, vec4u(NAN), infinities == vec4u(BOTH));
+    return select(special, finite, infinities == vec4u(0u));
+}
+
 // A block's sums with c in them, given the largest exponent of its products.
 fn begin(c: vec4u, largest: vec4u) -> Sums {
     let magnitude = c & vec4u(MAGNITUDE);
     let field = max(magnitude >> vec4u(23u), vec4u(1u));
     let exponent = select(field + (PRODUCT_BIAS - 127u), vec4u(0u), magnitude == vec4u(0u));
     let least = vec4u(u32(i32(PRODUCT_BIAS) + params.args.min_exponent));
-    let special = select(infinity_of(c), vec4u(BOTH), magnitude > vec4u(INFINITY));
-    let infinities = select(vec4u(0u), special, magnitude >= vec4u(INFINITY));
-    let empty = Sums(max(max(largest, exponent), least), vec4u(0u), vec4u(0u), infinities);
+    let empty = Sums(max(max(largest, exponent), least), vec4u(0u), vec4u(0u), infinities_of(c));
     let significand = magnitude - ((field - 1u) << vec4u(23u));
     return add_terms(empty, significand << vec4u(TERM_BITS - 23u), exponent, c);
 }
@@ -79,50 +89,5 @@ fn finish(sums: Sums) -> vec4u {
 
     let is_zero = (units == vec4u(0u)) | (kept == vec4u(0u)) | (field < vec4i(-22));
     let signs = select(vec4u(0u), vec4u(SIGN), sums.negative > positive);
-    let finite = select(kept | signs, vec4u(0u), is_zero);
-    let infinite = vec4u(INFINITY) | ((sums.infinities >> vec4u(1u)) << vec4u(31u));
-    let special = select(infinite, vec4u(NAN), sums.infinities == vec4u(BOTH));
-    return select(special, finite, sums.infinities == vec4u(0u));
-}
-
-fn add_block(c: array<vec4u, 4>, at: vec4u, start: u32, end: u32) -> array<vec4u, 4> {
-    var largest = array<vec4u, 4>();
-    var largest_factor = vec4u(0u);
-    for (var k = start; k < end; k++) {
-        let x = exponents(rows_at(at, k));
-        let y = exponents(cols_at(at, k));
-        largest = array(
-            max(largest[0], x.x + y),
-            max(largest[1], x.y + y),
-            max(largest[2], x.z + y),
-            max(largest[3], x.w + y),
-        );
-        largest_factor = max(largest_factor, max(x, y));
-    }
-
-    var sums = array(
-        begin(c[0], largest[0]),
-        begin(c[1], largest[1]),
-        begin(c[2], largest[2]),
-        begin(c[3], largest[3]),
-    );
-    for (var k = start; k < end; k++) {
-        let x = rows_at(at, k);
-        let y = cols_at(at, k);
-        sums[0] = add_products(sums[0], x.x, y);
-        sums[1] = add_products(sums[1], x.y, y);
-        sums[2] = add_products(sums[2], x.z, y);
-        sums[3] = add_products(sums[3], x.w, y);
-    }
-
-    let has_specials = any(largest_factor == vec4u(WORD_SPECIAL));
-    for (var k = select(end, start, has_specials); k < end; k++) {
-        let x = rows_at(at, k);
-        let y = cols_at(at, k);
-        sums[0].infinities |= infinities_of_products(x.x, y);
-        sums[1].infinities |= infinities_of_products(x.y, y);
-        sums[2].infinities |= infinities_of_products(x.z, y);
-        sums[3].infinities |= infinities_of_products(x.w, y);
-    }
-    return array(finish(sums[0]), finish(sums[1]), finish(sums[2]), finish(sums[3]));
+    return with_infinities(select(kept | signs, vec4u(0u), is_zero), sums.infinities);
 }

@@ -1,5 +1,6 @@
 // An operand as a tensor core sees it: a sign, 10 bits of exponent, and a significand whose integer
-// bit is bit 20. For FP8, the upper half of the word holds all that.
+// bit is bit 20. For FP8, the upper half of the word holds all that. Where FP8 has a whole word all the
+// same, that has only the exponent, and the value as bf16 in its lower half.
 
 // Large enough that a product with a zero, whose field is 0, lies below every exponent that counts.
 const WORD_BIAS = 512u;
