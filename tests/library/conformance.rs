@@ -72,7 +72,7 @@ mod wgpu {
     #[test]
     fn conforms_with_subgroups_the_gpu_tile_shape_and_tensors_larger_than_a_binding() {
         assert_conforms(&open(|options| {
-            options.tiles = Some(TileShape::Staged);
+            options.tiles = Some(TileShape::Wide);
             options.binding_bytes = Some(64 << 10);
         }));
     }
