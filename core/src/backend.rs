@@ -47,6 +47,20 @@ impl DeviceInfo {
     }
 }
 
+/// What has passed between the host and a GPU since that was opened. On the host, nothing does.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// Bytes that have gone to the device.
+    pub uploaded: u64,
+    /// Bytes that have come back.
+    pub downloaded: u64,
+    /// Kernels that have been queued.
+    pub launches: u64,
+    /// How often the host has waited for the device.
+    pub waits: u64,
+}
+
 /// A device that runs the kernels. Every implementation gives the bits of [`crate::Reference`].
 ///
 /// Work is queued in call order, and only [`Backend::read`] waits. A kernel that meets a bad label
@@ -67,6 +81,11 @@ pub trait Backend: Any + Send + Sync {
     /// before it chooses a GPU.
     fn vet(&self) -> Pending<'_, ()> {
         Box::pin(async { Ok(()) })
+    }
+
+    /// Its counts so far.
+    fn traffic(&self) -> Traffic {
+        Traffic::default()
     }
 
     /// How many launches so far have taken a path for aligned tensors, if it counts them.

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from . import _native, debug, recipe
-from ._backend import devices, set_backend
+from ._backend import devices, set_backend, traffic
 from ._errors import Error, Warning
 from ._functions import Quantized, cast, cross_entropy, decode, dequantize, gemm, quantize
 from ._pow2 import (
@@ -46,6 +46,7 @@ __all__ = [
     "quantize",
     "recipe",
     "set_backend",
+    "traffic",
 ]
 
 

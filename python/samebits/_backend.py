@@ -63,3 +63,12 @@ def choose(backend: str | None = None, card: int | None = None) -> _native.Devic
     if backend in ("auto", "cuda") and card is not None:
         backend = f"cuda:{card}"
     return _native.Device(backend)
+
+
+def traffic(backend: str | None = None) -> dict[str, int]:
+    """What has passed between the host and a GPU backend so far. On `cpu` all four counts are 0.
+
+    `uploaded` and `downloaded` are bytes, `launches` is kernels, and `waits` is how often the host
+    has waited for the device. Take the difference over a step that is not the first.
+    """
+    return dict(choose(backend).traffic())

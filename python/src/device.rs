@@ -8,8 +8,8 @@ use samebits_backends::cuda::{Cuda, cards};
 use samebits_backends::fork::{PerProcess, Published};
 use samebits_core::ensure;
 use samebits_core::host::{lock, process_id};
-use samebits_engine::Result;
 use samebits_engine::device::Internals;
+use samebits_engine::{Result, Traffic};
 
 use crate::import;
 use crate::run::run;
@@ -115,6 +115,17 @@ impl Device {
     #[getter]
     fn stream(&self) -> Option<usize> {
         self.0.backend_as::<Cuda>().map(Cuda::stream)
+    }
+
+    fn traffic(&self, py: Python<'_>) -> [(&'static str, u64); 4] {
+        // Another thread may hold the device while it compiles a kernel.
+        let Traffic { uploaded, downloaded, launches, waits, .. } = py.detach(|| self.0.traffic());
+        [
+            ("uploaded", uploaded),
+            ("downloaded", downloaded),
+            ("launches", launches),
+            ("waits", waits),
+        ]
     }
 
     /// The array in a DLPack capsule, on this device. `dtype` gives its bits another type.

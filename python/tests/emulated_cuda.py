@@ -214,3 +214,12 @@ def test_a_whole_model_has_its_digest_under_exact():
     for run in RUNS if FULL else ["gpt2"]:
         with te.exact("cuda"):
             assert train(run) == GOLDEN[run]
+
+
+def test_traffic_counts_what_a_call_moves():
+    x = np.ones(1000, np.float32)
+    samebits.cast(x, backend="cuda")
+    before = samebits.traffic("cuda")
+    samebits.cast(x, backend="cuda")
+    moved = {name: count - before[name] for name, count in samebits.traffic("cuda").items()}
+    assert moved == dict(uploaded=4000, downloaded=1000, launches=1, waits=1)

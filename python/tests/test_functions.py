@@ -157,3 +157,14 @@ def test_matmul_pow2scaled_broadcasts_as_numpy_does(shapes):
     np.testing.assert_array_equal(samebits.matmul_pow2scaled(lhs, rhs, -3), expected, strict=True)
     as_bytes = samebits.matmul_pow2scaled(lhs.view(np.uint8), rhs, -3, samebits.float8_143)
     np.testing.assert_array_equal(as_bytes, expected)
+
+
+def test_traffic_counts_what_a_call_moves():
+    x = np.ones(1000, np.float32)
+    for backend, expected in ("cpu", [0, 0, 0]), ("wgpu", [4000, 1000, 1]):
+        samebits.cast(x, backend=backend)
+        before = samebits.traffic(backend)
+        samebits.cast(x, backend=backend)
+        moved = {name: count - before[name] for name, count in samebits.traffic(backend).items()}
+        assert [moved["uploaded"], moved["downloaded"], moved["waits"]] == expected
+        assert (moved["launches"] > 0) == (backend == "wgpu")

@@ -328,7 +328,7 @@ impl Kernel {
         let map = |sources, inputs| with(Entry::Map, sources, &["out"], inputs);
         let runs = |sources, outputs, inputs| with(Entry::Runs, sources, outputs, inputs);
         let gemm = |entry, sources, element, extra: Option<Binding>| {
-            let packed = ["a", "b", "scale_a", "scale_b", "bounds_a", "bounds_b"];
+            let packed = ["a", "b", "scale_a", "scale_b", "bounds"];
             let packed = packed.into_iter().map(|name| Array(name, element));
             let bindings = packed.chain([ArrayMut("totals", element)]).chain(extra).collect();
             Definition { entry, sources, bindings }
@@ -405,9 +405,11 @@ impl Kernel {
                 map(sources!("convert/dequantize", "convert/elements"), &["x", "factors"])
             }
             Self::GemmScales => map(sources!("gemm/scales"), &["scale"]),
-            Self::GemmPack => {
-                runs(sources!("gemm/pack"), &["packed", "bounds"], &["values", "scale"])
-            }
+            Self::GemmPack => runs(
+                sources!("gemm/pack"),
+                &["packed", "bounds", "spread_scale", "integer_groups"],
+                &["values", "scale"],
+            ),
             Self::GemmInteger => {
                 gemm(Entry::Runs, sources!("gemm/args", "gemm/integer"), "u32", None)
             }

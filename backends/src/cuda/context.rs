@@ -26,6 +26,8 @@ pub(super) struct Context {
     memory_bytes: usize,
     /// The sources of queued uploads. Some platforms read even pageable memory after the call returns.
     staged: Mutex<Vec<Vec<u8>>>,
+    /// All but the launches.
+    pub traffic: Mutex<samebits_core::Traffic>,
 }
 
 // SAFETY: the driver's handles belong to no thread, and it locks them itself.
@@ -57,6 +59,7 @@ impl Context {
             pool,
             memory_bytes: card.memory_bytes,
             staged: Mutex::default(),
+            traffic: Mutex::default(),
         };
 
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
@@ -109,6 +112,7 @@ impl Context {
     pub fn synchronize(&self) -> Result<()> {
         // Taken first: these are queued already, so they have been read when the stream has finished.
         let _staged = std::mem::take(&mut *lock(&self.staged));
+        lock(&self.traffic).waits += 1;
         // SAFETY: the stream lives as long as `self`.
         self.call("finish its work", || unsafe { sys::cuStreamSynchronize(self.stream) })
     }
@@ -172,6 +176,7 @@ impl Context {
         if bytes.is_empty() {
             return Ok(());
         }
+        lock(&self.traffic).uploaded += bytes.len() as u64;
         let staged = (bytes.len() <= STAGED_BYTES).then(|| bytes.to_vec());
         let from = staged.as_deref().unwrap_or(bytes);
         // SAFETY: the source stays borrowed, or is kept in `self.staged`, until the stream has finished.
@@ -188,6 +193,7 @@ impl Context {
 
     /// Waits for all queued work.
     pub fn download(&self, from: Address, bytes: &mut [u8]) -> Result<()> {
+        lock(&self.traffic).downloaded += bytes.len() as u64;
         if !bytes.is_empty() {
             // SAFETY: `bytes` stays borrowed until the stream has finished.
             self.call("copy from the device", || unsafe {

@@ -22,9 +22,10 @@ mod status;
 
 use std::sync::Arc;
 
+use samebits_core::host::lock;
 use samebits_core::op::{self, Checked};
 use samebits_core::{
-    Backend, Buffer, DeviceId, DeviceInfo, Input, Output, Pending, Result, ensure,
+    Backend, Buffer, DeviceId, DeviceInfo, Input, Output, Pending, Result, Traffic, ensure,
 };
 use samebits_cuda::Address;
 pub use samebits_cuda::{Target, Variant};
@@ -168,6 +169,12 @@ impl Backend for Cuda {
 
     fn vet(&self) -> Pending<'_, ()> {
         Box::pin(async { self.try_main_kernels() })
+    }
+
+    fn traffic(&self) -> Traffic {
+        let mut traffic = *lock(&self.context.traffic);
+        traffic.launches = self.launches().iter().map(|(_, count)| count).sum();
+        traffic
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {

@@ -133,6 +133,10 @@ impl Backend for WebGpu {
         Box::pin(self.try_main_kernels())
     }
 
+    fn traffic(&self) -> samebits_core::Traffic {
+        lock(&self.stream).traffic
+    }
+
     fn aligned_launches(&self) -> Option<u64> {
         self.counts().ok().map(|counts| counts.aligned_launches)
     }

@@ -118,11 +118,9 @@ pub(super) fn of(kernel: Kernel) -> Vec<Probe> {
             Probe::Dequantize(Matrix::ragged(F32, SPANS), Format::E4m3),
             Probe::Dequantize(Matrix::ragged(F16, Block::Row), Format::E5m2),
         ],
-        Kernel::GemmScales => {
-            [F32, U8].map(|dtype| Probe::Gemm(Product { scales: (SPANS, dtype), ..shallow })).into()
-        }
-        Kernel::GemmPack => [shallow.types, [F16, F32]]
-            .map(|types| Probe::Gemm(Product { types, ..shallow }))
+        Kernel::GemmScales => on_tensor_cores(true),
+        Kernel::GemmPack => [(shallow.types, F32), (shallow.types, U8), ([F16, F32], F32)]
+            .map(|(types, dtype)| Probe::Gemm(Product { types, scales: (SPANS, dtype), ..shallow }))
             .into(),
         Kernel::GemmInteger => vec![
             product(Products::Paired, (SPANS, F32)),

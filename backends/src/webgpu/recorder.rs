@@ -82,10 +82,6 @@ impl Recorder<'_> {
         self.zero().skip(1)
     }
 
-    pub fn integer_one(&self) -> View {
-        self.zero().skip(2)
-    }
-
     pub fn status(&self) -> View {
         View::new(&self.stream.status, DType::I32, 0).whole()
     }

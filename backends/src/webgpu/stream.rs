@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::Zeroable;
-use samebits_core::{Error, Result};
+use samebits_core::{Error, Result, Traffic};
 use samebits_shaders::constants::STATUS_WORDS;
 use samebits_shaders::{Kernel, Params};
 use wgpu::BufferUsages;
@@ -38,8 +38,6 @@ pub struct Counts {
     pub submissions: u64,
     /// Buffers that the pool could not supply.
     pub new_buffers: u64,
-    /// Launches of any kernel.
-    pub launches: u64,
     /// Launches of the kernels that move octets.
     pub aligned_launches: u64,
     /// Compiled kernels.
@@ -61,7 +59,7 @@ pub(super) struct Stream {
     context: Arc<Context>,
     pub pool: Pool,
     pub inbox: Inbox,
-    /// The words 0, 1.0 and 1, which stand in for optional inputs.
+    /// The words 0 and 1.0, which stand in for optional inputs.
     pub constants: Lease,
     /// What all tensors without elements share.
     pub nothing: Lease,
@@ -76,12 +74,13 @@ pub(super) struct Stream {
     in_flight: VecDeque<wgpu::SubmissionIndex>,
     new_bytes_since_wait: u64,
     counts: Counts,
+    pub traffic: Traffic,
     failure: Option<Error>,
 }
 
 impl Stream {
     pub fn new(context: Arc<Context>) -> Result<Self> {
-        let (pool, words) = (Pool::default(), [0, 1.0f32.to_bits(), 1]);
+        let (pool, words) = (Pool::default(), [0, 1.0f32.to_bits()]);
         let lease = |bytes, usage| {
             context.create_buffer(bytes, usage).map(|buffer| pool.lease(vec![buffer]))
         };
@@ -118,6 +117,7 @@ impl Stream {
             in_flight: VecDeque::new(),
             new_bytes_since_wait: 0,
             counts: Counts::default(),
+            traffic: Traffic::default(),
             failure: None,
         })
     }
@@ -214,7 +214,7 @@ impl Stream {
     ) -> Result<()> {
         self.make_room(size_of::<Params>())?;
         self.reserve(work)?;
-        self.counts.launches += 1;
+        self.traffic.launches += 1;
         self.counts.aligned_launches += u64::from(kernel.moves_octets());
         self.push(kernel, dispatch, params);
         Ok(())
@@ -272,14 +272,22 @@ impl Stream {
 
         self.in_flight.extend(index);
         let is_full = self.in_flight.len() > SUBMISSIONS_IN_FLIGHT;
+        self.traffic.waits += u64::from(is_full);
         let oldest = if is_full { self.in_flight.pop_front() } else { None };
         self.context.poll(oldest.map_or(Wait::No, Wait::For)).map(|()| self.ticket ^ self.mark)
+    }
+
+    /// Before a wait for all that is in flight.
+    pub fn begin_wait(&mut self) {
+        self.in_flight.clear();
+        self.traffic.waits += 1;
     }
 
     /// Submits, and waits until all of it has run.
     pub fn drain(&mut self) -> Result<()> {
         self.submit()?;
         self.new_bytes_since_wait = 0;
+        self.begin_wait();
         self.context.poll(Wait::ForAll)
     }
 }

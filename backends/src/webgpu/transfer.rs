@@ -25,6 +25,7 @@ type Status = [u32; STATUS_WORDS as usize];
 impl Recorder<'_> {
     /// Copies from the host, and fills the last word up with zeros.
     pub fn write(&mut self, bytes: &[u8], to: &Lease, start: usize) -> Result<()> {
+        self.stream.traffic.uploaded += bytes.len() as u64;
         let large = if bytes.len() > LARGEST_POSTED_UPLOAD { bytes.len() & !3 } else { 0 };
         let (mut words, rest) = bytes.split_at(large);
         for first in (start..start + large).step_by(CHUNK_BYTES) {
@@ -55,7 +56,7 @@ impl WebGpu {
         loop {
             let (chunk, later) = rest.split_at_mut(rest.len().min(CHUNK_BYTES));
             let words = start & !3..(start + chunk.len()).next_multiple_of(4);
-            let ticket = self.stage(source.windows(words.clone()), &staging)?;
+            let ticket = self.stage(source.windows(words.clone()), chunk.len(), &staging)?;
             let (sender, mapped) = futures_channel::oneshot::channel();
             // Sending fails only if this read has been abandoned.
             context.call(|| {
@@ -78,8 +79,15 @@ impl WebGpu {
     }
 
     /// The status goes last, so that it vouches for the copies too. Returns the baton that it should hold.
-    fn stage(&self, windows: impl Iterator<Item = Window>, staging: &wgpu::Buffer) -> Result<u32> {
+    fn stage(
+        &self,
+        windows: impl Iterator<Item = Window>,
+        bytes: usize,
+        staging: &wgpu::Buffer,
+    ) -> Result<u32> {
         let mut stream = self.stream()?;
+        stream.traffic.downloaded += bytes as u64;
+        stream.begin_wait();
         let status = stream.status.first().clone();
         stream.submit_with(|encoder| {
             let mut offset = STATUS_BYTES as u64;

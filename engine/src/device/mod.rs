@@ -64,6 +64,11 @@ impl Device {
         self.backend.info()
     }
 
+    /// What has passed between it and the host so far.
+    pub fn traffic(&self) -> crate::Traffic {
+        self.backend.traffic()
+    }
+
     /// Waits for all queued ops, and returns the first error that a kernel has met.
     pub fn synchronize(&self) -> Result<()> {
         pollster::block_on(self.read_nothing())

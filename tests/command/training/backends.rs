@@ -93,9 +93,10 @@ fn a_warm_step_on_wgpu_is_one_submission_and_makes_no_buffer_or_pipeline() {
         let mut trainer = start(&device, &format!("--recipe {recipe}"));
         let mut step = || trainer.step().unwrap().to_bytes().unwrap();
         (0..3).for_each(|_| drop(step()));
-        let before = counts();
+        let (before, earlier) = (counts(), device.traffic());
         step();
-        let after = counts();
+        let (after, later) = (counts(), device.traffic());
+        assert_eq!((later.downloaded - earlier.downloaded, later.waits - earlier.waits), (4, 1));
         assert_eq!(after.submissions - before.submissions, 1, "{recipe}");
         assert_eq!(after.new_buffers, before.new_buffers, "{recipe}");
         assert_eq!(after.pipelines, before.pipelines, "{recipe}");

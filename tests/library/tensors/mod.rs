@@ -159,18 +159,15 @@ fn a_chain_of_any_length_runs() -> Result<()> {
 #[cfg(feature = "wgpu")]
 #[test]
 fn a_chain_and_its_sum_are_one_kernel() -> Result<()> {
-    use samebits_backends::webgpu::WebGpu;
-    use samebits_engine::device::Internals;
-
     let device = Device::open("wgpu")?;
     let (x, bias) = (counting(&device, &[5, 4]).transpose()?, counting(&device, &[5]));
     let chain = (2.0 * &x - &bias).to(DType::Bf16).maximum(0).to(DType::F32).sqrt();
     for expr in [chain.sum(&[1]), chain] {
-        let launches = || device.backend_as::<WebGpu>().unwrap().counts().map(|it| it.launches);
+        let launches = || device.traffic().launches;
         expr.eval()?.to_bytes()?;
-        let before = launches()?;
+        let before = launches();
         expr.eval()?;
-        assert_eq!(launches()? - before, 1);
+        assert_eq!(launches() - before, 1);
     }
     Ok(())
 }

@@ -204,8 +204,8 @@ impl<S: Simd, W: Words<S>, D: Decoder<S>> Walk<'_, S, W, D> {
         for span in 0..SPANS {
             let first = ks[span] / D::COUNT;
             a[span] = &self.a[first * D::VECTORS..][..WORDS * D::VECTORS];
-            for group in 0..LINES / lanes {
-                turned[span][group] = self.b.turned(self.simd, top + group * lanes, first);
+            for (group, turned) in turned[span][..LINES / lanes].iter_mut().enumerate() {
+                *turned = self.b.turned(self.simd, top + group * lanes, first);
             }
         }
         each_word!(word of S => for span in 0..SPANS {

@@ -64,10 +64,8 @@ impl<const LANES: usize> Marks<LANES> {
             *own = flip(value) ^ flip(before);
         }
         for (index, values) in values.as_chunks::<LANES>().0.chunks_exact(block).enumerate() {
-            for lane in 0..LANES {
-                self.flips[index * block][lane] = flip(values[0][lane]);
-                self.last_flips[index][lane] = flip(values[block - 1][lane]);
-            }
+            self.flips[index * block] = values[0].map(flip);
+            self.last_flips[index] = values[block - 1].map(flip);
         }
         for (value, byte) in values.iter_mut().zip(bytes.as_flattened_mut()) {
             *value = value.abs();

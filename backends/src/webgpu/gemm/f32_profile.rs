@@ -52,14 +52,24 @@ impl Recorder<'_> {
         Ok(Summing::Integer)
     }
 
-    fn pack(&mut self, op: &Gemm<'_>, slice: &Slice<'_>, k: Range<usize>) -> Result<()> {
+    fn pack(
+        &mut self,
+        op: &Gemm<'_>,
+        slice: &Slice<'_>,
+        k: Range<usize>,
+        repair: &View,
+    ) -> Result<()> {
         let (Slice { side, items, rows }, span) = (slice, op.span());
-        self.spread_scales(slice, k.start / span..k.end.div_ceil(span), op.has_blocks())?;
+        let (corner, [_, _, spans, block_rows]) =
+            ([0, items.start, k.start, rows.start], side.scale.layout.repeats);
+        let scale = side.scale.repeating([spans * span, block_rows]).from(corner);
         let views = &[
             side.packed.repeating([per_line(op), 1]),
             side.bounds.clone(),
-            side.values.from([0, items.start, k.start, rows.start]),
             side.spread_scale.repeating([span, 1]),
+            repair.whole(),
+            side.values.from(corner),
+            if op.has_blocks() { scale } else { self.one() },
         ];
         let (extent, args) = ([1, items.len(), k.len(), rows.len()], &[side.pitch as u32]);
         self.visit(&Launch { kernel: Kernel::GemmPack, extent, views, args }, [SHORT_SPAN, 1])?;
@@ -79,25 +89,13 @@ impl Recorder<'_> {
     ) -> Result<()> {
         let [Slice { side: a, items, rows }, Slice { side: b, rows: cols, .. }] = tile;
         // Bounds only grow within a part, so a total that has left the native range stays out of it.
-        [&a.bounds, &b.bounds].into_iter().try_for_each(|view| self.fill(view, &self.zero()))?;
+        self.fill(&a.bounds, &self.zero())?;
         let repair =
             &View::new(&self.stream.lease(12, STORAGE | BufferUsages::INDIRECT)?, DType::I32, 0);
         let integer_only = cuts.summing == Summing::Integer;
-        if !integer_only {
-            // One workgroup runs even if there is nothing to repair, to hand on the baton.
-            self.fill(repair, &self.integer_one())?;
-        }
-        let views = [
-            &a.packed,
-            &b.packed,
-            &a.spread_scale,
-            &b.spread_scale,
-            &a.bounds,
-            &b.bounds,
-            totals,
-            repair,
-        ]
-        .map(View::whole);
+        let views =
+            [&a.packed, &b.packed, &a.spread_scale, &b.spread_scale, &a.bounds, totals, repair]
+                .map(View::whole);
         let extent = [1, items.len(), rows.len(), cols.len()];
         let (region, grid) = (Region { origin: [0; 4], extent }, Grid { run: [1; 4], slack: 0 });
         let integer_groups = grid.groups(extent).1;
@@ -108,7 +106,7 @@ impl Recorder<'_> {
         let depth_limit = if has_power_of_two_scales(op) { 126 } else { 126 - 23 };
 
         for k in ranges(part.clone(), cuts.depth) {
-            tile.iter().try_for_each(|slice| self.pack(op, slice, k.clone()))?;
+            tile.iter().try_for_each(|slice| self.pack(op, slice, k.clone(), repair))?;
             let [x, y, z] = integer_groups;
             let fresh = k.start == part.start;
             let args = &[
@@ -126,9 +124,10 @@ impl Recorder<'_> {
                 per_line - 1,
                 fresh.into(),
                 depth_limit,
+                b.bounds.layout.offset,
             ]
             .map(|arg| arg as u32);
-            let integer = Launch { kernel: Kernel::GemmInteger, extent, views: &views[..7], args };
+            let integer = Launch { kernel: Kernel::GemmInteger, extent, views: &views[..6], args };
             let work = cuts.summing.work(region.positions() * k.len() as u64);
             if let Summing::Native(products) = cuts.summing {
                 let native = Launch {

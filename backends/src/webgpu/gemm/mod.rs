@@ -10,7 +10,7 @@ use samebits_core::{DType, Result, Tiling};
 use samebits_shaders::Kernel;
 
 use super::budget::Summing;
-use super::plan::MAX_GROUPS;
+use super::plan::{Layout, MAX_GROUPS};
 use super::recorder::Recorder;
 use super::view::View;
 
@@ -97,8 +97,12 @@ impl Recorder<'_> {
             None => self.summing_in_f32(op)?,
         };
         let cuts = Cuts::new(op, summing, SCRATCH_FLOATS.min(self.context.binding_bytes / 4));
-        let a = self.side(op, &op.a, op.a.tiling(op.m, op.k)?, cuts, cuts.rows)?;
-        let b = self.side(op, &op.b, op.b.tiling(op.n, op.k)?, cuts, cuts.cols)?;
+        // One buffer has the bounds of both, so that one launch clears them.
+        let [of_a, of_b] = [cuts.rows, cuts.cols].map(|rows| 2 * cuts.items * pitch(rows));
+        let bounds = self.scratch(DType::F32, of_a + of_b)?;
+        let a = self.side(op, &op.a, op.a.tiling(op.m, op.k)?, (cuts, cuts.rows), &bounds)?;
+        let b =
+            self.side(op, &op.b, op.b.tiling(op.n, op.k)?, (cuts, cuts.cols), &bounds.skip(of_a))?;
         let len = cuts.items * cuts.rows * b.pitch;
         let totals = self.scratch(DType::F32, len)?;
         if op.k == 0 {
@@ -141,8 +145,8 @@ impl Recorder<'_> {
         op: &Gemm<'_>,
         operand: &GemmOperand<'_>,
         tiling: Tiling,
-        cuts: Cuts,
-        rows: usize,
+        (cuts, rows): (Cuts, usize),
+        bounds: &View,
     ) -> Result<Side> {
         let reorder = |[item, row, k]: [usize; 3]| [0, item, k, row];
         let spans_per_block = tiling.block_cols.div_ceil(op.span());
@@ -163,7 +167,7 @@ impl Recorder<'_> {
             pitch,
             packed: lines(cuts.depth / if is_paired(op, cuts.summing) { 2 } else { 1 })?,
             spread_scale: lines(cuts.depth / SHORT_SPAN)?,
-            bounds: lines(2)?.strided([0, 2 * pitch, 0, 1]).reaching(pitch),
+            bounds: bounds.strided([0, 2 * pitch, 0, 1]).reaching(pitch),
         })
     }
 
@@ -177,20 +181,6 @@ impl Recorder<'_> {
             &[slice.side.packed.from([0, 0, count, 0]), self.zero()],
             &[],
         )
-    }
-
-    /// Writes the scales of some spans, or ones if they do not apply there.
-    fn spread_scales(
-        &mut self,
-        slice: &Slice<'_>,
-        spans: Range<usize>,
-        applies: bool,
-    ) -> Result<()> {
-        let Slice { side, items, rows } = slice;
-        let corner = [0, items.start, spans.start, rows.start];
-        let scale = if applies { side.scale.from(corner) } else { self.one() };
-        let extent = [1, items.len(), spans.len(), rows.len()];
-        self.map(Kernel::GemmScales, extent, &[side.spread_scale.clone(), scale], &[])
     }
 
     fn finish(&mut self, op: &Gemm<'_>, tile: &[Slice<'_>; 2], totals: &View) -> Result<()> {
@@ -208,10 +198,13 @@ impl Recorder<'_> {
         }
         let kernel = if bias.is_some() { Kernel::GemmScaleAndBias } else { Kernel::GemmScale };
         views.extend(bias);
-        tile.iter().try_for_each(|slice| self.spread_scales(slice, 0..1, true))?;
-        let item_stride = |side: &Side| side.spread_scale.layout.strides[1];
-        views.push(a.spread_scale.strided([0, item_stride(a), 1, 0]));
-        views.push(b.spread_scale.strided([0, item_stride(b), 0, 1]));
+        for (side, axis) in [(a, 2), (b, 3)] {
+            // One scale for each row, or one for all.
+            let Layout { strides: [_, item, _, row], repeats, .. } = side.scale.layout;
+            let mut strides = [0, item, 0, 0];
+            strides[axis] = if repeats[3] == 1 { row } else { 0 };
+            views.push(side.scale.repeating([1, 1]).strided(strides).from(corner));
+        }
         self.map(kernel, extent, &views, &[])
     }
 }

@@ -90,6 +90,20 @@ impl Recorder<'_> {
         Ok(())
     }
 
+    /// Writes the scales of some spans, or ones if they do not apply there.
+    fn spread_scales(
+        &mut self,
+        slice: &Slice<'_>,
+        spans: Range<usize>,
+        applies: bool,
+    ) -> Result<()> {
+        let Slice { side, items, rows } = slice;
+        let corner = [0, items.start, spans.start, rows.start];
+        let scale = if applies { side.scale.from(corner) } else { self.one() };
+        let extent = [1, items.len(), spans.len(), rows.len()];
+        self.map(Kernel::GemmScales, extent, &[side.spread_scale.clone(), scale], &[])
+    }
+
     fn pack_for_tensor_core(
         &mut self,
         op: &Gemm<'_>,

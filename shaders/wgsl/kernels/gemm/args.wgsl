@@ -19,6 +19,8 @@ struct Args {
     // Whether the totals start from +0.
     fresh: u32,
     depth_limit: u32,
+    // Where the bounds of B start, after those of A.
+    bounds_b: u32,
 }
 
 // Leaves 37 binades for the sum of any number of products.

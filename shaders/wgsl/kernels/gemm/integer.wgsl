@@ -5,9 +5,9 @@ fn visit(at: vec4u, count: vec4u) {
     let args = params.args;
     let item = at.y;
     let bounds_i = 2u * item * args.pitch_a + at.z;
-    let bounds_j = 2u * item * args.pitch_b + at.w;
-    let depth = bounds_a[bounds_i] + bounds_b[bounds_j];
-    let height = bounds_a[bounds_i + args.pitch_a] + bounds_b[bounds_j + args.pitch_b];
+    let bounds_j = args.bounds_b + 2u * item * args.pitch_b + at.w;
+    let depth = bounds[bounds_i] + bounds[bounds_j];
+    let height = bounds[bounds_i + args.pitch_a] + bounds[bounds_j + args.pitch_b];
     if args.integer_only == 0u && !out_of_range(vec4u(depth), vec4u(height)).x {
         return;
     }

@@ -4,6 +4,9 @@
 //
 // It also bounds the row. Every product, sum and scaled sum of rows i and j is a multiple of
 // 2^-(depth_i + depth_j), and each product is below 2^(height_i + height_j).
+//
+// To save launches, it also widens the span's scale, and leaves the integer kernel one workgroup, which
+// hands on the baton if there is nothing to repair.
 
 struct Args { pitch: u32 }
 
@@ -29,7 +32,15 @@ fn visit(first: vec4u, count: vec4u) {
         half = 0u;
     }
 
-    let scale = i32(exponent_field(scale_of_block(first))) - 127;
+    if all(first == vec4u()) {
+        for (var axis = 0u; axis < 3u; axis++) {
+            atomicStore(&integer_groups_words[axis], 1u);
+        }
+    }
+    let wide_scale = widen_scale(scale_encoding(), scale_of_block(first));
+    atomicStore(&spread_scale_words[block_offset_of(spread_scale_view(), first)], wide_scale);
+
+    let scale = i32(exponent_field(wide_scale)) - 127;
     let last_bit = i32(exponent_field(smallest)) - 127 - i32(encoding.fraction_bits);
     // Zeros add nothing, however tiny their scale, so padding stays on the fast path.
     let depth = select(max(-last_bit, 0) + max(-scale, 0), 0, largest == 0u);
