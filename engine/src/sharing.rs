@@ -3,6 +3,7 @@
 use samebits_core::{Backend, Buffer, DType, DeviceId, Input, Output, Result, ensure, host};
 
 use crate::device::Internals;
+pub use crate::tensor::memory::{Memory, Window};
 use crate::tensor::{Layout, byte_size};
 use crate::{Device, Tensor};
 
@@ -70,6 +71,13 @@ pub fn inverse(order: &[usize]) -> Vec<usize> {
     let mut inverse = vec![0; order.len()];
     order.iter().enumerate().for_each(|(place, &axis)| inverse[axis] = place);
     inverse
+}
+
+/// The strides of an array without gaps that has this one's shape, and its order in memory.
+pub fn dense_strides(like: &Tensor) -> Vec<usize> {
+    let (order, shape) = (memory_order(like), like.shape());
+    let steps = row_major(&Vec::from_iter(order.iter().map(|&axis| shape[axis])));
+    inverse(&order).into_iter().map(|axis| steps[axis]).collect()
 }
 
 /// The tensor on `device`. A view keeps its order in memory, and what it repeats is sent once.

@@ -24,6 +24,11 @@ _BY_BITS = {
 """Types that not every library can put into DLPack."""
 _NAMES = {**_BY_BITS, "float32": "f32", "float16": "f16"}
 
+PLACED = "samebits"
+"""PyTorch's device type for tensors in the engine's own memory."""
+placed: Any = None
+"""The module that reads and makes those, once there are any."""
+
 
 def type_name(dtype: Any) -> str:
     """Our name for a type, given any library's."""
@@ -38,6 +43,10 @@ def _is(array: object, library: str, name: str) -> bool:
 
 def is_dtensor(array: object) -> bool:
     return _is(array, "torch.distributed.tensor", "DTensor")
+
+
+def is_placed(array: Any) -> bool:
+    return placed is not None and _is(array, "torch", "Tensor") and array.device.type == PLACED
 
 
 def _place(array: Any) -> tuple[int, int] | None:
@@ -130,6 +139,13 @@ def _from_torch(tensor: Any) -> tuple[object, str | None]:
         ) from None
 
 
+def _from_placed(tensor: Any) -> _native.Tensor:
+    tensor, name = _unwrapped(tensor), _BY_BITS.get(str(tensor.dtype)[6:])
+    # As through DLPack, bool comes as bytes.
+    found: _native.Tensor = placed.read(tensor, "u8" if str(tensor.dtype)[6:] == "bool" else name)
+    return found
+
+
 def capsule(array: Any) -> tuple[object, str | None]:
     """A DLPack capsule, and the type of its elements if they go as integers."""
     if _is(array, "torch", "Tensor"):
@@ -163,10 +179,16 @@ class Call:
     def __init__(self, first: Any, backend: str | None = None) -> None:
         self._first, self._card = first, _card(first)
         self._is_torch = _is(first, "torch", "Tensor")
-        self.device = _backend.choose(backend, self._card)
+        self._is_placed = placed is not None and is_placed(first)
+        stays = self._is_placed and backend is None
+        self.device: _native.Device = (
+            placed.backend if stays else _backend.choose(backend, self._card)
+        )
 
     def take(self, array: Any) -> _native.Tensor:
         """Without a copy, if it is row-major and already where the device computes."""
+        if placed is not None and is_placed(array):
+            return _from_placed(array).on(self.device)
         return self.device.take(*capsule(array))
 
     def take_optional(self, array: Any) -> _native.Tensor | None:
@@ -175,6 +197,8 @@ class Call:
     def give(self, tensor: _native.Tensor) -> Any:
         """FP8 codes become bytes. `tensor` must not be used again."""
         first, card = self._first, self._card
+        if self._is_placed:
+            return placed.new(tensor.on(placed.backend))
         if self._is_torch:
             # On the host, a capsule is quicker, and has no stream to agree on.
             exported = tensor.export(card, False)

@@ -11,6 +11,7 @@ mod fingerprint;
 mod import;
 mod loss;
 mod ops;
+mod placed;
 mod pow2;
 mod product;
 mod recipe;
@@ -38,6 +39,7 @@ mod _native {
             adamw, cast, cast_scaled, decode, dequantize, e8m0_scales, gemm, normal, partial_amax,
             partial_cast, quantize, unswizzle,
         },
+        placed::{Expr, Memory},
         pow2::matmul_pow2scaled,
         product::{KeptWeight, Product, ShardedWeight},
         recipe::Recipe,

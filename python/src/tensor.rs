@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 use samebits_engine::{DType, Error, Result, sharing};
 
-use crate::device::{is_host, open};
+use crate::device::{Device, is_host, open};
 use crate::export::Exported;
 use crate::import::TYPES;
 use crate::run::run;
@@ -27,6 +27,17 @@ impl Tensor {
     #[getter]
     fn dtype(&self) -> String {
         self.0.dtype().to_string()
+    }
+
+    /// Those of a tensor without gaps that has its order in memory.
+    #[getter]
+    fn dense_strides(&self) -> Vec<usize> {
+        sharing::dense_strides(&self.0)
+    }
+
+    /// In row-major order on that device.
+    fn on(&self, py: Python<'_>, device: &Device) -> PyResult<Self> {
+        run(py, || sharing::moved(&self.0.contiguous()?, &device.0).map(Self))
     }
 
     fn reshape(&self, py: Python<'_>, shape: Vec<usize>) -> PyResult<Self> {

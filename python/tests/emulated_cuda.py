@@ -223,3 +223,19 @@ def test_traffic_counts_what_a_call_moves():
     samebits.cast(x, backend="cuda")
     moved = {name: count - before[name] for name, count in samebits.traffic("cuda").items()}
     assert moved == dict(uploaded=4000, downloaded=1000, launches=1, waits=1)
+
+
+def test_without_pytorchs_cuda_a_placed_model_stays_on_the_card():
+    program = """
+import torch, samebits, samebits.torch as te
+def gradient(backend):
+    torch.manual_seed(0)
+    model = te.place(torch.nn.Embedding(8, 64), backend)
+    model(torch.arange(8).flip(0).to(model.weight.device)).tril().sin().sum().backward()
+    return model.weight.grad
+with te.exact():
+    found = gradient("cuda:1")
+    launches = samebits.traffic("cuda:1")["launches"]
+    print(found.device, launches > 0, found.cpu().equal(gradient("cpu")))
+"""
+    assert run_python(program) == "samebits:0 True True"

@@ -64,21 +64,25 @@ def batch_for(model):
 def digest(*tensors):
     found = hashlib.sha256()
     for each in tensors:
-        found.update(each.detach().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes())
+        found.update(
+            each.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+        )
     return found.hexdigest()[:16]
 
 
-def train(run, steps=2):
+def train(run, steps=2, place="cpu"):
     name, _, precision = run.partition(":")
     torch.manual_seed(0)
     model = MODELS[name]().train().to(dict(bf16=torch.bfloat16).get(precision, torch.float32))
     if precision == "mxfp8":
         te.convert(model, recipe=MXFP8BlockScaling())
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
-    scaler, losses = torch.amp.GradScaler("cpu", 1024, enabled=precision == "f16"), []
+    device = te.place(model, place).device
+    scaler, losses = torch.amp.GradScaler(device.type, 1024, enabled=precision == "f16"), []
     for _ in range(steps):
-        with torch.autocast("cpu", torch.float16, enabled=precision == "f16"):
-            losses.append(model(**batch_for(model)).loss)
+        with torch.autocast(device.type, torch.float16, enabled=precision == "f16"):
+            batch = {name: each.to(device) for name, each in batch_for(model).items()}
+            losses.append(model(**batch).loss)
         scaler.scale(losses[-1]).backward()
         scaler.unscale_(optimizer)
         assert torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5).isfinite()
@@ -88,7 +92,10 @@ def train(run, steps=2):
     if model.can_generate():
         losses.append(
             model.eval().generate(
-                torch.tensor([[5, 6, 7]]), max_new_tokens=3, do_sample=True, top_p=0.9
+                torch.tensor([[5, 6, 7]], device=device),
+                max_new_tokens=3,
+                do_sample=True,
+                top_p=0.9,
             )
         )
     return digest(*losses, *model.parameters(), *model.buffers())

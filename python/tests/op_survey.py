@@ -59,9 +59,7 @@ def outcome(entry, sample, dtype=None):
     ends = [it for it in results if getattr(it, "requires_grad", False)]
     gradients = []
     if inputs and ends:
-        weights = [
-            (torch.arange(it.numel()) % 5 - 1.5).to(it.dtype).view(it.shape) / 4 for it in ends
-        ]
+        weights = [(torch.arange(it.numel()) % 5 - 1.5).to(it).view(it.shape) / 4 for it in ends]
         gradients = torch.autograd.grad(
             ends, inputs, weights, allow_unused=True, materialize_grads=True
         )

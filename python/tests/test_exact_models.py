@@ -132,11 +132,11 @@ def test_a_real_model_learns_in_mxfp8_and_samples_as_it_trains(real_model):
         assert_the_sampler_equals_the_trainer(model, [9, 4])
 
 
-def trainer_run(folder, resume=None, **arguments):
+def trainer_run(folder, resume=None, place="cpu", **arguments):
     transformers.set_seed(0)
     model = te.convert(MODELS["llama"](), skip="lm_head", recipe=MXFP8BlockScaling())
     adapters = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", lora_dropout=0.1)
-    model = peft.get_peft_model(model, adapters)
+    model = te.place(peft.get_peft_model(model, adapters), place)
     data = [{"input_ids": row, "labels": row} for row in torch.randint(3, 96, (10, 16))]
     settings = dict(
         max_steps=6,
@@ -146,7 +146,12 @@ def trainer_run(folder, resume=None, **arguments):
         lr_scheduler_type="cosine",
     )
     settings = transformers.TrainingArguments(
-        folder, gradient_accumulation_steps=2, use_cpu=True, report_to=[], **settings, **arguments
+        folder,
+        gradient_accumulation_steps=2,
+        use_cpu=place == "cpu",
+        report_to=[],
+        **settings,
+        **arguments,
     )
     trainer = transformers.Trainer(model, settings, train_dataset=data)
     trainer.train(resume_from_checkpoint=resume)

@@ -3,6 +3,7 @@
 mod display;
 mod element;
 mod layout;
+pub(crate) mod memory;
 mod views;
 
 use std::fmt;

@@ -25,6 +25,7 @@ from ._model_init import fp8_model_init, quantized_model_init
 from ._multihead import MultiheadAttention
 from ._norms import LayerNorm, RMSNorm
 from ._optimizer import AdamW
+from ._placed import place
 from ._rotary import RotaryPositionEmbedding, apply_rotary_pos_emb
 from ._scaled_mm import scaled_mm
 from ._sharded import (
@@ -68,6 +69,7 @@ __all__ = [
     "mxfp8_scaling_compute_partial_amax",
     "mxfp8_scaling_partial_cast",
     "parallel_cross_entropy",
+    "place",
     "quantized_model_init",
     "scaled_mm",
 ]

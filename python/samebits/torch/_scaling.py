@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from .. import _native
-from .._arrays import Call
+from .._arrays import Call, is_placed
 from ..recipe import Recipe
 from . import _private, _state_file
 from ._name import Name
@@ -64,7 +64,7 @@ def _is_near(amax: float, other: float, factor: float = 1.01) -> bool:
 
 
 def _call_for(state: torch.Tensor) -> Call:
-    return Call(state, None if state.is_cuda else "cpu")
+    return Call(state, None if state.is_cuda or is_placed(state) else "cpu")
 
 
 class Scaling:

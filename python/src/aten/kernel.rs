@@ -232,7 +232,7 @@ impl Kernel {
         }
     }
 
-    /// For tensors that come as capsules, and results that the caller hands over itself.
+    /// For tensors that come as capsules or as the engine's, and results that the caller hands over itself.
     fn compute(
         &self,
         engine: &Engine,

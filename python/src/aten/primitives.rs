@@ -46,8 +46,11 @@ fn scatter_add(call: &Call<'_>) -> Result<Vec<Tensor>> {
     let (x, index, source) = (call.tensor("self")?, call.tensor("index")?, call.tensor("source")?);
     let axis = call.axes("dim", x.shape().len())?.first().copied().unwrap_or(0);
     let sums = x.scatter_add(axis, index, source).eval()?;
-    // A bad index must be the error of this op.
-    call.device.synchronize().map(|()| vec![sums])
+    // A bad index is the error of the device's next read, and only a placed result is sure of one.
+    if !call.flag("is_placed") {
+        call.device.synchronize()?;
+    }
+    Ok(vec![sums])
 }
 
 pub fn ops() -> Vec<Op> {
@@ -55,7 +58,7 @@ pub fn ops() -> Vec<Op> {
     vec![
         Op { name: "_to_copy", arguments, run: Box::new(converted) },
         Op::of_floats("samebits::draw", "self function key", draw),
-        Op::of_floats("samebits::scatter_add", "self dim index source", scatter_add),
+        Op::of_floats("samebits::scatter_add", "self dim index source is_placed", scatter_add),
         Op::of_floats("samebits::order_key", "self", |call| {
             Ok(vec![each(call, ["self"], |[x]| Ok(Pointwise::OrderKey.of(vec![x.clone()])))?])
         }),

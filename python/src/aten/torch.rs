@@ -239,8 +239,8 @@ impl Torch {
         lent.ok_or_else(|| PyTypeError::new_err("the tensor is not plain memory of the host"))
     }
 
-    /// It fails for all that is not a number, a list of integers, text, a type, a capsule or a host tensor.
-    /// A call with a capsule has no use for its key.
+    /// It fails for all that is not a number, a list of integers, text, a type, a host tensor, a capsule or
+    /// a tensor of the engine. A call with one of the last two has no use for its key.
     pub fn add_argument(&self, value: &Bound<'_, PyAny>, given: &mut Given) -> PyResult<()> {
         let (py, key) = (value.py(), &mut given.key);
         let argument = match value {
@@ -257,7 +257,10 @@ impl Torch {
                 given.tensors.push(self.lend(value, key)?);
                 None
             }
-            _ => Some(Argument::Type(self.dtype(value)?)),
+            _ => Some(match value.cast::<crate::tensor::Tensor>() {
+                Ok(placed) => Argument::Tensor(placed.borrow().0.clone()),
+                Err(_) => Argument::Type(self.dtype(value)?),
+            }),
         };
         match &argument {
             Some(Argument::None) => key.push(1),
@@ -278,9 +281,7 @@ impl Torch {
 
     /// For a tensor like this one, with its order in memory.
     pub fn blueprint(&self, py: Python<'_>, like: &Tensor) -> PyResult<Blueprint> {
-        let (order, shape) = (sharing::memory_order(like), like.shape());
-        let steps = sharing::row_major(&Vec::from_iter(order.iter().map(|&axis| shape[axis])));
-        let strides = sharing::inverse(&order).into_iter().map(|axis| steps[axis]);
+        let (shape, strides) = (like.shape(), sharing::dense_strides(like));
         Ok(Blueprint {
             empty: self.empty.bind(py).as_any().get_item(like.dtype().to_string())?.unbind(),
             shape_and_strides: PyTuple::new(

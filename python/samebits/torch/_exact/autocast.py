@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._arrays import PLACED
 from . import keys
 from .keys import Op
 from .refusal import tensors_in
@@ -40,7 +41,7 @@ def _is_eligible(value: Any) -> bool:
     return (
         isinstance(value, Tensor)
         and value.dtype in (torch.float32, torch.bfloat16, torch.float16)
-        and value.device.type in ("cpu", "cuda")
+        and value.device.type in ("cpu", "cuda", PLACED)
         and torch.is_autocast_enabled(value.device.type)
     )
 

@@ -37,7 +37,7 @@ def _set(*names: str) -> Any:
     return keys | _set(*names[1:]) if names[1:] else keys
 
 
-_OURS, _AUTOCAST = _set(ABOVE, BELOW), _set("AutocastCPU", "AutocastCUDA")
+_OURS, _AUTOCAST = _set(ABOVE, BELOW), _set("AutocastCPU", "AutocastCUDA", "AutocastPrivateUse1")
 _BELOW = key(BELOW)
 
 
@@ -179,6 +179,11 @@ def without_vendor_libraries() -> Iterator[None]:
     finally:
         _C._set_mkldnn_enabled(had[0])
         _C._set_cudnn_enabled(had[1])
+
+
+def on_cpu(op: Op) -> Callable[..., Any]:
+    """Its kernel for the CPU, whatever the device of its tensors."""
+    return functools.partial(op._op_dk, _C.DispatchKey.CPU)
 
 
 def decomposed(op: Op, *arguments: Any) -> Any:

@@ -14,7 +14,7 @@ from .._private import to_capsule
 from . import keys
 from .refusal import oddity, tensors_in
 
-_TYPES = {
+TYPES = {
     torch.float64: "f64",
     torch.float32: "f32",
     torch.bfloat16: "bf16",
@@ -28,10 +28,10 @@ _TYPES = {
 }
 _TORCH = SimpleNamespace(
     tensor=Tensor,
-    names=_TYPES,
+    names=TYPES,
     empty={
         name: functools.partial(torch.empty_strided, dtype=dtype, device=torch.device("cpu"))
-        for dtype, name in _TYPES.items()
+        for dtype, name in TYPES.items()
     },
     default_type=torch.get_default_dtype,
     to_capsule=to_capsule,
@@ -55,9 +55,13 @@ def serves(name: str, given: Sequence[str]) -> bool:
 
 def _is_elsewhere(tensors: list[Tensor]) -> bool:
     """Whether a kernel could take them, but not by itself."""
-    is_readable = not oddity(tensors) and all(each.dtype in _TYPES for each in tensors)
+    is_readable = not oddity(tensors) and all(each.dtype in TYPES for each in tensors)
     is_real = not any(each.is_meta for each in tensors)
     return is_readable and is_real and any(each.is_neg() or not each.is_cpu for each in tensors)
+
+
+def _lent(tensor: Tensor) -> object:
+    return _arrays.placed.read(tensor) if _arrays.is_placed(tensor) else _arrays.capsule(tensor)[0]
 
 
 def kernel(
@@ -72,11 +76,13 @@ def kernel(
             isinstance(each, torch.device | torch.layout | torch.memory_format) for each in values
         )
         if not in_place and is_plain and _is_elsewhere(tensors):
-            call = _arrays.Call(next((each for each in tensors if not each.is_cpu), tensors[0]))
-            lent = [_arrays.capsule(it)[0] if isinstance(it, Tensor) else it for it in values]
+            first = next((each for each in tensors if not each.is_cpu), tensors[0])
+            call = _arrays.Call(first)
+            lent = [_lent(it) if isinstance(it, Tensor) else it for it in values]
             engine = _native.Engine(call.device, keys.scope().accumulate)
             if results := direct.compute(engine, tuple(lent)):
-                return tuple(map(call.give, results)) if results[1:] else call.give(results[0])
+                give = _arrays.placed.new if _arrays.is_placed(first) else call.give
+                return tuple(map(give, results)) if results[1:] else give(results[0])
         return otherwise(*arguments, **keywords)
 
     direct = _native.Kernel(

@@ -29,7 +29,7 @@ def _names(op: Op) -> list[str]:
     return [each.name for each in keys.arguments_of(op)]
 
 
-def _twin(op: Op, name: str) -> Op | None:
+def twin_of(op: Op, name: str) -> Op | None:
     """The overload of `name` that takes the same arguments, and has no `out`."""
     packet: Any = getattr(torch.ops.aten, name, None)
     overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
@@ -46,14 +46,14 @@ def _is_in_place(op: Op) -> bool:
 
 
 @functools.cache
-def _original(op: Op) -> Op | None:
+def original_of(op: Op) -> Op | None:
     """The op of which this is a variant: with `out`, in place, or not in place."""
     name = keys.name_of(op)
     if keys.outs_of(op):
-        return _twin(op, name)
+        return twin_of(op, name)
     if _is_in_place(op):
-        return _twin(op, name[:-1])
-    return _twin(op, f"{name}_") if compose.composition_of(f"{name}_", _names(op)) else None
+        return twin_of(op, name[:-1])
+    return twin_of(op, f"{name}_") if compose.composition_of(f"{name}_", _names(op)) else None
 
 
 def _is_decomposed(op: Op) -> bool:
@@ -77,11 +77,11 @@ def kind_of(op: Op) -> Kind:
         return "loop"
     if _is_decomposed(op):
         return "refused" if name.startswith(kinds.SELF_CONTAINED) else "decomposed"
-    original = _original(op)
+    original = original_of(op)
     return "variant" if original is not None and kind_of(original) != "refused" else "refused"
 
 
-def _write(op: Op, target: Tensor, result: Tensor) -> Tensor:
+def written(op: Op, target: Tensor, result: Tensor) -> Tensor:
     if not torch.can_cast(result.dtype, target.dtype):
         raise BadValue(
             f"{op._schema.name}: a result of {result.dtype} can't be cast to {target.dtype}"
@@ -106,15 +106,15 @@ def _variant(op: Op, original: Op) -> Kernel:
             if "dtype" in _names(op) and keywords.get("dtype") is None and is_inexact(targets[0]):
                 keywords["dtype"] = targets[0].dtype
             results = tensors_in(original(*arguments, **keywords))
-            written = tuple(_write(op, *pair) for pair in zip(targets, results, strict=False))
-            return written if outs[1:] else written[0]
+            found = tuple(written(op, *pair) for pair in zip(targets, results, strict=False))
+            return found if outs[1:] else found[0]
         first, *rest = arguments
         # Autograd may save the input, which is about to change.
         is_kept = _is_in_place(original) or (first.requires_grad and torch.is_grad_enabled())
         if kind_of(original) == "native" and not any(map(is_inexact, tensors)):
             return unlisted(op, *arguments, **keywords)
         result = original(first.clone() if is_kept else first, *rest, **keywords)
-        return result if _is_in_place(original) else _write(op, first, result)
+        return result if _is_in_place(original) else written(op, first, result)
 
     return variant
 
@@ -124,14 +124,14 @@ def _native_kernel(op: Op) -> Kernel:
     otherwise: Kernel = functools.partial(unlisted, op)
     if composition := own_composition(op):
         otherwise = compose.kernel(op, composition)
-    elif _is_in_place(op) and (original := _original(op)):
+    elif _is_in_place(op) and (original := original_of(op)):
         otherwise = _variant(op, original)
     return native.kernel(name.removesuffix("_"), defaults, otherwise, _is_in_place(op))
 
 
 def _is_above(op: Op) -> bool:
     if kind_of(op) == "variant" or (kind_of(op) == "decomposed" and _is_in_place(op)):
-        return _original(op) is not None and not keys.outs_of(op) and _is_above(_original(op))
+        return original_of(op) is not None and not keys.outs_of(op) and _is_above(original_of(op))
     composition = own_composition(op)
     return composition is not None and composition.above
 
@@ -146,7 +146,7 @@ def _kernel(op: Op) -> Kernel | None:
     if composition := own_composition(op):
         return compose.kernel(op, composition)
     if kind == "variant" or _is_above(op):
-        return _variant(op, _original(op))
+        return _variant(op, original_of(op))
     return functools.partial(unlisted, op) if kind == "refused" else None
 
 

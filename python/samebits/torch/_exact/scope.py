@@ -91,6 +91,13 @@ def _run_in(scope: Scope | None, function: Any, /, *arguments: Any, **keywords: 
         _leave()
 
 
+def run_in_default(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """Without the search for new custom ops that entering a scope begins with."""
+    with _preparing:
+        _prepare()
+    return _run_in(Scope("auto", "f32", True).opened(), function, *arguments, **keywords)
+
+
 def _enter_for_good(backend: str, accumulate: str, strict: bool) -> None:
     Scope(backend, accumulate, strict).__enter__()
 

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .... import _arrays
 from ...._errors import BadValue
+from ... import _private
 from ..._attention_op import Arguments, attention
 from .. import keys
 from ..compose import Missing, composes
@@ -19,11 +21,20 @@ def _as_batch(x: Tensor, leading: Any) -> Tensor:
     return x.expand(*leading, *x.shape[-3:]).reshape(math.prod(leading), *x.shape[-3:])
 
 
-def _padding(is_hidden: Tensor, batch: int, lengths: tuple[int, int]) -> list[Tensor]:
+def _padding(mask: Tensor, is_hidden: Tensor, batch: int, lengths: tuple[int, int]) -> list[Tensor]:
     """The queries that see nothing, and the keys that nothing sees. Sums start after them."""
-    is_hidden = is_hidden.all(1)
-    sides = zip([is_hidden.all(2), is_hidden.all(1)], lengths, strict=True)
-    return [side.expand(batch, length) for side, length in sides]
+
+    def sides() -> Any:
+        everywhere = is_hidden.all(1)
+        return everywhere.all(2), everywhere.all(1)
+
+    def on_host() -> Any:
+        return torch.cat(sides(), 1).cpu().split(is_hidden.shape[2:], 1)
+
+    # The kernels are planned on the host, and a model gives one mask to all of its layers.
+    is_kept = _arrays.is_placed(mask) and not _private.is_transforming()
+    found = _arrays.placed.remembered(mask, is_hidden.shape, on_host) if is_kept else sides()
+    return [side.expand(batch, length) for side, length in zip(found, lengths, strict=True)]
 
 
 @composes(above=True, widens=False, lays_out=True)
@@ -76,7 +87,7 @@ def scaled_dot_product_attention(
             # Models hide a key with the least number of its type.
             is_hidden = laid <= torch.finfo(laid.dtype).min
             bias = laid.masked_fill(is_hidden, -math.inf)
-        paddings = _padding(is_hidden, len(q), (q.shape[2], k.shape[2]))  # type: ignore[assignment]
+        paddings = _padding(attn_mask, is_hidden, len(q), (q.shape[2], k.shape[2]))  # type: ignore[assignment]
     arguments = Arguments(
         bias=bias,
         mask=mask,

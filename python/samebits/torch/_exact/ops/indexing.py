@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...._arrays import is_placed
 from ...._errors import BadValue
 from ..compose import composes
 from ..keys import by_pytorch
@@ -48,7 +49,12 @@ def added_at(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
         return _combined_at(x.movedim(dim, 0), index, source.movedim(dim, 0), torch.add).movedim(
             0, dim
         )
-    return primitive("samebits::scatter_add")(x, dim, index, source)
+    return primitive("samebits::scatter_add")(x, dim, index, source, is_placed(x))
+
+
+def _may_race(target: Tensor) -> bool:
+    """On our own device, writes take their turns."""
+    return not is_placed(target)
 
 
 def _last_wins(places: Tensor, count: int, values: Tensor) -> Tensor:
@@ -66,9 +72,8 @@ def _index_put_impl_(
 ) -> Any:
     is_mask = [it is not None and it.dtype in (torch.bool, torch.uint8) for it in indices]
     is_summed = accumulate and self.is_floating_point()
-    if is_summed or not (
-        accumulate or all(it or each is None for it, each in zip(is_mask, indices, strict=True))
-    ):
+    has_repeats = not all(it or each is None for it, each in zip(is_mask, indices, strict=True))
+    if is_summed or (has_repeats and not accumulate and _may_race(self)):
         depth = sum(each.ndim if it else 1 for it, each in zip(is_mask, indices, strict=True))
         count, rest = math.prod(self.shape[:depth]), self.shape[depth:]
         places = aten.index(_places(self.shape[:depth], self), indices)
@@ -106,7 +111,8 @@ def _slices(
 @composes(integers=True, widens=False)
 def index_copy_(self: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     x, index, source = _slices("index_copy", self, dim, index, source)
-    source = _last_wins(index, x.shape[dim], source.movedim(dim, 0)).movedim(0, dim)
+    if _may_race(x):
+        source = _last_wins(index, x.shape[dim], source.movedim(dim, 0)).movedim(0, dim)
     by_pytorch(x.index_copy_, dim, index, source)
     return self
 
@@ -185,7 +191,7 @@ def scatter_(
         return self.scatter_reduce_(
             dim, index, source, {"add": "sum", "multiply": "prod"}.get(reduce, reduce)
         )
-    if src is not None and index.numel() > 1:
+    if src is not None and index.numel() > 1 and _may_race(self):
         places, values = _elements("scatter", self, dim, index, src)
         src = _last_wins(places, self.numel(), values).view(index.shape)
     return by_pytorch(self.scatter_, dim, index, value if src is None else src)

@@ -37,7 +37,7 @@ def pairwise(rows: Tensor, combine: Combine, identity: float) -> Tensor:
     return rows[:, 0].clone()
 
 
-def _scan(x: Tensor, dim: int, combine: Combine) -> Tensor:
+def scan(x: Tensor, dim: int, combine: Combine) -> Tensor:
     """Each round takes in the element 1, 2, 4, ... places before, so later ones change nothing."""
     y, step = torch.atleast_1d(x).clone(), 1
     while (rest := y.size(dim) - step) > 0:
@@ -55,20 +55,18 @@ def _typed(x: Tensor, dtype: Any) -> Tensor:
 def cumsum(self: Tensor, dim: int, dtype: Any) -> Any:
     x = _typed(self, dtype)
     return (
-        _scan(x, dim, torch.add)
-        if x.is_floating_point()
-        else by_pytorch(x.cumsum, dim, dtype=dtype)
+        scan(x, dim, torch.add) if x.is_floating_point() else by_pytorch(x.cumsum, dim, dtype=dtype)
     )
 
 
 @composes()
 def cumprod(self: Tensor, dim: int, dtype: Any) -> Tensor:
-    return _scan(_typed(self, dtype), dim, torch.mul)
+    return scan(_typed(self, dtype), dim, torch.mul)
 
 
 @composes("logcumsumexp _logcumsumexp")
 def logcumsumexp(self: Tensor, dim: int) -> Tensor:
-    return _scan(self, dim, torch.logaddexp)
+    return scan(self, dim, torch.logaddexp)
 
 
 @composes()

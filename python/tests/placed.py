@@ -1,0 +1,232 @@
+"""Placed tensors and models. `test_placed.py` runs these, since they change PyTorch for good."""
+
+import copy
+import os
+import pickle
+
+import exact_runs
+import placed_survey
+import pytest
+import torch
+import transformers
+from exact_runs import MODELS
+from helpers import GPU, assert_same, every_recipe, randn, run_python
+from op_survey import entries
+from test_docs import examples
+from test_exact_models import GOLDEN, trainer_run
+
+import samebits
+import samebits.torch as te
+from samebits.recipe import MXFP8BlockScaling
+
+FULL = os.environ.get("SAMEBITS_FULL") == "1"
+
+
+def placed(value):
+    return te.place(value, GPU)
+
+
+@pytest.mark.parametrize("run", GOLDEN if FULL else ["mixtral:mxfp8", "t5:f16", "resnet"])
+def test_a_placed_run_has_the_digest_of_the_cpu(run):
+    with te.exact():
+        assert exact_runs.train(run, place=GPU) == GOLDEN[run]
+
+
+@pytest.mark.parametrize("is_padded", [False, True])
+@pytest.mark.parametrize("recipe", [None, MXFP8BlockScaling()], ids=["f32", "mxfp8"])
+def test_a_step_moves_few_bytes_and_seldom_waits(recipe, is_padded):
+    sizes = dict(hidden_size=256, intermediate_size=512, num_hidden_layers=3, num_attention_heads=4)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=96, **sizes))
+    model = placed(te.convert(model, recipe=recipe) if recipe else model)
+    optimizer, counts = torch.optim.AdamW(model.parameters()), []
+    with te.exact():
+        for _ in range(2):
+            counts.append(samebits.traffic(GPU))
+            tokens = placed(torch.randint(96, (2, 4)))
+            mask = placed(torch.tensor([[1, 1, 1, 1], [0, 1, 1, 1]])) if is_padded else None
+            loss = model(tokens, attention_mask=mask, labels=tokens).loss
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            assert 0 < loss.item() < 6
+    step = {name: count - counts[1][name] for name, count in samebits.traffic(GPU).items()}
+    weights = sum(each.nbytes for each in model.parameters())
+    assert 0 < step["uploaded"] + step["downloaded"] <= 0.02 * weights
+    assert 0 < step["waits"] <= 4
+
+
+@every_recipe
+def test_our_layers_keep_their_bits(recipe):
+    def trained(layer, x):
+        optimizer = te.AdamW(layer.parameters())
+        for _ in range(2):
+            with te.autocast(recipe=recipe):
+                y = layer(x)
+            y.backward(x)
+            optimizer.step()
+        return [y, *layer.parameters()]
+
+    layer, x = te.TransformerLayer(32, 64, 2), randn(0, 4, 2, 32)
+    with te.exact():
+        torch.manual_seed(0)
+        found = trained(placed(copy.deepcopy(layer)), placed(x))
+        torch.manual_seed(0)
+        assert_same(found, trained(layer, x))
+    assert {each.device.type for each in found} == {"samebits"}
+
+
+def test_fp8_weights_and_the_array_functions_stay_placed():
+    def results(layer, x):
+        with te.autocast(recipe=MXFP8BlockScaling()):
+            y = layer(x)
+        y.backward(x)
+        te.AdamW(layer.parameters()).step()
+        quantized = samebits.quantize(x, block="1x32", scale_rule="e8m0-ceil")
+        return [y, layer.weight.dequantize(), quantized.codes, samebits.gemm(quantized, quantized)]
+
+    with te.quantized_model_init(recipe=MXFP8BlockScaling()):
+        layer, x = te.Linear(32, 32), randn(0, 32, 32)
+    found = results(placed(copy.deepcopy(layer)), placed(x))
+    assert_same(found, results(layer, x))
+    assert {each.device.type for each in found} == {"samebits"}
+
+
+def test_attention_notices_that_its_mask_has_changed():
+    def attended(q, mask):
+        first = torch.nn.functional.scaled_dot_product_attention(q, q, q, mask)
+        mask.data[:, :3] = True
+        return first, torch.nn.functional.scaled_dot_product_attention(q, q, q, mask)
+
+    q, mask = randn(0, 1, 2, 8, 4), (torch.arange(8) > 2).repeat(8, 1)
+    with te.exact():
+        assert_same(attended(placed(q), placed(mask)), attended(q, mask))
+
+
+def tied_pair():
+    pair = torch.nn.Sequential(torch.nn.Embedding(5, 4), torch.nn.Linear(4, 5))
+    pair[1].weight = pair[0].weight
+    return pair
+
+
+def test_ties_gradients_and_optimizers_follow_a_parameter_there_and_back():
+    model, tokens = tied_pair(), torch.arange(5)
+    twin = copy.deepcopy(model)
+    for each in model, twin:
+        each[1].bias.register_hook(lambda gradient: gradient.flip(0))
+    optimizers = [torch.optim.AdamW(each.parameters()) for each in (model, twin)]
+    with te.exact():
+        for move in lambda it: it, placed, placed, torch.nn.Module.cpu:
+            for each in model, twin:
+                each(tokens.to(each[0].weight.device)).sin().sum().backward()
+            assert move(model) is model
+            assert model[0].weight is model[1].weight
+            assert model[0].weight.grad.device == model[0].weight.device
+            for each in optimizers:
+                each.step()
+            assert optimizers[0].state[model[0].weight]["exp_avg"].device == model[0].weight.device
+            assert_same(model.state_dict(), twin.state_dict())
+    assert model[0].weight.is_cpu
+
+
+def test_copies_keep_values_and_ties_and_share_nothing():
+    model = placed(tied_pair())
+    expected = {name: each.cpu() for name, each in model.state_dict().items()}
+    copied = copy.deepcopy(model)
+    assert copied[0].weight is copied[1].weight
+    assert copied[0].weight.device == model[0].weight.device
+    with torch.no_grad():
+        copied[0].weight[1:3] = 7
+    assert_same(model.state_dict(), expected)
+    assert copied[1].weight[:, 0].eq(7).tolist() == [False, True, True, False, False]
+    assert_same(pickle.loads(pickle.dumps(model)).state_dict(), expected)
+
+
+def test_saved_files_open_where_nothing_is_placed(tmp_path):
+    model = MODELS["gpt2"]()
+    expected = copy.deepcopy(model.state_dict())
+    torch.save(placed(model).state_dict(), tmp_path / "state.pt")
+    model.save_pretrained(tmp_path)
+    program = f"import torch; print(len(torch.load({str(tmp_path / 'state.pt')!r})))"
+    assert run_python(program) == str(len(expected))
+    assert_same(type(model).from_pretrained(tmp_path).state_dict(), expected)
+    for where in None, model.device:
+        other = placed(MODELS["gpt2"]())
+        other.load_state_dict(torch.load(tmp_path / "state.pt", map_location=where))
+        assert_same(other.state_dict(), expected)
+
+
+def test_the_trainer_keeps_a_model_placed_and_resumes_it(tmp_path):
+    with te.exact():
+        expected = trainer_run(tmp_path / "host")
+        found = trainer_run(
+            tmp_path / "placed", tmp_path / "host/checkpoint-3", GPU, activation_checkpointing=True
+        )
+    assert_same(found, expected)
+    assert {each.device.type for each in found} == {"samebits"}
+
+
+def test_the_manuals_example_runs():
+    for code in examples("docs/placing.md"):
+        exec(code, {})
+
+
+def test_outside_the_scope_it_has_the_same_arithmetic():
+    x = randn(0, 3, 4)
+    with te.exact():
+        expected = (x.exp() + 1).sum(1)
+    assert_same((placed(x).exp() + 1).sum(1), expected)
+    assert repr(placed(x)) == repr(x).replace("]])", "]], device='samebits:0')")
+
+
+def test_integers_are_divided_exactly():
+    generator = torch.Generator().manual_seed(0)
+    bits, shifts = (
+        torch.randint(*it, (2, 500), generator=generator) for it in [(-(2**63), 2**63 - 1), (0, 63)]
+    )
+    ends = torch.tensor([-(2**63), 1 - 2**63, -(2**24) - 1, -2, 1, 3, 2**62 + 1, 2**63 - 1])
+    a, b = torch.cat([bits >> shifts, torch.cartesian_prod(ends, ends).T], 1)
+    b = b.masked_fill(b == 0, 5)
+    for op in torch.floor_divide, torch.remainder, torch.fmod:
+        assert_same(op(placed(a), placed(b)), op(a, b))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "names"),
+    [
+        (
+            torch.float32,
+            "__getitem__ index_put masked_scatter nonzero roll searchsorted tril where",
+        ),
+        (torch.int64, "argmin cumsum bitwise_right_shift scatter_add sort bincount"),
+    ],
+)
+def test_ops_give_the_bits_of_the_host(dtype, names):
+    placed(torch.zeros(1))
+    for name in names.split():
+        assert placed_survey.agrees(entries(dtype)[name], dtype, 100 if FULL else 4), name
+
+
+def test_what_cannot_work_raises():
+    x = placed(randn(0, 4, 4))
+    for attempt, cause in [
+        (lambda: te.place([x], GPU), "this is a list"),
+        (lambda: te.place(x, "gpu"), "gpu"),
+        (lambda: torch.linalg.inv(x), "linalg_inv"),
+        (lambda: x.long() @ x.long(), "aten::mm for placed tensors of torch.int64"),
+        (lambda: x.to(torch.complex64), "complex64"),
+        (lambda: x[0].expand(4, 4).copy_(x), "share memory"),
+        (lambda: x[placed(torch.tensor([4]))].cpu(), "index"),
+        (lambda: torch.nn.functional.nll_loss(x, placed(torch.arange(1, 5))).item(), "index"),
+        (lambda: x[[0], [4]].cpu(), "index"),
+        (lambda: x.as_strided([4, 4], [5, 1]).cpu(), "out of bounds"),
+        (lambda: x.untyped_storage().resize_(0), "resiz"),
+        (lambda: x.untyped_storage().new(), "cpu"),
+        (lambda: torch.zeros(1, device="samebits:1"), "no device"),
+        (lambda: x.numpy(), "cpu"),
+        (lambda: x.cpu().pin_memory(), "."),
+        (lambda: torch.Generator(x.device), "."),
+    ]:
+        with pytest.raises((samebits.Error, RuntimeError, TypeError), match=cause):
+            attempt()
+    assert_same(x, randn(0, 4, 4))
