@@ -20,6 +20,8 @@ import samebits.torch as te
 from samebits.recipe import MXFP8BlockScaling
 
 FULL = os.environ.get("SAMEBITS_FULL") == "1"
+# As in a notebook that has already trained on the host.
+torch.ones(1, requires_grad=True).backward()
 
 
 def placed(value):
@@ -207,6 +209,60 @@ def test_ops_give_the_bits_of_the_host(dtype, names):
         assert placed_survey.agrees(entries(dtype)[name], dtype, 100 if FULL else 4), name
 
 
+def grown(x):
+    view = x[:2]
+    x.resize_(9, 4)[4:] = 7
+    return x.add_(1), view
+
+
+def packed(x):
+    return torch.nn.utils.rnn.pack_padded_sequence(x[..., None], [4, 4, 2, 1])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        grown,
+        lambda x: [it.clamp(-129, 256) for it in (x.abs().byte(), x.char())],
+        lambda x: [x.T.flip(0).is_contiguous(), x.to(torch.float8_e5m2).view(torch.uint8)],
+        lambda x: torch.nn.functional.dropout(x.repeat(20, 20)),
+        lambda x: torch.nn.LSTM(1, 3, 2, proj_size=2).to(x.device)(packed(x))[1],
+        lambda x: torch.nn.GRUCell(4, 3).to(x.device)(x),
+    ],
+)
+def test_it_behaves_as_a_host_tensor(function):
+    found = []
+    with te.exact():
+        for move in placed, torch.clone:
+            torch.manual_seed(0)
+            found.append(torch.utils._pytree.tree_leaves(function(move(9 * randn(0, 4, 4)))))
+    assert_same(*[list(map(torch.as_tensor, each)) for each in found])
+
+
+def test_a_hook_that_raises_is_the_error_of_the_backward_pass():
+    x = placed(torch.ones(4)).requires_grad_()
+    hook = x.register_hook(lambda gradient: 1 / 0)
+    for _ in range(2):
+        with pytest.raises(ZeroDivisionError):
+            x.sum().backward()
+    hook.remove()
+    (2 * x).sum().backward()
+    assert x.grad.tolist() == [2] * 4
+
+
+def test_a_placed_trainer_leaves_others_on_the_host(tmp_path):
+    settings = transformers.TrainingArguments(tmp_path, max_steps=1, report_to=[])
+    data = [{"input_ids": row, "labels": row} for row in torch.randint(3, 96, (2, 4))]
+    trainers = [
+        transformers.Trainer(args=settings, train_dataset=data, model_init=make)
+        for make in (lambda: placed(MODELS["llama"]()), MODELS["llama"])
+    ]
+    for each in trainers:
+        each.train()
+    assert [each.model.device for each in trainers] == [torch.device("samebits:0"), settings.device]
+    assert settings.device.type != "samebits"
+
+
 def test_what_cannot_work_raises():
     x = placed(randn(0, 4, 4))
     for attempt, cause in [
@@ -220,7 +276,6 @@ def test_what_cannot_work_raises():
         (lambda: torch.nn.functional.nll_loss(x, placed(torch.arange(1, 5))).item(), "index"),
         (lambda: x[[0], [4]].cpu(), "index"),
         (lambda: x.as_strided([4, 4], [5, 1]).cpu(), "out of bounds"),
-        (lambda: x.untyped_storage().resize_(0), "resiz"),
         (lambda: x.untyped_storage().new(), "cpu"),
         (lambda: torch.zeros(1, device="samebits:1"), "no device"),
         (lambda: x.numpy(), "cpu"),

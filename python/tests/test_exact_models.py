@@ -169,11 +169,20 @@ def test_the_trainer_with_lora_checkpoints_and_resumes_to_the_same_bits(tmp_path
         )
 
 
+class Packing(torch.nn.GRU):
+    def forward(self, x):
+        y, last = super().forward(torch.nn.utils.rnn.pack_padded_sequence(x, [3, 3, 2, 1, 1]))
+        return torch.cat([y.data.flatten(), last.flatten()])
+
+
 @pytest.mark.parametrize(
     "make",
     [
         lambda: torch.nn.LSTM(8, 8, 2, bidirectional=True),
+        lambda: torch.nn.LSTM(8, 8, bias=False, batch_first=True, proj_size=3),
         lambda: torch.nn.GRU(8, 8),
+        lambda: torch.nn.RNN(8, 8, nonlinearity="relu"),
+        lambda: Packing(8, 4, 2, bidirectional=True),
         lambda: torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True),
         lambda: torch.nn.utils.parametrizations.weight_norm(torch.nn.ConvTranspose1d(5, 4, 3, 2)),
         lambda: te.TransformerLayer(8, 16, 2),

@@ -31,13 +31,16 @@ fn converted(call: &Call<'_>) -> Outcome {
 
 /// One number for each element of `self`, whose row-major position is the counter.
 fn draw(call: &Call<'_>) -> Result<Vec<Tensor>> {
-    const ROW: usize = 4096;
+    const DIGITS: u8 = 64;
+    const ROW: usize = (DIGITS as usize).pow(2);
     let (like, function) = (call.lent("self")?, call.text("function").parse::<Pointwise>()?);
     let (len, key) = (like.len(), call.integers("key").first().copied().unwrap_or(0));
     let starts = Vec::from_iter((0..len as i64).step_by(ROW));
-    let offsets = Vec::from_iter(0..len.min(ROW) as i64);
+    // A GPU is sent two digits' values, and not a row's.
+    let digits = call.device.tensor(&Vec::from_iter(0..DIGITS), &[DIGITS.into()])?.to(DType::I64);
+    let offsets = (digits.reshape(&[DIGITS.into(), 1]) * i64::from(DIGITS) + digits).eval()?;
     let positions = call.device.tensor(&starts, &[starts.len(), 1])?
-        + call.device.tensor(&offsets, &[offsets.len()])?;
+        + sharing::leading(&offsets, &[len.min(ROW)])?;
     let rows = function.of(vec![key.into(), positions]).eval()?;
     Ok(vec![sharing::leading(&rows, like.shape())?])
 }

@@ -169,18 +169,6 @@ def optimize_scripts(enabled: bool) -> bool:
     return bool(_C._get_graph_executor_optimize(enabled))
 
 
-@contextlib.contextmanager
-def without_vendor_libraries() -> Iterator[None]:
-    had = _C._get_mkldnn_enabled(), _C._get_cudnn_enabled()
-    _C._set_mkldnn_enabled(False)
-    _C._set_cudnn_enabled(False)
-    try:
-        yield
-    finally:
-        _C._set_mkldnn_enabled(had[0])
-        _C._set_cudnn_enabled(had[1])
-
-
 def on_cpu(op: Op) -> Callable[..., Any]:
     """Its kernel for the CPU, whatever the device of its tensors."""
     return functools.partial(op._op_dk, _C.DispatchKey.CPU)

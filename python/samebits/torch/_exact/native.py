@@ -73,7 +73,9 @@ def kernel(
         values = list((defaults | dict(zip(defaults, arguments, strict=False)) | keywords).values())
         tensors = list(tensors_in(*values))
         is_plain = not any(
-            isinstance(each, torch.device | torch.layout | torch.memory_format) for each in values
+            isinstance(each, torch.device | torch.layout | torch.memory_format)
+            or (isinstance(each, torch.dtype) and each not in TYPES)
+            for each in values
         )
         if not in_place and is_plain and _is_elsewhere(tensors):
             first = next((each for each in tensors if not each.is_cpu), tensors[0])

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ... import _scopes
+from ..._arrays import is_placed
 from . import keys
 from .native import primitive
 from .scalars import scalar
@@ -46,7 +47,7 @@ def _one_by_one(
     single: Callable[..., Any], usual: Callable[..., Any], *lists: Any, **options: Any
 ) -> Any:
     """PyTorch picks the `foreach` and `fused` forms by device, and they round differently."""
-    if torch.compiler.is_compiling() or not keys.is_inside():
+    if torch.compiler.is_compiling() or not (keys.is_inside() or any(map(is_placed, lists[0]))):
         return usual(*lists, **options)
     # A gradient scaler leaves its work to a fused optimizer.
     if options.get("found_inf") is not None and options["found_inf"].any():

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ... import _backend
 from ..._errors import BadType, Unsupported
-from . import memory
+from . import memory, trainer
 
 T = TypeVar("T", bound=Tensor | nn.Module)
 _registering = threading.Lock()
@@ -29,7 +29,7 @@ def _device_of(backend: str) -> torch.device:
             f"tensors have been placed on {memory.backend.name}, and a process can place them on "
             f"only one backend, so not on {chosen.name}"
         )
-    device.meet_trainer()
+    trainer.meet()
     return memory.device()
 
 

@@ -48,11 +48,8 @@ def resize_(self: Tensor, size: list[int], memory_format: Any) -> Tensor:
         self.storage_offset(),
     )
     if (needed := memory.size_of(size, strides, self.dtype, int(first))) > storage.nbytes():
-        old, storage = storage, memory.storage(needed)
-        old_bytes, new_bytes = (
-            self.new_empty(0, dtype=torch.uint8).set_(it) for it in (old, storage)
-        )
-        new_bytes[: len(old_bytes)] = old_bytes
+        # An empty one has no views, and so needs no recent PyTorch.
+        storage = memory.resize(storage, needed) if storage.nbytes() else memory.storage(needed)
     keys.on_cpu(aten.set_.source_Storage_storage_offset)(self, storage, first, size, strides)
     return self
 

@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import importlib.util
-import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +14,7 @@ from ... import _arrays, _native
 from ..._arrays import PLACED, is_placed
 from ..._errors import Unsupported
 from ..._scopes import wrap
-from . import memory, routing
+from . import guard, memory, routing
 
 _C: Any = torch._C
 _UNUSED = "privateuseone"
@@ -61,6 +59,10 @@ def _refused_if_placed(name: str, usual: Callable[..., Any], storage: Any, /, *r
     return usual(storage, *rest)
 
 
+def _resize(usual: Callable[..., Any], storage: Any, size: int) -> Any:
+    return memory.resize(storage, size) if storage.device.type == PLACED else usual(storage, size)
+
+
 def _write_file(usual: Callable[..., None], storage: Any, /, *rest: Any) -> None:
     usual(storage.cpu() if storage.device.type == PLACED else storage, *rest)
 
@@ -68,6 +70,7 @@ def _write_file(usual: Callable[..., None], storage: Any, /, *rest: Any) -> None
 def _mend_storages() -> None:
     storage: Any = torch.UntypedStorage
     storage.__new__ = staticmethod(functools.partial(_new_storage, storage.__new__))
+    wrap(storage, "resize_", _resize)
     # Each would follow the address, or ask for an allocator.
     for name in "new", "_byteswap", "_set_from_file":
         wrap(storage, name, functools.partial(_refused_if_placed, name))
@@ -121,7 +124,7 @@ def register(backend: _native.Device) -> None:
         raise Unsupported(f"place needs PyTorch 2.10 or later, and this is {torch.__version__}")
     if (taker := _C._get_privateuse1_backend_name()) != _UNUSED:
         raise Unsupported(f"place needs PyTorch's one spare device type, which {taker} has taken")
-    registration._setup_privateuseone_for_python_backend(PLACED, _module())
+    registration._setup_privateuseone_for_python_backend(PLACED, _module(), None, guard.new())
     memory.backend, _arrays.placed = backend, memory
     routing.register()
     _mend_storages()
@@ -130,30 +133,3 @@ def register(backend: _native.Device) -> None:
     wrap(torch.accelerator, "current_accelerator", _no_accelerator)
     wrap(torch.accelerator, "empty_cache", lambda usual: None)
     wrap(torch.accelerator, "synchronize", lambda usual, device=None: _synchronize())
-
-
-def _start_trainer(
-    usual: Callable[..., None],
-    trainer: Any,
-    model: Any = None,
-    args: Any = None,
-    *rest: Any,
-    **named: Any,
-) -> None:
-    parameters: list[Tensor] = list(model.parameters()) if isinstance(model, nn.Module) else []
-    if any(map(is_placed, parameters)) and not getattr(args, "use_cpu", False):
-        args = args or sys.modules["transformers"].TrainingArguments("tmp_trainer")
-        vars(args).update(_setup_devices=memory.device(), _n_gpu=1)
-        args.distributed_state.device = memory.device()
-    usual(trainer, model, args, *rest, **named)
-
-
-@functools.cache
-def _wrap_trainer() -> None:
-    wrap(sys.modules["transformers"].Trainer, "__init__", _start_trainer)
-
-
-def meet_trainer() -> None:
-    """The Trainer of transformers would move a placed model to a device of its own choice."""
-    if "transformers" in sys.modules and importlib.util.find_spec("accelerate"):
-        _wrap_trainer()

@@ -95,6 +95,8 @@ def index_copy_(self: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor
 
 @on_integers()
 def index_add_(self: Tensor, dim: int, index: Tensor, source: Tensor, alpha: int) -> Tensor:
+    if torch.atleast_1d(source).size(dim) != index.numel():
+        raise BadValue(f"index_add: {index.numel()} indices do not fit {list(source.shape)}")
     return _write_slices(self, dim, index, source if alpha == 1 else source * alpha, True)
 
 

@@ -69,6 +69,9 @@ on_integers("rsub")(lambda self, other, alpha: sub(other, self, alpha))
 def clamp(self: Tensor, min: Any = None, max: Any = None) -> Tensor:
     if min is None and max is None:
         raise BadValue("clamp needs min or max")
+    if int in (type(min), type(max)) and self.dtype not in (torch.int64, torch.bool):
+        # A bound need not fit the type.
+        return clamp(self.long(), min, max).to(self.dtype)
     raised = self if min is None else _binary(("maximum",), self, min)
     return raised if max is None else _binary(("minimum",), raised, max)
 

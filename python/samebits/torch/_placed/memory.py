@@ -40,6 +40,22 @@ def storage(size: int) -> torch.UntypedStorage:
     return made
 
 
+def resize(old: Any, size: int) -> Any:
+    """In place, so that every view of the storage follows."""
+    if not hasattr(old, "_swap_data_ptr_"):
+        raise Unsupported(f"with PyTorch {torch.__version__}, placed memory cannot be resized")
+    resized, kept = storage(size), min(size, old.nbytes())
+    window = "u8", [kept], [1], 0
+    if kept:
+        getattr(resized, _ATTRIBUTE).write(window, getattr(old, _ATTRIBUTE).read(window))
+    # PyTorch swaps only with an empty storage.
+    old._swap_data_ptr_(storage(0))
+    old._swap_data_ptr_(resized)
+    vars(old).pop(_REMEMBERED, None)
+    setattr(old, _ATTRIBUTE, getattr(resized, _ATTRIBUTE))
+    return old
+
+
 def size_of(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, first: int) -> int:
     """The bytes up to the last element."""
     if len(shape) != len(strides) or min([*shape, *strides], default=0) < 0:

@@ -90,7 +90,7 @@ def masked_fill_(self: Tensor, mask: Tensor, value: Any) -> Tensor:
 @moves()
 def cat(tensors: list[Tensor], dim: int) -> Tensor:
     like = torch.cat([torch.empty_like(each, device="meta") for each in tensors], dim)
-    joined, start = torch.empty(like.shape, dtype=like.dtype, device=memory.device()), 0
+    joined, start = torch.empty_like(like, device=memory.device()), 0
     for each in filter(Tensor.numel, tensors):
         joined.narrow(dim, start, each.size(dim)).copy_(each)
         start += each.size(dim)
@@ -113,9 +113,10 @@ moves("triu")(functools.partial(_triangle, "ge"))
 def flip(self: Tensor, dims: list[int]) -> Tensor:
     if len({axis_of(self, dim) for dim in dims}) < len(dims):
         raise BadValue(f"flip: {dims} names a dimension twice")
+    flipped = self
     for dim in dims if self.ndim else []:
-        self = self.index_select(dim, self.size(dim) - 1 - counting(self.size(dim)))
-    return fresh(self)
+        flipped = flipped.index_select(dim, self.size(dim) - 1 - counting(self.size(dim)))
+    return torch.empty_like(self).copy_(flipped)
 
 
 @moves()

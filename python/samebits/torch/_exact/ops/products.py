@@ -162,35 +162,3 @@ def _scaled_mm(
 ) -> Tensor:
     given = self, mat2, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum
     return fp8.scaled_mm(*given, accumulate=keys.scope().accumulate)
-
-
-def _unfused(name: str) -> None:
-    """oneDNN and cuDNN would each take the whole network as one op."""
-
-    def network(
-        hx: Any,
-        params: Any,
-        has_biases: bool,
-        num_layers: int,
-        dropout: float,
-        train: bool,
-        bidirectional: bool,
-        input: Any = None,
-        batch_first: Any = None,
-        data: Any = None,
-        batch_sizes: Any = None,
-    ) -> Any:
-        packet, shared = (
-            getattr(aten, name),
-            (hx, params, has_biases, num_layers, dropout, train, bidirectional),
-        )
-        with keys.without_vendor_libraries():
-            if data is None:
-                return keys.decomposed(packet.input, input, *shared, batch_first)
-            return keys.decomposed(packet.data, data, batch_sizes, *shared)
-
-    composes(name, above=True, widens=False)(network)
-
-
-for kind in "lstm", "gru", "rnn_tanh", "rnn_relu":
-    _unfused(kind)
