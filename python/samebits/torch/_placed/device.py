@@ -121,7 +121,7 @@ def register(backend: _native.Device) -> None:
         return
     registration = torch.utils.backend_registration
     if not hasattr(registration, "_setup_privateuseone_for_python_backend"):
-        raise Unsupported(f"place needs PyTorch 2.10 or later, and this is {torch.__version__}")
+        raise Unsupported(f"place needs a newer PyTorch than {torch.__version__}, such as 2.16")
     if (taker := _C._get_privateuse1_backend_name()) != _UNUSED:
         raise Unsupported(f"place needs PyTorch's one spare device type, which {taker} has taken")
     registration._setup_privateuseone_for_python_backend(PLACED, _module(), None, guard.new())
