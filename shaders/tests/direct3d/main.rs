@@ -85,6 +85,9 @@ fn compile(shader: (Module, ModuleInfo), model: ShaderModel) -> Result<(), Strin
 fn assert_all_compile(model: ShaderModel) {
     let mut name = format!("{}, cs_{}", compiler_for(model).0, model.to_str());
     let mut kernels = Kernel::all();
+    if let Ok(only) = std::env::var("SAMEBITS_KERNEL") {
+        kernels.retain(|(kernel, _)| format!("{kernel:?}") == only);
+    }
     // wgpu offers subgroups from shader model 6.
     if model < ShaderModel::V6_0 {
         kernels.retain(|(kernel, _)| kernel.merge() != Some(Merge::Subgroup));

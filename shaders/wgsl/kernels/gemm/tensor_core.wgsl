@@ -31,6 +31,25 @@ fn total_index(at: vec4u, row: u32) -> u32 {
     return (line * params.args.pitch_b + at.w) / 4u;
 }
 
+fn fold_row(sums: vec4u, at: vec4u, row: u32, cols: u32, span: u32) {
+    let args = params.args;
+    let line = at.y * args.span_capacity + span;
+    var total = select(totals[total_index(at, row)], vec4u(0u), span == 0u && args.fresh != 0u);
+    let row_scale = scale_a[line * args.pitch_a + at.z + row];
+    for (var col = 0u; col < cols; col++) {
+        var folded: u32;
+        if args.folds_scales != 0u {
+            let scale = f_mul(row_scale, scale_b[line * args.pitch_b + at.w + col]);
+            folded = f_fma(sums[col], scale, total[col]);
+        } else {
+            folded = f_add(total[col], sums[col]);
+        }
+        // FXC cannot store to `total[col]`.
+        total = select(total, vec4u(folded), vec4u(col) == vec4u(0u, 1u, 2u, 3u));
+    }
+    totals[total_index(at, row)] = total;
+}
+
 fn visit(at: vec4u, count: vec4u) {
     let args = params.args;
     for (var span = 0u; span * args.span < args.depth; span++) {
@@ -42,22 +61,11 @@ fn visit(at: vec4u, count: vec4u) {
         }
         sums = sum_span(sums, at, span * args.span, min((span + 1u) * args.span, args.depth));
 
-        let line = at.y * args.span_capacity + span;
-        for (var row = 0u; row < count.z; row++) {
-            var total = select(totals[total_index(at, row)], vec4u(0u), span == 0u && args.fresh != 0u);
-            let row_scale = scale_a[line * args.pitch_a + at.z + row];
-            for (var col = 0u; col < count.w; col++) {
-                var folded: u32;
-                if args.folds_scales != 0u {
-                    let scale = f_mul(row_scale, scale_b[line * args.pitch_b + at.w + col]);
-                    folded = f_fma(sums[row][col], scale, total[col]);
-                } else {
-                    folded = f_add(total[col], sums[row][col]);
-                }
-                // FXC cannot store to `total[col]`.
-                total = select(total, vec4u(folded), vec4u(col) == vec4u(0u, 1u, 2u, 3u));
+        // FXC refuses the barriers of `sum_span` if the length of a loop here varies.
+        for (var row = 0u; row < 4u; row++) {
+            if row < count.z {
+                fold_row(sums[row], at, row, count.w, span);
             }
-            totals[total_index(at, row)] = total;
         }
     }
 }

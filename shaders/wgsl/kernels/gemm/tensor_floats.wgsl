@@ -31,7 +31,8 @@ fn stage(at: vec4u, start: u32) {
     let own = at.zw / 4u % TILE_QUADS;
     let source = vec4u(at.xy, at.zw + 4u * (own.yy - own));
     var largest = vec4u();
-    for (var k = own.x; k < params.args.block; k += TILE_QUADS) {
+    for (var turn = 0u; turn < params.args.block / TILE_QUADS; turn++) {
+        let k = turn * TILE_QUADS + own.x;
         let words = stored_quads(source, start + k);
         staged_a[k / 4u][k % 4u][own.y] = words.x;
         staged_b[k / 4u][k % 4u][own.y] = words.y;
@@ -145,8 +146,10 @@ fn sum_span(c: array<vec4u, 4>, at: vec4u, first: u32, end: u32) -> array<vec4u,
         workgroupBarrier();
         sums = add_staged_block(sums, at);
     }
-    for (var k = select(end, first, atomicLoad(&has_specials) != 0u); k < end; k++) {
-        infinities |= infinities_of_quads(stored_quads(at, k));
+    if atomicLoad(&has_specials) != 0u {
+        for (var k = first; k < end; k++) {
+            infinities |= infinities_of_quads(stored_quads(at, k));
+        }
     }
     return array(
         span_result(sums[0], infinities),
