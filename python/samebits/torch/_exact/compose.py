@@ -118,13 +118,19 @@ def defaults_of(op: Op) -> dict[str, Any]:
     return {each.name: each.default_value for each in keys.arguments_of(op)}
 
 
-def kernel(op: Op, composition: Composition) -> Callable[..., Any]:
+def naming(op: Op) -> Callable[[Any, Any], dict[str, Any]]:
+    """Gives all arguments of a call by name, from those that it has by place and by keyword."""
     defaults = defaults_of(op)
     # The schema gives enumerations as numbers, and calls give them as objects.
     defaults |= dict.fromkeys(defaults.keys() & {"dtype", "memory_format"})
+    return lambda listed, named: defaults | dict(zip(defaults, listed, strict=False)) | named
+
+
+def kernel(op: Op, composition: Composition) -> Callable[..., Any]:
+    by_name = naming(op)
 
     def composed(*arguments: Any, **keywords: Any) -> Any:
-        given = defaults | dict(zip(defaults, arguments, strict=False)) | keywords
+        given = by_name(arguments, keywords)
         tensors = list(tensors_in(*given.values()))
         is_ours = composition.integers or any(map(is_inexact, [*tensors, given.get("dtype")]))
         if not is_ours or oddity(tensors) or any(each.is_meta for each in tensors):

@@ -12,7 +12,7 @@ from .._exact import keys
 from .._exact.compose import Missing
 from .._exact.native import TYPES
 from . import memory
-from .table import counting, moves, operand, typed
+from .table import counting, filler, moves, operand
 
 aten = torch.ops.aten
 _COMPUTED = TYPES.keys() - {torch.float64}
@@ -98,9 +98,7 @@ def _local_scalar_dense(self: Tensor) -> Any:
 def fill_(self: Tensor, value: Any) -> Tensor:
     if isinstance(value, Tensor) and value.ndim:
         raise BadValue(f"fill_ takes a scalar, and the value is {list(value.shape)}")
-    if not isinstance(value, Tensor):
-        value = torch.empty((), dtype=self.dtype, device="cpu").fill_(value)
-    return memory.write(self, memory.bits(typed(value, self.dtype)))
+    return memory.write(self, memory.bits(filler(value, self.dtype)))
 
 
 @moves()

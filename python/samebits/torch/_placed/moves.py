@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._errors import BadValue
 from ..._native import Expr
 from . import memory
-from .table import Operand, axis_of, counting, fresh, is_number, moves, operand, typed
+from .table import Operand, axis_of, counting, filler, fresh, is_number, moves, operand, typed
 
 _RELATIONS = dict(
     eq="equal", ne="not_equal", lt="less", le="less_equal", gt="greater", ge="greater_equal"
@@ -82,9 +82,7 @@ def where(condition: Tensor, self: Any, other: Any) -> Tensor:
 def masked_fill_(self: Tensor, mask: Tensor, value: Any) -> Tensor:
     if mask.dtype != torch.bool:
         raise BadValue(f"masked_fill: the mask is {mask.dtype}; expected torch.bool")
-    if not isinstance(value, Tensor):
-        value = torch.empty((), dtype=self.dtype, device="cpu").fill_(value)
-    return self.copy_(where(mask, typed(value, self.dtype), self))
+    return self.copy_(where(mask, filler(value, self.dtype), self))
 
 
 @moves()

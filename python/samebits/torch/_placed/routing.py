@@ -57,12 +57,11 @@ def _elsewhere(op: Op, /, *arguments: Any, **keywords: Any) -> Any:
 
 
 def _listed(op: Op, entry: table.Entry) -> Kernel:
-    defaults = compose.defaults_of(op)
-    defaults |= dict.fromkeys(defaults.keys() & {"dtype", "memory_format"})
+    by_name = compose.naming(op)
     compares = keys.name_of(op) in moves.COMPARING
 
     def kernel(*arguments: Any, **keywords: Any) -> Any:
-        given = defaults | dict(zip(defaults, arguments, strict=False)) | keywords
+        given = by_name(arguments, keywords)
         if compares and _has_doubles(*given.values()):
             return keys.by_pytorch(_by_host, op, arguments, keywords)
         if not entry.takes_floats:

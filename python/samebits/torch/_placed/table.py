@@ -62,6 +62,13 @@ def typed(value: Any, dtype: torch.dtype) -> Tensor:
     return torch.scalar_tensor(value, dtype=dtype, device="cpu")
 
 
+def filler(value: Any, dtype: torch.dtype) -> Tensor:
+    """Like `typed`, but a number is converted, or refused, as by PyTorch's `fill_`."""
+    if isinstance(value, Tensor):
+        return value.to(dtype)
+    return torch.empty((), dtype=dtype, device="cpu").fill_(value)
+
+
 def operand(value: Any, dtype: torch.dtype) -> Operand:
     """Its values in that type, on which the engine must have arithmetic."""
     if is_number(value):
