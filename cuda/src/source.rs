@@ -71,8 +71,8 @@ const FILES: &[(&str, &str)] = files![
 ];
 
 static HOST_HEADER: LazyLock<String> = LazyLock::new(|| {
-    ["#pragma once\n", &constants::declarations(), fields::TENSOR_MAP, &args::declarations()]
-        .concat()
+    let structs = [args::declarations(), args::gemm::declarations()].concat();
+    ["#pragma once\n", &constants::declarations(), fields::TENSOR_MAP, &structs].concat()
 });
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
