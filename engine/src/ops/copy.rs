@@ -54,7 +54,8 @@ impl Tensor {
         Ok(joined)
     }
 
-    /// The elements of at least one piece, one piece after another, in `shape`.
+    /// The elements of at least one piece, one piece after another, in `shape`. Views that already lie so
+    /// are not copied.
     pub(crate) fn join_flat<'a>(
         pieces: impl IntoIterator<Item = &'a Self>,
         shape: &[usize],
@@ -63,12 +64,25 @@ impl Tensor {
         if let [only] = pieces[..] {
             return only.reshape(shape);
         }
+        if pieces.windows(2).all(|pair| pair[1].follows(pair[0])) {
+            let offset = pieces[0].layout().offset;
+            return Ok(pieces[0].viewed(Layout { offset, ..Layout::dense(shape) }));
+        }
         let (mut joined, mut offset) = (pieces[0].device().empty(pieces[0].dtype(), shape)?, 0);
         for piece in pieces {
             joined.copy_from(Layout { offset, ..Layout::dense(piece.shape()) }, piece)?;
             offset += piece.len();
         }
         Ok(joined)
+    }
+
+    /// Whether both are row-major, and this one starts in memory where `other` ends.
+    fn follows(&self, other: &Self) -> bool {
+        let ((buffer, dtype, own), (its_buffer, its_dtype, its)) =
+            (self.identity(), other.identity());
+        (buffer, dtype, own.offset) == (its_buffer, its_dtype, its.offset + other.len())
+            && own.is_dense()
+            && its.is_dense()
     }
 
     /// Copies `source` to the elements of this tensor that `to` names. Those are in row-major order, and
