@@ -1,6 +1,8 @@
 //! Layers, an embedding and an optimizer. Each has a forward pass and a backward one, and there is no tape.
 
 mod attention;
+mod buckets;
+mod clipping;
 mod embedding;
 pub(crate) mod generator;
 pub mod hosted;

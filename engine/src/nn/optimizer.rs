@@ -1,55 +1,19 @@
-//! Gradient clipping and AdamW. Neither reads from the device.
+//! AdamW. Its step reads nothing from the device.
 
 use std::collections::BTreeMap;
 
-use samebits_core::op::{Per, ensure_dtype};
+use samebits_core::op::ensure_dtype;
 use samebits_core::{DType, Error, Function, Result, ensure};
 
-use super::State;
+use super::buckets::{buckets, join, split};
+use super::parameter::as_type;
+use super::{Parameter, State};
 use crate::ops::copy::Strided;
 use crate::ops::terms::Terms;
 use crate::setters::setters;
-use crate::{Device, Tensor, convert, math};
+use crate::{Device, Tensor, math};
 
-/// What PyTorch adds to the norm before it divides.
-const CLIP_EPSILON: f32 = 1e-6;
 const SUFFIXES: [&str; 3] = [".exp_avg", ".exp_avg_sq", ".step"];
-
-impl State<'_> {
-    /// Scales all gradients so that their joint 2-norm is at most `max_norm`, and gives the norm that
-    /// they had, as an f32 scalar.
-    pub fn clip_gradients(&mut self, max_norm: f32) -> Result<Tensor> {
-        ensure!(
-            max_norm >= 0.0,
-            Option,
-            "max_norm is {max_norm}; expected a number that is not negative"
-        );
-        let mut gradients: Vec<_> = self
-            .parameters
-            .iter_mut()
-            .filter_map(|(_, parameter)| parameter.gradient.as_mut())
-            .collect();
-        ensure!(
-            !gradients.is_empty(),
-            Option,
-            "there are no gradients to clip; run a backward pass first"
-        );
-        let total = |terms: &Tensor| Terms::of(Function::Sum, terms).total(Per::Row);
-        let squares = gradients.iter().map(|gradient| {
-            total(&Terms::of(Function::Dot, gradient).each(&**gradient).total(Per::Row)?)
-        });
-        let sum = total(&Tensor::concatenate(&squares.collect::<Result<Vec<_>>>()?, 0)?)?;
-        let norm = Terms::of(Function::Root, &sum).store(DType::F32, &[])?;
-        let factor = Terms::of(Function::ClipFactor, &norm)
-            .constants([max_norm, CLIP_EPSILON])
-            .store_like(&norm)?;
-        for gradient in &mut gradients {
-            **gradient =
-                Terms::of(Function::Product, gradient).scalar(&factor).store_like(gradient)?;
-        }
-        Ok(norm)
-    }
-}
 
 /// What Adam remembers of one parameter.
 #[derive(Debug, Clone)]
@@ -159,26 +123,56 @@ impl AdamW {
                 parameter.ensure_fits(&format!("the moment of {name}"), &moments.first)
             })?;
         }
+        let mut members = state.parameters;
+        members.retain(|(_, parameter)| parameter.gradient.is_some());
         // Parameters almost always agree on their step, and then share one upload.
         let mut latest: Option<(u64, Tensor)> = None;
-        for (name, parameter) in state.parameters {
-            let Some(gradient) = &parameter.gradient else { continue };
-            let (exact, dtype) =
-                (parameter.master.as_ref().unwrap_or(&parameter.value), parameter.value.dtype());
-            let (device, moments) = (exact.device(), self.moments.get(&name));
-            let earlier = moments.map_or(0, |moments| moments.steps);
+        for bucket in buckets(members, |member| member.1, |member| self.steps_of(&member.0)) {
+            let (earlier, device) =
+                (self.steps_of(&bucket[0].0).unwrap_or(0), bucket[0].1.value.device());
             let (_, schedule) = match latest.take() {
                 Some(same) if same.0 == earlier && same.1.is_on(device) => latest.insert(same),
                 _ => latest.insert((earlier, self.schedule(device, earlier)?)),
             };
-            let (weight, moments) = self.stepped(exact, gradient, moments, schedule)?;
-            (parameter.value, parameter.master) = if dtype == DType::F32 {
-                (weight, None)
-            } else {
-                (convert(&weight, dtype)?, Some(weight))
-            };
-            (parameter.gradient, parameter.changes) = (None, parameter.changes + 1);
-            self.moments.insert(name, moments);
+            self.step_bucket(bucket, schedule)?;
+        }
+        Ok(())
+    }
+
+    fn steps_of(&self, name: &str) -> Option<u64> {
+        self.moments.get(name).map(|moments| moments.steps)
+    }
+
+    /// After an error, nothing has changed.
+    fn step_bucket(
+        &mut self,
+        bucket: Vec<(String, &mut Parameter)>,
+        schedule: &Tensor,
+    ) -> Result<()> {
+        let parameters = || bucket.iter().map(|(_, parameter)| &**parameter);
+        let old = || bucket.iter().filter_map(|(name, _)| self.moments.get(name));
+        let joined = self.steps_of(&bucket[0].0).map(|steps| -> Result<Moments> {
+            let first = join(old().map(|moments| &moments.first))?;
+            Ok(Moments { first, second: join(old().map(|moments| &moments.second))?, steps })
+        });
+        let (weight, Moments { first, second, steps }) = self.stepped(
+            &join(parameters().map(Parameter::exact))?,
+            &join(parameters().filter_map(Parameter::gradient))?,
+            joined.transpose()?.as_ref(),
+            schedule,
+        )?;
+        let dtype = bucket[0].1.value.dtype();
+        let shapes = Vec::from_iter(parameters().map(|it| it.value.shape().to_vec()));
+        let (values, masters) =
+            (split(&as_type(weight.clone(), dtype)?, &shapes)?, split(&weight, &shapes)?);
+        let moments = split(&first, &shapes)?.into_iter().zip(split(&second, &shapes)?);
+        for (((name, parameter), (value, master)), (first, second)) in
+            bucket.into_iter().zip(values.into_iter().zip(masters)).zip(moments)
+        {
+            let (master, changes) =
+                ((dtype != DType::F32).then_some(master), parameter.changes + 1);
+            *parameter = Parameter { value, gradient: None, master, changes };
+            self.moments.insert(name, Moments { first, second, steps });
         }
         Ok(())
     }

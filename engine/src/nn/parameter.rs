@@ -57,6 +57,11 @@ impl Parameter {
         Ok(())
     }
 
+    /// What an optimizer steps.
+    pub(super) fn exact(&self) -> &Tensor {
+        self.master.as_ref().unwrap_or(&self.value)
+    }
+
     pub(super) fn ensure_fits(&self, name: &str, tensor: &Tensor) -> Result<()> {
         ensure_floats("a parameter", name, tensor, self.value.shape())?;
         ensure!(

@@ -1,10 +1,10 @@
 //! AdamW and clipping, against f64.
 
 use samebits::nn::{AdamW, Parameter, State};
-use samebits::{DType, bf16};
+use samebits::{DType, Device, Tensor, bf16};
 
 use super::{bell, doubles, error, with};
-use crate::common::cpu;
+use crate::common::{cpu, every_backend};
 
 #[test]
 fn adamw_follows_its_formula_through_a_save_and_a_load() {
@@ -88,5 +88,61 @@ fn clipping_scales_all_gradients_by_their_joint_norm() {
                 0.0
             ) < 2e-7
         );
+    }
+}
+
+/// Every tensor after each of four steps, in which some parameters miss a step, get a new value, or are loaded.
+fn mixed_run(device: &Device) -> Vec<String> {
+    use DType::{Bf16, F32};
+    let kinds: [(DType, &[usize]); 11] = [
+        (F32, &[5, 8]),
+        (F32, &[16]),
+        (Bf16, &[3, 16]),
+        (F32, &[7]),
+        (F32, &[5, 8]),
+        (F32, &[0, 8]),
+        (F32, &[1, 16]),
+        (Bf16, &[8]),
+        (F32, &[70, 40]),
+        (Bf16, &[3, 16]),
+        (F32, &[5, 1, 8]),
+    ];
+    let mut parameters =
+        kinds.map(|(dtype, shape)| Parameter::new(bell(device, 1, dtype, shape)).unwrap());
+    let (mut optimizer, mut digests) = (AdamW::default(), Vec::new());
+    for step in 0..4 {
+        for (index, parameter) in parameters.iter_mut().enumerate() {
+            let drawn = bell(device, (20 * step + index) as u64, F32, kinds[index].1);
+            if (step, index) == (2, 9) {
+                parameter.set_value(drawn.clone()).unwrap();
+            }
+            let is_missed = [(0, 4), (1, 1)].contains(&(step, index));
+            parameter.set_gradient((!is_missed).then_some(drawn)).unwrap();
+        }
+        let mut state = state_of(&mut parameters);
+        let mut tensors = vec![state.clip_gradients(1.0).unwrap()];
+        optimizer.step(state).unwrap();
+        tensors.extend(state_of(&mut parameters).tensors().unwrap().into_values());
+        let saved = optimizer.tensors().unwrap();
+        tensors.extend(saved.values().cloned());
+        digests.extend(tensors.iter().map(|tensor| tensor.digest().unwrap()));
+        if step == 1 {
+            let copy = |(name, tensor): (_, Tensor)| (name, tensor.to_device(device).unwrap());
+            optimizer.load(saved.into_iter().map(copy).collect()).unwrap();
+        }
+    }
+    digests
+}
+
+fn state_of(parameters: &mut [Parameter]) -> State<'_> {
+    let numbered = parameters.iter_mut().enumerate();
+    numbered.fold(State::default(), |state, (index, it)| state.with(&index.to_string(), it))
+}
+
+#[test]
+fn parameters_that_a_gpu_steps_together_get_the_bits_that_each_gets_alone() {
+    let expected = mixed_run(&cpu());
+    for device in every_backend() {
+        assert_eq!(mixed_run(&device), expected, "{device:?}");
     }
 }
