@@ -64,6 +64,6 @@ fn last_launch(folder: &Folder) -> (String, Vec<String>) {
     let used = counts
         .split(' ')
         .filter_map(|count| count.split_once('='))
-        .filter(|(_, count)| *count != "0");
+        .filter(|(name, count)| *count != "0" && !["read", "loaded"].contains(name));
     (kernel.into(), used.map(|(name, _)| name.into()).collect())
 }
