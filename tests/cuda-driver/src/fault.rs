@@ -1,4 +1,4 @@
-//! What a kernel can do wrong.
+//! What work on a device can do wrong.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -11,6 +11,7 @@ pub enum Kind {
     Race,
     MissingWait,
     MissingFence,
+    MissingDependency,
     TooFewLanes,
     Deadlock,
     IllegalOperand,
@@ -29,6 +30,7 @@ impl Kind {
             Self::Race => "shared-memory race",
             Self::MissingWait => "missing wait",
             Self::MissingFence => "missing fence",
+            Self::MissingDependency => "missing dependency",
             Self::TooFewLanes => "too few lanes",
             Self::Deadlock => "deadlock",
             Self::IllegalOperand => "illegal operand",

@@ -8,6 +8,7 @@ mod config;
 mod cublaslt;
 mod driver;
 mod fault;
+mod footprint;
 mod isa;
 mod layouts;
 mod machine;

@@ -37,7 +37,7 @@ fn poisoned_tile() -> Option<&'static File> {
 }
 
 fn heap_layout(len: usize) -> Layout {
-    Layout::from_size_align(len.max(1), 16).expect("at most one tile")
+    Layout::from_size_align(len.max(1), 256).expect("at most one tile")
 }
 
 impl Pages {
@@ -79,16 +79,17 @@ impl Pages {
     }
 }
 
-/// Sets bytes. A long run of zeros gets fresh pages, which cost nothing until they are written.
+/// Repeats an element. In `Pages`, a long run of zeros gets fresh ones, which cost nothing until they
+/// are written.
 ///
 /// # Safety
 ///
-/// The bytes lie within one live `Pages`.
-pub unsafe fn fill(start: *mut u8, value: u8, len: usize) {
+/// The bytes may be written, and are whole elements. With `is_in_pages`, one live `Pages` holds them.
+pub unsafe fn fill(start: *mut u8, element: &[u8], len: usize, is_in_pages: bool) {
     /// A multiple of every page size.
     const BLOCK: usize = 64 << 10;
     let head = start.align_offset(BLOCK);
-    if value == 0 && len > TILE {
+    if is_in_pages && len > TILE && element.iter().all(|&byte| byte == 0) {
         let (middle, size) = (start.wrapping_add(head), (len - head) / BLOCK * BLOCK);
         let flags = libc::MAP_PRIVATE | libc::MAP_NORESERVE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
         let access = libc::PROT_READ | libc::PROT_WRITE;
@@ -102,7 +103,14 @@ pub unsafe fn fill(start: *mut u8, value: u8, len: usize) {
         }
     }
     // SAFETY: the caller vouches for the bytes.
-    unsafe { start.write_bytes(value, len) };
+    unsafe {
+        match *element {
+            [byte] => start.write_bytes(byte, len),
+            _ => (0..len)
+                .step_by(element.len())
+                .for_each(|at| start.add(at).copy_from(element.as_ptr(), element.len())),
+        }
+    }
 }
 
 impl Drop for Pages {

@@ -12,7 +12,8 @@ mod product;
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use crate::driver::{self, Handle, Out, complain};
+use crate::driver::{self, Context, Handle, Out, complain};
+use crate::footprint::Touch;
 use crate::machine::Counts;
 use objects::{Object, find};
 use product::Product;
@@ -114,8 +115,6 @@ extern "C" fn cublasLtMatmul(
 ) -> u32 {
     entry(|| {
         let product = Product::new(library, description, [a_layout, b_layout, c_layout, d_layout])?;
-        let context = driver::on_stream(stream)
-            .map_err(|_| Status::ExecutionFailed.because("the stream is not this context's"))?;
         let (Some(&alpha), Some(&beta)) = (alpha, beta) else {
             return Err(Status::InvalidValue.because("alpha or beta is null"));
         };
@@ -125,10 +124,18 @@ extern "C" fn cublasLtMatmul(
             let is_aligned = workspace.is_multiple_of(WORKSPACE_ALIGNMENT);
             Status::InvalidValue
                 .unless(is_aligned, "the workspace must be aligned to 256 bytes")?;
+        }
+        let run = |context: &Context| {
+            let footprint = product.run(context, alpha, beta, [a, b, c, d])?;
+            if workspace_bytes == 0 {
+                return Ok(footprint);
+            }
             driver::span(context, workspace, workspace_bytes)
                 .map_err(|_| Status::ExecutionFailed)?;
-        }
-        product.run(context, alpha, beta, [a, b, c, d])?;
+            Ok(footprint.with(Touch::Write, workspace, workspace_bytes as u64))
+        };
+        driver::run_uncaptured(stream, "cublasLtMatmul", run)
+            .map_err(|_| Status::ExecutionFailed.because("the stream cannot be used"))??;
         driver::log("cublasLtMatmul", Counts::default()).map_err(|_| Status::InternalError)
     })
 }

@@ -6,6 +6,7 @@
 use super::objects::{Layout, Object, find};
 use super::{Outcome, Status, hopper};
 use crate::driver::{Context, Handle, Span, current, driver, span};
+use crate::footprint::{Footprint, Touch};
 use crate::numbers::{BF16, E4M3, E5M2, F16, F32, Format, Rounding};
 
 const COMPUTE_32F: u32 = 68;
@@ -56,12 +57,16 @@ impl Matrix {
         self.format.bits() as usize / 8
     }
 
+    /// From its first byte to its last.
+    fn bytes(self) -> usize {
+        (self.columns - 1) * self.column_bytes + self.rows * self.element_bytes()
+    }
+
     fn locate(self, context: &Context, address: u64) -> Outcome<Span> {
         let is_aligned = address.is_multiple_of(ALIGNMENT);
         Status::NotSupported
             .unless(is_aligned, "with FP8, a matrix must be aligned to 16 bytes")?;
-        let bytes = (self.columns - 1) * self.column_bytes + self.rows * self.element_bytes();
-        span(context, address, bytes).map_err(|_| Status::ExecutionFailed)
+        span(context, address, self.bytes()).map_err(|_| Status::ExecutionFailed)
     }
 
     /// The offset of each element, column by column.
@@ -141,7 +146,13 @@ impl Product {
         })
     }
 
-    pub fn run(&self, context: &Context, alpha: f32, beta: f32, addresses: [u64; 4]) -> Outcome {
+    pub fn run(
+        &self,
+        context: &Context,
+        alpha: f32,
+        beta: f32,
+        addresses: [u64; 4],
+    ) -> Outcome<Footprint> {
         let read = |index: usize| self.matrices[index].read(context, addresses[index]);
         let (a, b, c) = (read(0)?, read(1)?, (beta != 0.0).then(|| read(2)).transpose()?);
         let [a_scale, b_scale] = self.scales.map(|address| read_scale(context, address));
@@ -167,6 +178,15 @@ impl Product {
             // SAFETY: the span holds every element, and none is longer than `bytes`.
             unsafe { span.start.add(offset).copy_from(bytes.as_ptr(), d.element_bytes()) };
         }
-        Ok(())
+        let touches =
+            [Some(Touch::Read), Some(Touch::Read), c.map(|_| Touch::Read), Some(Touch::Write)];
+        let matrices = (0..4).filter_map(|index| {
+            Some((touches[index]?, addresses[index], self.matrices[index].bytes()))
+        });
+        let scales = self.scales.into_iter().filter(|&address| address != 0);
+        let parts = matrices.chain(scales.map(|address| (Touch::Read, address, size_of::<f32>())));
+        Ok(parts.fold(Footprint::default(), |all, (touch, at, bytes)| {
+            all.with(touch, at, bytes as u64)
+        }))
     }
 }

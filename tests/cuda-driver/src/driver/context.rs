@@ -7,8 +7,12 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::device::primary_context;
-use super::{Handle, Out, Outcome, Status, driver, entry, give};
+use super::graph::{Executable, Graph};
+use super::timeline::timeline;
+use super::{Handle, Out, Outcome, Status, complain, driver, entry, give};
 use crate::chip::Chip;
+use crate::config::Config;
+use crate::fault::Kind;
 use crate::memory::{Memory, lock};
 use crate::ptx::Module;
 
@@ -16,9 +20,9 @@ const MAX_NESTING: usize = 32;
 
 #[derive(Clone)]
 pub enum Object {
-    Stream,
-    Event,
     Pool,
+    Graph(Arc<Graph>),
+    Executable(Arc<Executable>),
     /// With the handles of its kernels, in order.
     Module(Arc<Module>, Vec<Handle>),
     Function {
@@ -40,7 +44,7 @@ struct State {
 pub struct Context {
     pub chip: &'static Chip,
     pub memory: Memory,
-    handle: Handle,
+    pub handle: Handle,
     state: Mutex<State>,
 }
 
@@ -70,8 +74,9 @@ pub fn current() -> Outcome<&'static Context> {
 }
 
 impl Context {
-    pub fn new(chip: &'static Chip, capacity: u64) -> Self {
-        Self { chip, memory: Memory::new(capacity), handle: new_handle(), state: Mutex::default() }
+    pub fn new(chip: &'static Chip, config: &Config) -> Self {
+        let memory = Memory::new(config.memory, config.host_memory);
+        Self { chip, memory, handle: new_handle(), state: Mutex::default() }
     }
 
     pub fn add(&self, object: Object) -> Handle {
@@ -107,7 +112,21 @@ impl Context {
         lock(&self.state).fault.get_or_insert(status);
     }
 
+    /// Records a fault outside a kernel. Only the first is printed, since the others may follow from it.
+    pub fn report(&self, kind: Kind, detail: &str) {
+        if !self.has_faulted() {
+            complain(format_args!("{}: {detail}", kind.name()));
+            self.record_fault(kind.into());
+        }
+    }
+
+    /// Waits for all its work.
     pub fn synchronise(&self) -> Outcome {
+        timeline().finish_all(self);
+        self.notice_fault()
+    }
+
+    pub fn notice_fault(&self) -> Outcome {
         let mut state = lock(&self.state);
         state.fault_is_seen = state.fault.is_some();
         state.fault.map_or(Ok(()), Err)
@@ -128,11 +147,13 @@ extern "C" fn cuDevicePrimaryCtxRetain(handle: Out<Handle>, device: i32) -> u32 
 extern "C" fn cuDevicePrimaryCtxRelease_v2(device: i32) -> u32 {
     entry(|| {
         let context = primary_context(device)?;
-        let mut state = lock(&context.state);
+        // The timeline is always locked first.
+        let (mut timeline, mut state) = (timeline(), lock(&context.state));
         state.retains = state.retains.checked_sub(1).ok_or(Status::InvalidContext)?;
         if state.retains == 0 {
             *state = State::default();
             context.memory.free_all();
+            timeline.forget(context);
         }
         Ok(())
     })
@@ -196,5 +217,10 @@ extern "C" fn cuCtxPopCurrent_v2(handle: Out<Handle>) -> u32 {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxSynchronize() -> u32 {
-    entry(|| current()?.synchronise())
+    entry(|| {
+        let context = current()?;
+        timeline().check_none_capturing(context.handle)?;
+        timeline().check_safe("cuCtxSynchronize")?;
+        context.synchronise()
+    })
 }

@@ -58,12 +58,14 @@ mod attribute {
     pub const MAX_REGISTERS_PER_BLOCK: u32 = 12;
     pub const MULTIPROCESSOR_COUNT: u32 = 16;
     pub const INTEGRATED: u32 = 18;
+    pub const CAN_MAP_HOST_MEMORY: u32 = 19;
     pub const MAX_THREADS_PER_MULTIPROCESSOR: u32 = 39;
     pub const UNIFIED_ADDRESSING: u32 = 41;
     pub const COMPUTE_CAPABILITY_MAJOR: u32 = 75;
     pub const COMPUTE_CAPABILITY_MINOR: u32 = 76;
     pub const MAX_SHARED_MEMORY_PER_MULTIPROCESSOR: u32 = 81;
     pub const MAX_REGISTERS_PER_MULTIPROCESSOR: u32 = 82;
+    pub const PAGEABLE_MEMORY_ACCESS: u32 = 88;
     pub const MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: u32 = 97;
     pub const RESERVED_SHARED_MEMORY_PER_BLOCK: u32 = 111;
     pub const MEMORY_POOLS_SUPPORTED: u32 = 115;
@@ -90,7 +92,8 @@ extern "C" fn cuDeviceGetAttribute(value: Out<u32>, which: u32, device: i32) -> 
             a::MULTIPROCESSOR_COUNT => MULTIPROCESSORS,
             a::INTEGRATED => 0,
             a::MAX_THREADS_PER_MULTIPROCESSOR => chip.threads_per_multiprocessor,
-            a::UNIFIED_ADDRESSING => 1,
+            a::UNIFIED_ADDRESSING | a::CAN_MAP_HOST_MEMORY => 1,
+            a::PAGEABLE_MEMORY_ACCESS => driver()?.config.host_memory.into(),
             a::COMPUTE_CAPABILITY_MAJOR => chip.sm / 10,
             a::COMPUTE_CAPABILITY_MINOR => chip.sm % 10,
             a::MAX_SHARED_MEMORY_PER_MULTIPROCESSOR => chip.shared_per_block + reserved,

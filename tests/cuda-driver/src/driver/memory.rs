@@ -1,27 +1,45 @@
-//! Allocation, pools and copies.
+//! Allocation, on the device and of pinned host memory.
 
 use std::ffi::c_void;
+use std::sync::Arc;
 
 use super::context::{Context, Object, current};
 use super::device::primary_context;
-use super::stream::{destroy, on_stream};
+use super::stream::using;
+use super::timeline::timeline;
+use super::work::{Refusal, Work};
 use super::{Handle, Out, Outcome, Status, driver, ensure, entry, give};
 use crate::memory::Snapshot;
-use crate::pages;
+use crate::pages::Pages;
 
-fn allocate(context: &Context, address: Out<u64>, bytes: usize) -> Outcome {
+fn check_request(address: &Out<u64>, bytes: usize) -> Outcome {
     ensure(
         address.is_some() && bytes > 0,
         "an allocation needs a size above zero and a result pointer",
-    )?;
-    give(address, context.memory.allocate(bytes as u64).ok_or(Status::OutOfMemory)?)
+    )
 }
 
-fn free(context: &Context, address: u64) -> Outcome {
-    ensure(
-        address == 0 || context.memory.free(address),
-        format_args!("{address:#x} is not a live allocation"),
-    )
+/// The current context, for a call that no capture records.
+fn outside_capture(call: &str) -> Outcome<&'static Context> {
+    let context = current()?;
+    timeline().check_safe(call).map(|()| context)
+}
+
+/// Whether a stream-ordered allocation or free becomes a node. If not, it is potentially unsafe.
+fn is_captured(stream: Handle, call: &str) -> Outcome<bool> {
+    using(stream, |timeline, _, key| match timeline.capture_of(key) {
+        Some(_) => Ok(true),
+        None => timeline.check_safe(call).map(|()| false),
+    })
+}
+
+fn allocate_on(stream: Handle, out: Out<u64>, bytes: usize) -> Outcome {
+    let is_captured = is_captured(stream, "an allocation on a stream that is not capturing")?;
+    check_request(&out, bytes)?;
+    let bytes = bytes as u64;
+    let address = current()?.memory.reserve(bytes, is_captured).ok_or(Status::OutOfMemory)?;
+    Work::Allocate { address, bytes }.queue(stream)?;
+    give(out, address)
 }
 
 fn needs_pools() -> Outcome {
@@ -39,26 +57,82 @@ extern "C" fn cuMemGetInfo_v2(available: Out<usize>, total: Out<usize>) -> u32 {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemAlloc_v2(address: Out<u64>, bytes: usize) -> u32 {
-    entry(|| allocate(current()?, address, bytes))
+    entry(|| {
+        let context = outside_capture("cuMemAlloc")?;
+        check_request(&address, bytes)?;
+        give(address, context.memory.allocate(bytes as u64).ok_or(Status::OutOfMemory)?)
+    })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemFree_v2(address: u64) -> u32 {
     entry(|| {
-        let context = current()?;
+        let context = outside_capture("cuMemFree")?;
         context.synchronise()?;
-        free(context, address)
+        if address != 0 {
+            Work::Free { address }.run(context)?;
+        }
+        Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemAllocAsync(address: Out<u64>, bytes: usize, stream: Handle) -> u32 {
-    entry(|| needs_pools().and_then(|()| allocate(on_stream(stream)?, address, bytes)))
+    entry(|| needs_pools().and_then(|()| allocate_on(stream, address, bytes)))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemFreeAsync(address: u64, stream: Handle) -> u32 {
-    entry(|| needs_pools().and_then(|()| free(on_stream(stream)?, address)))
+    entry(|| {
+        needs_pools()?;
+        let is_captured = is_captured(stream, "a free on a stream that is not capturing")?;
+        if address == 0 {
+            return Ok(());
+        }
+        ensure(
+            !is_captured || current()?.memory.is_of_a_graph(address),
+            "a capture can free only what a capture has allocated",
+        )?;
+        Work::Free { address }.queue(stream)
+    })
+}
+
+/// Every device can reach it, whatever the flags say.
+#[unsafe(no_mangle)]
+extern "C" fn cuMemHostAlloc(address: Out<u64>, bytes: usize, flags: u32) -> u32 {
+    entry(|| {
+        outside_capture("cuMemHostAlloc")?;
+        check_request(&address, bytes)?;
+        ensure(flags < 8, "unknown flags for pinned memory")?;
+        let pages = Arc::new(Pages::poisoned(bytes).ok_or(Status::OutOfMemory)?);
+        driver()?.contexts.iter().for_each(|context| context.memory.pin(&pages, bytes as u64));
+        give(address, pages.start() as u64)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemFreeHost(address: u64) -> u32 {
+    entry(|| {
+        outside_capture("cuMemFreeHost")?.synchronise()?;
+        let contexts = driver()?.contexts.iter();
+        let unpinned = contexts.filter(|context| context.memory.unpin(address)).count();
+        ensure(
+            address == 0 || unpinned > 0,
+            format_args!("{address:#x} is not a pinned allocation"),
+        )
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemHostGetDevicePointer_v2(address: Out<u64>, host: u64, flags: u32) -> u32 {
+    entry(|| {
+        let is_pinned = current()?.memory.snapshot().is_pinned(host);
+        ensure(
+            flags == 0 && is_pinned,
+            "only pinned memory has a device pointer, and there are no flags",
+        )?;
+        give(address, host)
+    })
 }
 
 /// `CUmemPoolProps`
@@ -100,7 +174,10 @@ extern "C" fn cuMemPoolCreate(pool: Out<Handle>, properties: Option<&PoolPropert
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemPoolDestroy(pool: Handle) -> u32 {
-    entry(|| destroy(pool, &Object::Pool))
+    entry(|| {
+        let context = current()?;
+        context.check(pool, &Object::Pool).map(|()| context.remove(pool))
+    })
 }
 
 /// A pool keeps no freed memory here, so its settings change nothing.
@@ -129,9 +206,8 @@ extern "C" fn cuMemAllocFromPoolAsync(
     stream: Handle,
 ) -> u32 {
     entry(|| {
-        let context = on_stream(stream)?;
-        context.check(pool, &Object::Pool)?;
-        allocate(context, address, bytes)
+        current()?.check(pool, &Object::Pool)?;
+        allocate_on(stream, address, bytes)
     })
 }
 
@@ -141,71 +217,16 @@ pub struct Span {
     _keeps_alive: Snapshot,
 }
 
-pub fn span(context: &Context, address: u64, bytes: usize) -> Outcome<Span> {
+pub fn locate(context: &Context, address: u64, bytes: usize) -> Result<Span, Refusal> {
     let snapshot = context.memory.snapshot();
     let start = snapshot.find(address, bytes as u64).ok_or_else(|| {
         let (kind, detail) = context.memory.explain(address, bytes as u64);
-        Status::InvalidValue.because(format!("{} in a call from the host: {detail}", kind.name()))
+        Refusal::Fault(kind, detail)
     })?;
     Ok(Span { start, _keeps_alive: snapshot })
 }
 
-/// An empty transfer looks at no pointer.
-fn transfer(stream: Handle, bytes: usize, work: impl FnOnce(&Context) -> Outcome) -> u32 {
-    entry(|| on_stream(stream).and_then(|context| if bytes == 0 { Ok(()) } else { work(context) }))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuMemsetD8Async(to: u64, value: u8, bytes: usize, stream: Handle) -> u32 {
-    transfer(stream, bytes, |context| {
-        let to = span(context, to, bytes)?;
-        // SAFETY: `span` vouches for the bytes.
-        unsafe { pages::fill(to.start, value, bytes) };
-        Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn cuMemcpyHtoDAsync_v2(
-    to: u64,
-    from: *const u8,
-    bytes: usize,
-    stream: Handle,
-) -> u32 {
-    transfer(stream, bytes, |context| {
-        ensure(!from.is_null(), "the host pointer is null")?;
-        let to = span(context, to, bytes)?;
-        // SAFETY: `span` vouches for the device side, and the caller for the host side.
-        unsafe { to.start.copy_from_nonoverlapping(from, bytes) };
-        Ok(())
-    })
-}
-
-/// A copy to pageable memory waits for the stream, so it reports a fault.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn cuMemcpyDtoHAsync_v2(
-    to: *mut u8,
-    from: u64,
-    bytes: usize,
-    stream: Handle,
-) -> u32 {
-    transfer(stream, bytes, |context| {
-        context.synchronise()?;
-        ensure(!to.is_null(), "the host pointer is null")?;
-        let from = span(context, from, bytes)?;
-        // SAFETY: `span` vouches for the device side, and the caller for the host side.
-        unsafe { to.copy_from_nonoverlapping(from.start, bytes) };
-        Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuMemcpyDtoDAsync_v2(to: u64, from: u64, bytes: usize, stream: Handle) -> u32 {
-    transfer(stream, bytes, |context| {
-        ensure(to.abs_diff(from) >= bytes as u64, "the source and destination of a copy overlap")?;
-        let (to, from) = (span(context, to, bytes)?, span(context, from, bytes)?);
-        // SAFETY: `span` vouches for both sides, which do not overlap.
-        unsafe { to.start.copy_from_nonoverlapping(from.start, bytes) };
-        Ok(())
-    })
+/// As `locate`, for a call from the host.
+pub fn span(context: &Context, address: u64, bytes: usize) -> Outcome<Span> {
+    Ok(locate(context, address, bytes)?)
 }

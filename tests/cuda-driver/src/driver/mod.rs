@@ -1,7 +1,8 @@
 //! The C interface of `libcuda.so`.
 //!
-//! Work is done during the call that queues it, on the caller's thread, so streams and events order
-//! nothing. Handles are numbers that are never reused, which makes a stale one an error.
+//! Work is done during the call that queues it, on the caller's thread. Streams and events only say
+//! what it is ordered after, which is checked. Handles are numbers that are never reused, which makes
+//! a stale one an error.
 //!
 //! # Safety
 //!
@@ -9,21 +10,28 @@
 //! refused where the driver refuses it.
 #![allow(non_snake_case)]
 
+mod capture;
 mod context;
 mod device;
+mod graph;
+mod launch;
 mod memory;
 mod module;
+mod order;
 mod status;
 mod stream;
 mod tensor_map;
+mod timeline;
+mod transfer;
+mod work;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
 
 pub use context::{Context, current, new_handle};
+pub use launch::log;
 pub use memory::{Span, span};
-pub use module::log;
-pub use stream::on_stream;
+pub use work::run_uncaptured;
 
 use crate::config::Config;
 use status::{Outcome, Status};
@@ -76,7 +84,7 @@ extern "C" fn cuInit(flags: u32) -> u32 {
     let start = || {
         let config = configuration()?;
         let contexts: Vec<_> =
-            config.chips.iter().map(|chip| Context::new(chip, config.memory)).collect();
+            config.chips.iter().map(|chip| Context::new(chip, &config)).collect();
         if contexts.is_empty() { Err(Status::NoDevice) } else { Ok(Driver { config, contexts }) }
     };
     entry(|| {

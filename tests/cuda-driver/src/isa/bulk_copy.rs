@@ -92,8 +92,12 @@ fn copy_box(
         if let Some(address) = row_address(map, start, row).filter(|_| !inside.is_empty()) {
             let part = &mut bytes
                 [(inside.start - first_byte) as usize..(inside.end - first_byte) as usize];
-            let source =
-                issue.global(lane, address.wrapping_add_signed(inside.start), part.len() as u64)?;
+            let source = issue.global(
+                Access::Read,
+                lane,
+                address.wrapping_add_signed(inside.start),
+                part.len() as u64,
+            )?;
             // SAFETY: `global` vouches for as many bytes as `part` has.
             unsafe { source.copy_to_nonoverlapping(part.as_mut_ptr(), part.len()) };
         }

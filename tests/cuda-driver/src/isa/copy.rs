@@ -46,7 +46,7 @@ fn start(d: &mut Decoder, bypasses_l1: bool) -> Parsed {
             }
             if read > 0 {
                 Issue::check_alignment(lane, from[lane], len.into())?;
-                let source = issue.global(lane, from[lane], read.into())?;
+                let source = issue.global(Access::Read, lane, from[lane], read.into())?;
                 // SAFETY: `global` vouches for `read` bytes, which are at most 16.
                 unsafe { source.copy_to_nonoverlapping(bytes.as_mut_ptr(), read as usize) };
             }

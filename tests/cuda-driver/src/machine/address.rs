@@ -4,6 +4,7 @@ use std::ptr;
 
 use super::{Access, Issue, LANES, Lanes, Mask, Registers, Slot, first_lane, lanes_of, spread};
 use crate::fault::{Checked, Kind};
+use crate::footprint::Touch;
 use crate::ptx::Regions;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -74,6 +75,14 @@ fn check_region(regions: &Regions, kind: Kind, lane: usize, address: u64, len: u
     Err(kind.at(lane, format!("{len} bytes at {address}; the variables lie at {:?}", regions.0)))
 }
 
+fn touch(access: Access) -> Touch {
+    match access {
+        Access::Read => Touch::Read,
+        Access::Atomic => Touch::Atomic,
+        _ => Touch::Write,
+    }
+}
+
 impl Issue<'_> {
     pub fn check_alignment(lane: usize, address: u64, alignment: u64) -> Checked {
         if address & (alignment - 1) == 0 {
@@ -82,11 +91,19 @@ impl Issue<'_> {
         Err(Kind::Misaligned.at(lane, format!("{address:#x} is not a multiple of {alignment}")))
     }
 
-    pub fn global(&self, lane: usize, address: u64, len: u64) -> Checked<*mut u8> {
-        self.launch.allocations.find(address, len).ok_or_else(|| {
+    pub fn global(
+        &mut self,
+        access: Access,
+        lane: usize,
+        address: u64,
+        len: u64,
+    ) -> Checked<*mut u8> {
+        let pointer = self.launch.allocations.find(address, len).ok_or_else(|| {
             let (kind, detail) = self.launch.memory.explain(address, len);
             kind.at(lane, detail)
-        })
+        })?;
+        self.block.traffic.note(0, touch(access), address, len);
+        Ok(pointer)
     }
 
     /// One lane's `len` bytes. The pointer is good until the instruction ends, and for writing
@@ -102,7 +119,9 @@ impl Issue<'_> {
     ) -> Checked<*mut u8> {
         let kernel = self.launch.kernel;
         match space.locate(address) {
-            (Space::Generic | Space::Global, address) => self.global(lane, address, len.into()),
+            (Space::Generic | Space::Global, address) => {
+                self.global(access, lane, address, len.into())
+            }
             (Space::Shared, address) => {
                 let (who, block) = (self.accessor(1 << lane), &mut *self.block);
                 block.shared.access(&block.clocks, who, access, address, len)?;
@@ -166,7 +185,9 @@ impl Issue<'_> {
         let start = match (space, access) {
             _ if bits & u64::from(len - 1) != 0 => return None,
             (Space::Global | Space::Generic, _) => {
-                self.launch.allocations.find(lowest, extent.end - lowest)?
+                let start = self.launch.allocations.find(lowest, extent.end - lowest)?;
+                self.block.traffic.note_lanes(0, touch(access), lanes, addresses, len.into());
+                start
             }
             (Space::Shared, Access::Read) => {
                 let (who, block) = (self.accessor(lanes), &mut *self.block);

@@ -4,10 +4,12 @@ use super::barriers::Barriers;
 use super::clocks::Clocks;
 use super::mbarrier::Mbarriers;
 use super::shared::Shared;
+use super::traffic::Traffic;
 use super::warp::Warp;
 use super::{ALL_LANES, Counts, LANES, Launch, Mask, Registers, Report};
 use crate::chip::REGISTERS_PER_BLOCK;
 use crate::fault::{Fault, Kind};
+use crate::footprint::Footprint;
 
 /// Polling for this many rounds while nothing else happens is a deadlock.
 const IDLE_ROUNDS: u32 = 1000;
@@ -23,6 +25,7 @@ pub struct Block {
     pub barriers: Barriers,
     pub mbarriers: Mbarriers,
     pub counts: Counts,
+    pub traffic: Traffic,
     /// Set by anything that could end another warp's wait.
     pub progressed: bool,
     /// Time passes only while nothing else happens.
@@ -53,12 +56,15 @@ impl Runner {
         self.stale.append(&mut self.ready);
         self.warps.resize_with(warps, Warp::default);
         self.block.counts = Counts::default();
+        self.block.traffic.prepare(launch.is_logged.into());
         self.block.shared.prepare(launch, warps);
         self.block.clocks.prepare(&launch.kernel.traits, warps, !self.block.shared.is_empty());
     }
 
-    pub fn counts(&self) -> Counts {
-        self.block.counts
+    pub fn finish(&mut self) -> (Counts, Footprint) {
+        let Block { traffic, counts, .. } = &mut self.block;
+        traffic.count(counts);
+        (*counts, traffic.take_footprint())
     }
 
     fn registers(
@@ -78,6 +84,7 @@ impl Runner {
 
     pub fn run(&mut self, launch: &Launch, index: [u32; 3]) -> Result<(), Report> {
         let Self { block, warps, ready, stale } = self;
+        block.traffic.count(&mut block.counts);
         block.index = index;
         block.live.clear();
         let lanes_from = |first| ALL_LANES >> LANES.saturating_sub(launch.threads() - first);

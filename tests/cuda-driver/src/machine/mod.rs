@@ -8,6 +8,7 @@ mod clocks;
 mod mbarrier;
 mod registers;
 mod shared;
+mod traffic;
 mod warp;
 
 use std::sync::Mutex;
@@ -22,6 +23,7 @@ pub use shared::{Access, Accessor};
 pub use warp::PendingCopy;
 
 use crate::fault::{Checked, Fault, Kind};
+use crate::footprint::Footprint;
 use crate::memory::{Memory, Snapshot, lock};
 use crate::ptx::{Kernel, source_line};
 use block::{Block, Runner};
@@ -39,9 +41,10 @@ pub struct Launch<'a> {
     pub block: [u32; 3],
     pub dynamic_shared: u32,
     /// Laid out as `Kernel::parameters` says.
-    pub parameters: Vec<u8>,
+    pub parameters: &'a [u8],
     pub memory: &'a Memory,
     pub allocations: Snapshot,
+    pub is_logged: bool,
 }
 
 /// One instruction being executed by some lanes of one warp.
@@ -64,13 +67,17 @@ pub enum Flow {
     Gather,
 }
 
-/// Instructions executed, counted once for each warp.
+/// Instructions executed, counted once for each warp, and bytes of global memory.
 #[derive(Clone, Copy, Default)]
 pub struct Counts {
     pub wgmma: u64,
     pub mma: u64,
     pub mma_block_scale: u64,
     pub cvt_fp8: u64,
+    /// The distinct bytes that each block loads, summed over the blocks.
+    pub read: u64,
+    /// All bytes that loads and copies fetch.
+    pub loaded: u64,
 }
 
 /// A fault and its place.
@@ -131,7 +138,7 @@ impl Launch<'_> {
         self.block.iter().product::<u32>() as usize
     }
 
-    pub fn run(&self) -> (Counts, Result<(), Report>) {
+    pub fn run(&self) -> (Counts, Footprint, Result<(), Report>) {
         // Most launches are so short that fresh buffers would cost more than the work.
         static IDLE: Mutex<Vec<Runner>> = Mutex::new(Vec::new());
         let mut runner = lock(&IDLE).pop().unwrap_or_default();
@@ -142,8 +149,8 @@ impl Launch<'_> {
         let columns = (0..head).chain(head.max(width - head)..width);
         let mut blocks = rows.flat_map(|(y, z)| columns.clone().map(move |x| [x, y, z]));
         let outcome = blocks.try_for_each(|block| runner.run(self, block));
-        let counts = runner.counts();
+        let (counts, footprint) = runner.finish();
         lock(&IDLE).push(runner);
-        (counts, outcome)
+        (counts, footprint, outcome)
     }
 }

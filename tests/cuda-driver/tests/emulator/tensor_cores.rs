@@ -157,13 +157,16 @@ fn the_log_counts_each_warps_instructions() {
         }"#;
         gpu.map::<_, u16>(&gpu.kernel(cast, "", "cast"), [1, 96, 0], &[1f32], 96).unwrap();
         let expected = [
-            "gemm wgmma=0 mma=16 mma_block_scale=0 cvt_fp8=0\n",
+            "gemm wgmma=0 mma=16 mma_block_scale=0 cvt_fp8=0",
             match gpu.sm {
-                90 => "gemm wgmma=8 mma=0 mma_block_scale=0 cvt_fp8=0\n",
-                _ => "gemm wgmma=0 mma=0 mma_block_scale=16 cvt_fp8=0\n",
+                90 => "gemm wgmma=8 mma=0 mma_block_scale=0 cvt_fp8=0",
+                _ => "gemm wgmma=0 mma=0 mma_block_scale=16 cvt_fp8=0",
             },
-            "cast wgmma=0 mma=0 mma_block_scale=0 cvt_fp8=3\n",
+            "cast wgmma=0 mma=0 mma_block_scale=0 cvt_fp8=3",
         ];
-        assert_eq!(std::fs::read_to_string("launches").unwrap(), expected.concat());
+        let log = std::fs::read_to_string("launches").unwrap();
+        let instructions: Vec<_> =
+            log.lines().filter_map(|line| line.split(" read=").next()).collect();
+        assert_eq!(instructions, expected);
     });
 }
