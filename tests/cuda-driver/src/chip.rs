@@ -17,6 +17,8 @@ pub const MULTIPROCESSORS: u32 = 2;
 pub const MAX_THREADS_PER_BLOCK: u32 = 1024;
 pub const MAX_BLOCK: [u32; 3] = [1024, 1024, 64];
 pub const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65535, 65535];
+/// The blocks in a portable cluster.
+pub const MAX_CLUSTER_SIZE: u32 = 8;
 pub const REGISTERS_PER_BLOCK: u32 = 65536;
 /// What a block may use without opting in.
 pub const DEFAULT_SHARED: u32 = 48 * 1024;

@@ -69,6 +69,7 @@ mod attribute {
     pub const MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: u32 = 97;
     pub const RESERVED_SHARED_MEMORY_PER_BLOCK: u32 = 111;
     pub const MEMORY_POOLS_SUPPORTED: u32 = 115;
+    pub const CLUSTER_LAUNCH: u32 = 120;
     pub const TENSOR_MAP_ACCESS_SUPPORTED: u32 = 127;
 }
 
@@ -100,7 +101,7 @@ extern "C" fn cuDeviceGetAttribute(value: Out<u32>, which: u32, device: i32) -> 
             a::MAX_SHARED_MEMORY_PER_BLOCK_OPTIN => chip.shared_per_block,
             a::RESERVED_SHARED_MEMORY_PER_BLOCK => reserved,
             a::MEMORY_POOLS_SUPPORTED => driver()?.config.pools.into(),
-            a::TENSOR_MAP_ACCESS_SUPPORTED => (chip.sm >= 90).into(),
+            a::CLUSTER_LAUNCH | a::TENSOR_MAP_ACCESS_SUPPORTED => (chip.sm >= 90).into(),
             _ => {
                 return Err(Status::InvalidValue
                     .because(format!("device attribute {which} is not emulated")));

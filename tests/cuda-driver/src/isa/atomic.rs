@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 
 use super::types::{for_type, unsupported};
-use super::{Decoder, Parsed, Type};
+use super::{Decoder, Parsed, SCOPES, Type};
 use crate::machine::{Access, Flow, Results, Value};
 use crate::memory::lock;
 
@@ -12,7 +12,7 @@ static ATOMICS: Mutex<()> = Mutex::new(());
 
 pub fn atomic(d: &mut Decoder, returns: bool) -> Parsed {
     d.take_any(&["relaxed", "acquire", "release", "acq_rel"]);
-    d.take_any(&["cta", "gpu", "sys"]);
+    d.take_any(SCOPES);
     let name =
         d.require_any(&["add", "min", "max", "inc", "dec", "and", "or", "xor", "exch", "cas"])?;
     match (name, d.take_type()?) {

@@ -29,10 +29,10 @@ pub fn load_tensor(d: &mut Decoder) -> Parsed {
                 *start = issue.warp.registers.view::<i32>(slot).at(lane).into();
             }
             let who = issue.accessor(1 << lane);
-            let index = issue.block.find_mbarrier(who, mbarrier[lane])?;
+            let index = issue.cluster.find_mbarrier(who, issue.warp.block, mbarrier[lane])?;
             let bytes =
-                copy_box(issue, lane, &map, start, to[lane], issue.block.bulk_write(index))?;
-            issue.block.complete_bytes(who, index, bytes);
+                copy_box(issue, lane, &map, start, to[lane], issue.cluster.bulk_write(index))?;
+            issue.cluster.complete_bytes(who, index, bytes);
         }
         Ok(Flow::Next)
     })
@@ -107,11 +107,10 @@ fn copy_box(
             .iter()
             .zip((row * row_bytes..).step_by(CHUNK as usize))
         {
-            let (block, address) =
-                (&mut *issue.block, swizzle.apply((to as u32).wrapping_add(offset)));
-            block
-                .shared
-                .access(&block.clocks, who, access, address.into(), CHUNK)?
+            let address = swizzle.apply((to as u32).wrapping_add(offset));
+            issue
+                .cluster
+                .access(issue.warp.block, who, access, address.into(), CHUNK)?
                 .copy_from_slice(chunk);
         }
     }

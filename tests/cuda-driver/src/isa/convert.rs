@@ -168,7 +168,7 @@ fn to_pair(d: &mut Decoder, result: Format, input: Type, to: Slot, from: Slot) -
     }
     if is_fp8 {
         d.act(Action::Effect(Box::new(|issue| {
-            issue.block.counts.cvt_fp8 += 1;
+            issue.cluster.counts.cvt_fp8 += 1;
             Ok(Flow::Next)
         })))?;
     }

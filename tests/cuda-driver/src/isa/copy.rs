@@ -51,9 +51,7 @@ fn start(d: &mut Decoder, bypasses_l1: bool) -> Parsed {
                 unsafe { source.copy_to_nonoverlapping(bytes.as_mut_ptr(), read as usize) };
             }
             Issue::check_alignment(lane, to[lane], len.into())?;
-            let (who, block) = (issue.accessor(1 << lane), &mut *issue.block);
-            let destination =
-                block.shared.access(&block.clocks, who, Access::CopyWrite, to[lane], len)?;
+            let destination = issue.shared(1 << lane, Access::CopyWrite, to[lane], len)?;
             destination.copy_from_slice(&bytes[..len as usize]);
             let group = issue.warp.committed_copy_groups[lane];
             issue.warp.copies.push(PendingCopy { lane, group, address: to[lane] as u32, len });
@@ -70,12 +68,12 @@ fn commit(issue: &mut Issue) -> Flow {
 /// Completes each lane's committed groups, but for the newest `pending`.
 fn wait(issue: &mut Issue, pending: u32) -> Flow {
     let (warp, active) = (&mut *issue.warp, issue.active);
-    let epoch = issue.block.clocks.epoch(warp.index);
+    let epoch = issue.cluster.clocks.epoch(warp.index);
     warp.copies.retain(|&PendingCopy { lane, group, address, len }| {
         let completes =
             active >> lane & 1 != 0 && warp.committed_copy_groups[lane] - group > pending;
         if completes {
-            issue.block.shared.complete_copy(address, len, epoch);
+            issue.cluster.shared[warp.block].complete_copy(address, len, epoch);
         }
         !completes
     });

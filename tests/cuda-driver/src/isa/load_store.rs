@@ -1,7 +1,7 @@
 //! `ld`, `st` and `prefetch`.
 
 use super::types::{for_any_integer, for_type};
-use super::{Decoder, Parsed, Type, moves};
+use super::{Decoder, Parsed, SCOPES, Type, moves};
 use crate::machine::{
     Access, Address, Flow, Issue, Lanes, Mask, Registers, Results, Slot, Space, Value, first_lane,
     lanes_of,
@@ -10,7 +10,7 @@ use crate::machine::{
 /// Takes what only tunes caches, or orders memory that is sequentially consistent here anyway.
 fn take_hints(d: &mut Decoder, ordering: &str, caching: &[&str]) -> Parsed {
     if d.take_any(&["relaxed", ordering]).is_some() {
-        d.require_any(&["cta", "gpu", "sys"])?;
+        d.require_any(SCOPES)?;
     } else {
         d.take_any(&["weak", "volatile"]);
     }

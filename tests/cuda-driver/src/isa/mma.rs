@@ -135,7 +135,7 @@ pub fn multiply(d: &mut Decoder) -> Parsed {
     let (a, b, c) = (d.sources(1, 4, 32)?, d.sources(2, 2, 32)?, d.sources(3, 4, 32)?);
     let mma = Mma { formats, adder, is_widened, d: d.destinations(0, 4, 32)?, a, b, c, scales };
     d.warp_effect(move |issue| {
-        let counts = &mut issue.block.counts;
+        let counts = &mut issue.cluster.counts;
         *(if mma.scales.is_some() { &mut counts.mma_block_scale } else { &mut counts.mma }) += 1;
         mma.execute(&mut issue.warp.registers)
     })

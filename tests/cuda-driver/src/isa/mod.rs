@@ -24,6 +24,8 @@ use decoder::Decoder;
 
 type Parsed<T = ()> = Result<T, String>;
 
+const SCOPES: &[&str] = &["cta", "cluster", "gpu", "sys"];
+
 pub struct Decoded<'a> {
     pub action: Action,
     pub role: Role,
@@ -66,6 +68,7 @@ pub fn decode<'a>(
         "cvt" => convert::convert(d),
         "mov" => moves::copy(d),
         "cvta" => moves::convert_address(d),
+        "mapa" => moves::map_address(d),
         "isspacep" => moves::is_space(d),
         "ld" | "ldu" => load_store::load(d),
         "st" => load_store::store(d),

@@ -2,7 +2,7 @@
 
 use super::types::{for_type, unsupported};
 use super::{Decoder, Parsed, Type};
-use crate::machine::{Flow, Results, Slot, Space};
+use crate::machine::{Flow, Results, Slot, Space, address_in_block};
 use crate::ptx::{Operand, Role};
 
 /// Fills the high word of a 64-bit register whose low word was just written.
@@ -49,7 +49,7 @@ pub fn copy(d: &mut Decoder) -> Parsed {
         (to, Operand::Name("%clock_hi", 0)) if bits == 32 => {
             let to = d.write(to, bits)?;
             d.effect(move |issue| {
-                let now = issue.block.coarse_clock();
+                let now = issue.cluster.coarse_clock();
                 issue.warp.registers.write(to, issue.active, Results::of(|_| now));
                 Ok(Flow::Next)
             })
@@ -78,6 +78,14 @@ pub fn convert_address(d: &mut Decoder) -> Parsed {
     d.symbols.kernel.traits.has_generic_shared |= space == Space::Shared && !is_to_space;
     let offset = if is_to_space { space.window().wrapping_neg() } else { space.window() };
     d.unary(move |address: u64| address.wrapping_add(offset))
+}
+
+/// `mapa`
+pub fn map_address(d: &mut Decoder) -> Parsed {
+    d.needs_sm(90)?;
+    d.require("shared::cluster")?;
+    d.require("u32")?;
+    d.binary(address_in_block)
 }
 
 pub fn is_space(d: &mut Decoder) -> Parsed {

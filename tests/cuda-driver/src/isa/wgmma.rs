@@ -29,7 +29,7 @@ pub fn warpgroup(d: &mut Decoder) -> Parsed {
             let pending = u32::try_from(d.immediate(0)?).map_err(|_| "a negative group count")?;
             Box::new(move |issue| {
                 let completed = issue.warp.accumulators.wait(pending);
-                issue.block.clocks.complete_wgmma(issue.warp.index, completed);
+                issue.cluster.clocks.complete_wgmma(issue.warp.index, completed);
             })
         }
     };
@@ -127,7 +127,6 @@ fn read_rows(
     // Without a swizzle a row is one chunk wide, and the next chunk along K lies elsewhere.
     let step =
         if layout.row_bytes == CHUNK as u32 { bytes(DESCRIPTOR_LEADING) } else { CHUNK as u32 };
-    let (who, block) = (issue.accessor(ALL_LANES), &mut *issue.block);
     for (index, row) in (first as u32..).zip(rows) {
         let start = bytes(DESCRIPTOR_START)
             + index / 8 * bytes(DESCRIPTOR_STRIDE)
@@ -135,13 +134,7 @@ fn read_rows(
         for (chunk, address) in row.as_chunks_mut::<CHUNK>().0.iter_mut().zip([start, start + step])
         {
             let (access, address) = (Access::WgmmaRead { group }, layout.apply(address).into());
-            chunk.copy_from_slice(block.shared.access(
-                &block.clocks,
-                who,
-                access,
-                address,
-                CHUNK as u32,
-            )?);
+            chunk.copy_from_slice(issue.shared(ALL_LANES, access, address, CHUNK as u32)?);
         }
     }
     Ok(())
@@ -171,9 +164,9 @@ impl Wgmma {
             [uniform(registers, self.descriptors[0])?, uniform(registers, self.descriptors[1])?];
         let keeps_sums: bool = uniform(registers, self.keeps_sums)?;
         issue.warp.note_warpgroup(issue.line, &[descriptors[0], descriptors[1], keeps_sums.into()]);
-        issue.block.counts.wgmma += 1;
+        issue.cluster.counts.wgmma += 1;
 
-        let (columns, warp) = (2 * self.accumulators.len(), issue.warp.index % WARPS);
+        let (columns, warp) = (2 * self.accumulators.len(), issue.warp.in_block % WARPS);
         let group = issue.warp.accumulators.issue(&self.accumulators, columns as u32)?;
         let (mut a, mut b) = ([Row::default(); ROWS], [Row::default(); MAX_COLUMNS]);
         let b = &mut b[..columns];

@@ -19,6 +19,14 @@ pub enum Space {
 
 const WINDOW_BYTES: u64 = 1 << 32;
 
+/// Above these bits, a `shared::cluster` address has its block's rank plus one, or 0 for the caller's.
+const OFFSET_BITS: u32 = 24;
+
+/// `mapa`
+pub fn address_in_block(address: u32, block: u32) -> u32 {
+    (address % (1 << OFFSET_BITS)) | (block.saturating_add(1).min(u8::MAX.into()) << OFFSET_BITS)
+}
+
 impl Space {
     /// Where this space starts among generic addresses.
     pub fn window(self) -> u64 {
@@ -91,6 +99,16 @@ impl Issue<'_> {
         Err(Kind::Misaligned.at(lane, format!("{address:#x} is not a multiple of {alignment}")))
     }
 
+    /// The block that a `shared::cluster` address names, and the address there.
+    pub fn in_cluster(&self, lane: usize, address: u64) -> Checked<(usize, u64)> {
+        let block =
+            (address >> OFFSET_BITS).checked_sub(1).map_or(self.warp.block, |rank| rank as usize);
+        if block >= self.cluster.shared.len() {
+            return Err(Kind::SharedOverrun.at(lane, format!("the cluster has no block {block}")));
+        }
+        Ok((block, address % (1 << OFFSET_BITS)))
+    }
+
     pub fn global(
         &mut self,
         access: Access,
@@ -102,7 +120,7 @@ impl Issue<'_> {
             let (kind, detail) = self.launch.memory.explain(address, len);
             kind.at(lane, detail)
         })?;
-        self.block.traffic.note(0, touch(access), address, len);
+        self.cluster.traffic.note(self.warp.block, touch(access), address, len);
         Ok(pointer)
     }
 
@@ -123,9 +141,7 @@ impl Issue<'_> {
                 self.global(access, lane, address, len.into())
             }
             (Space::Shared, address) => {
-                let (who, block) = (self.accessor(1 << lane), &mut *self.block);
-                block.shared.access(&block.clocks, who, access, address, len)?;
-                Ok(block.shared.bytes.as_mut_ptr().wrapping_add(address as usize))
+                Ok(self.shared(1 << lane, access, address, len)?.as_mut_ptr())
             }
             (Space::Local, _) if access == Access::Atomic => {
                 Err(Kind::IllegalOperand.at(lane, "an atomic on local memory"))
@@ -186,13 +202,20 @@ impl Issue<'_> {
             _ if bits & u64::from(len - 1) != 0 => return None,
             (Space::Global | Space::Generic, _) => {
                 let start = self.launch.allocations.find(lowest, extent.end - lowest)?;
-                self.block.traffic.note_lanes(0, touch(access), lanes, addresses, len.into());
+                self.cluster.traffic.note_lanes(
+                    self.warp.block,
+                    touch(access),
+                    lanes,
+                    addresses,
+                    len.into(),
+                );
                 start
             }
             (Space::Shared, Access::Read) => {
-                let (who, block) = (self.accessor(lanes), &mut *self.block);
-                block.shared.try_read(&block.clocks, who, addresses, len, &extent).then_some(())?;
-                block.shared.bytes.as_mut_ptr().wrapping_add(lowest as usize)
+                let (who, cluster) = (self.accessor(lanes), &mut *self.cluster);
+                let shared = &mut cluster.shared[self.warp.block];
+                shared.try_read(&cluster.clocks, who, addresses, len, &extent).then_some(())?;
+                shared.bytes.as_mut_ptr().wrapping_add(lowest as usize)
             }
             _ => return None,
         };

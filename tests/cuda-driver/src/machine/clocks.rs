@@ -8,7 +8,7 @@
 use super::{LANES, Mask, lanes_of};
 use crate::ptx::Traits;
 
-pub const MAX_MBARRIERS: usize = 64;
+pub const MAX_MBARRIERS: usize = 128;
 
 /// For each agent, the last epoch known.
 pub type Clock = Vec<u32>;

@@ -1,13 +1,14 @@
 //! mbarrier objects: phases that end when all arrivals and all expected bytes have come.
 
-use super::block::Block;
 use super::clocks::{Clock, MAX_MBARRIERS};
+use super::cluster::Cluster;
 use super::{Access, Accessor};
 use crate::fault::{Checked, Kind};
 
 const MAX_COUNT: u32 = (1 << 20) - 1;
 
 struct Mbarrier {
+    block: usize,
     address: u64,
     /// The thread and epoch of `mbarrier.init`.
     origin: (usize, u32),
@@ -30,13 +31,18 @@ impl Mbarriers {
         self.0.clear();
     }
 
+    fn position(&self, block: usize, address: u64) -> Option<usize> {
+        self.0.iter().position(|mbarrier| (mbarrier.block, mbarrier.address) == (block, address))
+    }
+
     pub fn unawaited_copy(&self) -> Option<Accessor> {
         self.0.iter().find_map(|mbarrier| Some(mbarrier.unawaited?.0))
     }
 }
 
-impl Block {
+impl Cluster {
     pub fn init_mbarrier(&mut self, who: Accessor, address: u64, arrivals: u32) -> Checked {
+        let block = self.block_of(who.warp);
         let illegal = |detail: String| Err(Kind::IllegalOperand.at(who.lane(), detail));
         if !address.is_multiple_of(8) {
             return Err(
@@ -46,16 +52,17 @@ impl Block {
         if !(1..=MAX_COUNT).contains(&arrivals) {
             return illegal(format!("an mbarrier cannot expect {arrivals} arrivals"));
         }
-        if self.mbarriers.0.iter().any(|mbarrier| mbarrier.address == address) {
+        if self.mbarriers.position(block, address).is_some() {
             return illegal(format!(
                 "the mbarrier at shared address {address} is initialised twice"
             ));
         }
         if self.mbarriers.0.len() == MAX_MBARRIERS {
-            return illegal(format!("only {MAX_MBARRIERS} mbarriers a block are emulated"));
+            return illegal(format!("only {MAX_MBARRIERS} mbarriers a cluster are emulated"));
         }
-        self.shared.access(&self.clocks, who, Access::MbarrierInit, address, 8)?;
+        self.access(block, who, Access::MbarrierInit, address, 8)?;
         self.mbarriers.0.push(Mbarrier {
+            block,
             address,
             origin: (who.thread(), self.clocks.epoch(who.warp)),
             arrivals,
@@ -69,9 +76,8 @@ impl Block {
         Ok(())
     }
 
-    pub fn find_mbarrier(&self, who: Accessor, address: u64) -> Checked<usize> {
-        let Some(index) = self.mbarriers.0.iter().position(|mbarrier| mbarrier.address == address)
-        else {
+    pub fn find_mbarrier(&self, who: Accessor, block: usize, address: u64) -> Checked<usize> {
+        let Some(index) = self.mbarriers.position(block, address) else {
             let detail = format!("no mbarrier has been initialised at shared address {address}");
             return Err(Kind::IllegalOperand.at(who.lane(), detail));
         };
@@ -97,6 +103,7 @@ impl Block {
 
     /// Returns the phase arrived in, as the opaque state.
     pub fn arrive(&mut self, who: Accessor, index: usize, count: u32, bytes: u32) -> Checked<u64> {
+        self.note_guest(self.mbarriers.0[index].block, who);
         let mbarrier = &mut self.mbarriers.0[index];
         if count == 0 || count > mbarrier.missing_arrivals || bytes > MAX_COUNT {
             let missing = mbarrier.missing_arrivals;

@@ -1,10 +1,10 @@
-//! Runs a launch: one block after another, and within a block one warp at a time.
+//! Runs a launch: one cluster after another, and within a cluster one warp at a time.
 
 mod accumulators;
 mod address;
 mod barriers;
-mod block;
 mod clocks;
+mod cluster;
 mod mbarrier;
 mod registers;
 mod shared;
@@ -13,7 +13,7 @@ mod warp;
 
 use std::sync::Mutex;
 
-pub use address::{Address, Space};
+pub use address::{Address, Space, address_in_block};
 pub use barriers::BARRIERS;
 pub use registers::{
     ALL_LANES, LANES, Lanes, Mask, Registers, Results, Slot, Value, first_lane, lanes_of,
@@ -26,7 +26,7 @@ use crate::fault::{Checked, Fault, Kind};
 use crate::footprint::Footprint;
 use crate::memory::{Memory, Snapshot, lock};
 use crate::ptx::{Kernel, source_line};
-use block::{Block, Runner};
+use cluster::{Cluster, Runner};
 use registers::spread;
 use warp::Warp;
 
@@ -36,9 +36,11 @@ pub type Effect = Box<dyn Fn(&mut Issue) -> Checked<Flow> + Send + Sync>;
 pub struct Launch<'a> {
     pub kernel: &'a Kernel,
     pub grid: [u32; 3],
-    /// If set, only this many blocks at each end of the grid's first axis run.
+    /// If set, only the clusters of this many blocks at each end of the grid's first axis run.
     pub grid_ends: Option<u32>,
     pub block: [u32; 3],
+    /// In blocks, if the launch has clusters.
+    pub cluster: Option<[u32; 3]>,
     pub dynamic_shared: u32,
     /// Laid out as `Kernel::parameters` says.
     pub parameters: &'a [u8],
@@ -50,7 +52,7 @@ pub struct Launch<'a> {
 /// One instruction being executed by some lanes of one warp.
 pub struct Issue<'a> {
     pub launch: &'a Launch<'a>,
-    pub block: &'a mut Block,
+    pub cluster: &'a mut Cluster,
     pub warp: &'a mut Warp,
     pub active: Mask,
     pub line: u32,
@@ -115,11 +117,23 @@ pub fn mix(state: u64, value: u64) -> u64 {
 impl Issue<'_> {
     /// The lanes of this warp that have not exited.
     pub fn live(&self) -> Mask {
-        self.block.live[self.warp.index]
+        self.cluster.live[self.warp.index]
     }
 
     pub fn accessor(&self, lanes: Mask) -> Accessor {
         Accessor { warp: self.warp.index, lanes, line: self.line }
+    }
+
+    /// `Cluster::access` in this warp's own block.
+    #[inline]
+    pub fn shared(
+        &mut self,
+        lanes: Mask,
+        access: Access,
+        address: u64,
+        len: u32,
+    ) -> Checked<&mut [u8]> {
+        self.cluster.access(self.warp.block, self.accessor(lanes), access, address, len)
     }
 
     /// For instructions that need all 32 lanes: whether they are here yet.
@@ -138,17 +152,32 @@ impl Launch<'_> {
         self.block.iter().product::<u32>() as usize
     }
 
+    fn cluster_shape(&self) -> [u32; 3] {
+        self.cluster.unwrap_or([1; 3])
+    }
+
+    fn cluster_size(&self) -> usize {
+        self.cluster_shape().iter().product::<u32>() as usize
+    }
+
+    /// The grid, in clusters.
+    fn clusters(&self) -> [u32; 3] {
+        [0, 1, 2].map(|axis| self.grid[axis] / self.cluster_shape()[axis])
+    }
+
     pub fn run(&self) -> (Counts, Footprint, Result<(), Report>) {
         // Most launches are so short that fresh buffers would cost more than the work.
         static IDLE: Mutex<Vec<Runner>> = Mutex::new(Vec::new());
         let mut runner = lock(&IDLE).pop().unwrap_or_default();
         runner.prepare(self);
-        let [width, height, depth] = self.grid;
+        let [width, height, depth] = self.clusters();
         let rows = (0..depth).flat_map(|z| (0..height).map(move |y| (y, z)));
-        let head = self.grid_ends.map_or(width, |blocks| blocks.min(width));
+        let head = self
+            .grid_ends
+            .map_or(width, |blocks| blocks.div_ceil(self.cluster_shape()[0]).min(width));
         let columns = (0..head).chain(head.max(width - head)..width);
-        let mut blocks = rows.flat_map(|(y, z)| columns.clone().map(move |x| [x, y, z]));
-        let outcome = blocks.try_for_each(|block| runner.run(self, block));
+        let mut clusters = rows.flat_map(|(y, z)| columns.clone().map(move |x| [x, y, z]));
+        let outcome = clusters.try_for_each(|cluster| runner.run(self, cluster));
         let (counts, footprint) = runner.finish();
         lock(&IDLE).push(runner);
         (counts, footprint, outcome)

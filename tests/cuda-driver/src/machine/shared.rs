@@ -83,11 +83,11 @@ struct Visit {
 
 impl Visit {
     #[inline(always)]
-    fn renew(&mut self, visitors: &mut u32, who: Accessor, epoch: u32) {
-        let continues = *visitors >> who.warp & 1 != 0 && self.epoch == epoch;
+    fn renew(&mut self, visitors: &mut u32, warp: usize, who: Accessor, epoch: u32) {
+        let continues = *visitors >> warp & 1 != 0 && self.epoch == epoch;
         let lanes = who.lanes | if continues { self.lanes } else { 0 };
         *self = Self { lanes, epoch, line: who.line };
-        *visitors |= 1 << who.warp;
+        *visitors |= 1 << warp;
     }
 }
 
@@ -105,6 +105,8 @@ pub struct Shared {
     pub bytes: Vec<u8>,
     regions: Regions,
     granule_bits: u32,
+    /// Only the block's own warps visit it, and are counted from the first of them.
+    first_warp: usize,
     warps: usize,
     cells: Vec<Cell>,
     /// For each kind, by warp and then by cell. Only those that a cell lists are current.
@@ -112,7 +114,7 @@ pub struct Shared {
 }
 
 impl Shared {
-    pub fn prepare(&mut self, launch: &Launch, warps: usize) {
+    pub fn prepare(&mut self, launch: &Launch, first_warp: usize, warps: usize) {
         let kernel = launch.kernel;
         self.regions.clone_from(&kernel.static_shared);
         if launch.dynamic_shared > 0 {
@@ -123,7 +125,7 @@ impl Shared {
             kernel.traits.smallest_generic_write.filter(|_| kernel.traits.has_generic_shared);
         let granule =
             generic.into_iter().chain(kernel.traits.smallest_shared_write).fold(16, u32::min);
-        (self.granule_bits, self.warps) = (granule.ilog2(), warps);
+        (self.granule_bits, self.first_warp, self.warps) = (granule.ilog2(), first_warp, warps);
         self.bytes.resize(self.regions.end() as usize, 0);
         self.cells.resize(self.regions.end().div_ceil(granule) as usize, Cell::default());
     }
@@ -193,7 +195,8 @@ impl Shared {
             return false;
         }
         let (known, now) = (clocks.common(who.warp), clocks.epoch(who.warp));
-        let visits = visits_of(&mut self.visits[READS], who.warp, self.warps, self.cells.len());
+        let warp = who.warp - self.first_warp;
+        let visits = visits_of(&mut self.visits[READS], warp, self.warps, self.cells.len());
         let firsts = addresses.map(|address| address as u32 >> self.granule_bits);
         let (count, mut rest) = ((len >> self.granule_bits).max(1) as usize, who.lanes);
         while rest != 0 {
@@ -204,7 +207,7 @@ impl Shared {
                 if known[cell.agent as usize] < cell.epoch || cell.visitors[ATOMICS] != 0 {
                     return false;
                 }
-                visit.renew(&mut cell.visitors[READS], Accessor { lanes, ..who }, now);
+                visit.renew(&mut cell.visitors[READS], warp, Accessor { lanes, ..who }, now);
             }
             rest &= !lanes;
         }
@@ -243,6 +246,7 @@ impl Shared {
     fn check_visits(&self, clocks: &Clocks, who: Accessor, kind: usize, index: usize) -> Checked {
         for warp in lanes_of(self.cells[index].visitors[kind]) {
             let Visit { lanes, epoch, line } = self.visits[kind][warp * self.cells.len() + index];
+            let warp = self.first_warp + warp;
             let unordered = |&agent: &usize| !who.follows(clocks, agent, epoch);
             let culprit = match kind {
                 WGMMA_READS => Some(clocks.wgmma(warp)).filter(unordered),
@@ -269,8 +273,9 @@ impl Shared {
         } else {
             self.check_visits(clocks, who, ATOMICS, index)?;
         }
-        let visits = visits_of(&mut self.visits[kind], who.warp, self.warps, self.cells.len());
-        visits[index].renew(&mut self.cells[index].visitors[kind], who, epoch);
+        let warp = who.warp - self.first_warp;
+        let visits = visits_of(&mut self.visits[kind], warp, self.warps, self.cells.len());
+        visits[index].renew(&mut self.cells[index].visitors[kind], warp, who, epoch);
         Ok(())
     }
 

@@ -1,7 +1,7 @@
 //! A warp: its lanes follow paths that split at branches and merge where they meet.
 
 use super::accumulators::Accumulators;
-use super::block::Block;
+use super::cluster::Cluster;
 use super::{
     Flow, Issue, LANES, Lanes, Launch, Mask, Registers, coordinates, first_lane, lanes_of, mix,
 };
@@ -38,6 +38,9 @@ pub struct PendingCopy {
 #[derive(Default)]
 pub struct Warp {
     pub index: usize,
+    /// Its block's rank in the cluster, and its own place in that block.
+    pub block: usize,
+    pub in_block: usize,
     pub registers: Registers,
     has_registers: bool,
     /// One frame after another, by lane.
@@ -54,9 +57,16 @@ pub struct Warp {
 }
 
 impl Warp {
-    pub fn start(&mut self, launch: &Launch, block: &Block, index: usize, registers: Registers) {
+    pub fn start(
+        &mut self,
+        launch: &Launch,
+        cluster: &Cluster,
+        index: usize,
+        registers: Registers,
+    ) {
         let kernel = launch.kernel;
         (self.index, self.registers, self.has_registers) = (index, registers, true);
+        (self.block, self.in_block) = (cluster.block_of(index), index % cluster.warps_per_block);
         self.local.clear();
         self.local.resize(LANES * kernel.local.end() as usize, POISON);
         self.copies.clear();
@@ -65,9 +75,10 @@ impl Warp {
         (self.warpgroup_history, self.warpgroup_line, self.claimed_registers) = (0, 0, 0);
         self.branches = 0;
         self.paths.clear();
-        self.add_path(0, block.live[index], State::Ready);
+        self.add_path(0, cluster.live[index], State::Ready);
         for &(slot, special) in &kernel.specials {
-            *self.registers.row_mut(slot) = special_values(special, launch, block, index as u32);
+            *self.registers.row_mut(slot) =
+                special_values(special, launch, cluster, self.block, self.in_block as u32);
         }
     }
 
@@ -93,7 +104,7 @@ impl Warp {
     }
 
     /// Runs until every path has exited or must wait. A fault comes with its line.
-    pub fn run(&mut self, launch: &Launch, block: &mut Block) -> Result<(), (u32, Box<Fault>)> {
+    pub fn run(&mut self, launch: &Launch, cluster: &mut Cluster) -> Result<(), (u32, Box<Fault>)> {
         let code = &launch.kernel.code;
         self.paths.iter_mut().for_each(|path| path.state = State::Ready);
         loop {
@@ -104,7 +115,7 @@ impl Warp {
                 return Ok(());
             };
             let Path { mut next, lanes, .. } = self.paths.swap_remove(index);
-            let outcome = self.follow(launch, block, &mut next, lanes);
+            let outcome = self.follow(launch, cluster, &mut next, lanes);
             outcome.map_err(|fault| (code[next as usize].line, fault))?;
         }
     }
@@ -113,7 +124,7 @@ impl Warp {
     fn follow(
         &mut self,
         launch: &Launch,
-        block: &mut Block,
+        cluster: &mut Cluster,
         next: &mut u32,
         lanes: Mask,
     ) -> Checked {
@@ -137,7 +148,8 @@ impl Warp {
                     Action::Effect(effect) => {
                         let line = instruction.line;
                         let (at, stopped, state) =
-                            match effect(&mut Issue { launch, block, warp: self, active, line })? {
+                            match effect(&mut Issue { launch, cluster, warp: self, active, line })?
+                            {
                                 Flow::Next => (following, 0, State::Ready),
                                 Flow::Yield => (following, active, State::Waiting),
                                 Flow::Wait(waiting) => (*next, waiting, State::Waiting),
@@ -153,7 +165,7 @@ impl Warp {
                         self.branches = (self.branches + 1) % BRANCHES_PER_TURN;
                         let gives_way = self.branches == 0;
                         if gives_way || active != lanes {
-                            block.progressed |= gives_way;
+                            cluster.progressed |= gives_way;
                             self.add_path(following, lanes & !active, State::Ready);
                             self.add_path(
                                 target,
@@ -169,8 +181,8 @@ impl Warp {
                         return self.branch_by_index(*self.registers.row(*index), targets, active);
                     }
                     Action::Exit => {
-                        block.live[self.index] &= !active;
-                        block.progressed = true;
+                        cluster.live[self.index] &= !active;
+                        cluster.progressed = true;
                         self.add_path(following, lanes & !active, State::Ready);
                         return Ok(());
                     }
@@ -214,7 +226,13 @@ impl Warp {
     }
 }
 
-fn special_values(special: Special, launch: &Launch, block: &Block, warp: u32) -> Lanes<u32> {
+fn special_values(
+    special: Special,
+    launch: &Launch,
+    cluster: &Cluster,
+    block: usize,
+    warp: u32,
+) -> Lanes<u32> {
     fn by_lane(value: impl Fn(u32) -> u32) -> Lanes<u32> {
         std::array::from_fn(|lane| value(lane as u32))
     }
@@ -223,15 +241,24 @@ fn special_values(special: Special, launch: &Launch, block: &Block, warp: u32) -
         Special::Thread(0) if launch.block[1..] == [1, 1] => by_lane(|lane| first + lane),
         Special::Thread(axis) => by_lane(|lane| coordinates(first + lane, launch.block)[axis]),
         Special::BlockSize(axis) => [launch.block[axis]; LANES],
-        Special::Block(axis) => [block.index[axis]; LANES],
+        Special::Block(axis) => [cluster.block_index(launch, block)[axis]; LANES],
         Special::GridSize(axis) => [launch.grid[axis]; LANES],
+        Special::Cluster(axis) => [cluster.index[axis]; LANES],
+        Special::Clusters(axis) => [launch.clusters()[axis]; LANES],
+        Special::BlockInCluster(axis) => {
+            [coordinates(block as u32, launch.cluster_shape())[axis]; LANES]
+        }
+        Special::ClusterShape(axis) => [launch.cluster_shape()[axis]; LANES],
+        Special::Rank => [block as u32; LANES],
+        Special::ClusterSize => [launch.cluster_size() as u32; LANES],
+        Special::HasClusters => [launch.cluster.is_some().into(); LANES],
         Special::Lane => by_lane(|lane| lane),
         Special::Warp => [warp; LANES],
         Special::LaneMask(included) => by_lane(|lane| {
             let parts = [(1 << lane) - 1, 1 << lane, !1 << lane];
             parts.into_iter().zip(included).map(|(part, included)| part * u32::from(included)).sum()
         }),
-        Special::Multiprocessor => [block.index[0] % MULTIPROCESSORS; LANES],
+        Special::Multiprocessor => [cluster.block_index(launch, block)[0] % MULTIPROCESSORS; LANES],
         Special::Multiprocessors => [MULTIPROCESSORS; LANES],
         Special::DynamicSharedSize => [launch.dynamic_shared; LANES],
     }

@@ -99,6 +99,9 @@ pub struct Kernel {
     pub dynamic_shared_start: u32,
     pub max_threads: Option<u32>,
     pub required_block: Option<[u32; 3]>,
+    pub needs_clusters: bool,
+    pub required_cluster: Option<[u32; 3]>,
+    pub max_cluster_size: Option<u32>,
     pub traits: Traits,
 }
 

@@ -135,6 +135,13 @@ fn entry<'a>(
                 symbols.kernel.max_threads = Some(threads);
             }
             ".reqntid" => symbols.kernel.required_block = Some(block_shape(lexer)?),
+            ".explicitcluster" if target.sm >= 90 => symbols.kernel.needs_clusters = true,
+            ".reqnctapercluster" if target.sm >= 90 => {
+                symbols.kernel.required_cluster = Some(block_shape(lexer)?)
+            }
+            ".maxclusterrank" if target.sm >= 90 => {
+                symbols.kernel.max_cluster_size = Some(lexer.size()?)
+            }
             ".minnctapersm" | ".maxnreg" => _ = lexer.size()?,
             ".pragma" => lexer.skip_past(";"),
             word => return Err(format!("unknown directive {word}")),

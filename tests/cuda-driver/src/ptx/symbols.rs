@@ -13,6 +13,14 @@ pub enum Special {
     BlockSize(usize),
     Block(usize),
     GridSize(usize),
+    Cluster(usize),
+    Clusters(usize),
+    BlockInCluster(usize),
+    ClusterShape(usize),
+    /// Of the block in its cluster.
+    Rank,
+    ClusterSize,
+    HasClusters,
     Lane,
     Warp,
     /// The lanes below, at and above this one that the mask includes.
@@ -31,10 +39,17 @@ impl Special {
                 "%ntid" => Some(Self::BlockSize(axis)),
                 "%ctaid" => Some(Self::Block(axis)),
                 "%nctaid" => Some(Self::GridSize(axis)),
+                "%clusterid" => Some(Self::Cluster(axis)),
+                "%nclusterid" => Some(Self::Clusters(axis)),
+                "%cluster_ctaid" => Some(Self::BlockInCluster(axis)),
+                "%cluster_nctaid" => Some(Self::ClusterShape(axis)),
                 _ => None,
             };
         }
         Some(match name {
+            "%cluster_ctarank" => Self::Rank,
+            "%cluster_nctarank" => Self::ClusterSize,
+            "%is_explicit_cluster" => Self::HasClusters,
             "%laneid" => Self::Lane,
             "%warpid" => Self::Warp,
             "%lanemask_eq" => Self::LaneMask([false, true, false]),
@@ -207,7 +222,8 @@ impl<'a> Symbols<'a> {
                     return Ok(register);
                 }
                 if let Some(special) = Special::named(name) {
-                    return Ok(Register { slot: self.special(special), bits: 32 });
+                    let bits = if special == Special::HasClusters { 1 } else { 32 };
+                    return Ok(Register { slot: self.special(special), bits });
                 }
                 match name {
                     "WARP_SZ" => self.constant(32, bits),

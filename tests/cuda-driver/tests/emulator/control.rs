@@ -137,3 +137,36 @@ fn narrow_loads_extend_and_vectors_keep_their_order() {
         assert_eq!(output, Ok(expected.collect()));
     });
 }
+
+#[test]
+fn the_last_block_gathers_from_memory_that_is_chosen_at_run_time() {
+    const SOURCE: &str = r#"KERNEL gather(u32* words, u64 uses_shared) {
+        extern __shared__ __align__(16) u32 room[];
+        __shared__ u32 largest, ticket;
+        u32 t = threadIdx.x, *from = uses_shared ? room : words + 8 + 128 * blockIdx.x, x[4];
+        if (t == 0) largest = 0;
+        for (u32 i = t; i < 128; i += 32) from[i] = __byte_perm(i, blockIdx.x, 0x7740);
+        __syncthreads();
+        asm volatile("ld.volatile.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "l"(from + 4 * t) : "memory");
+        atomicMax(&largest, x[0] + x[3]);
+        __syncthreads();
+        if (t != 0) return;
+        atomicAdd(words + 1, largest);
+        __threadfence();
+        asm volatile("fence.acq_rel.gpu;" ::: "memory");
+        ticket = atomicInc(words, gridDim.x - 1);
+        if (ticket == gridDim.x - 1) words[2] = *(volatile u32*)(words + 1);
+    }"#;
+    emulated(&["SM=75", "SM=90"], || {
+        let gpu = Gpu::new();
+        let kernel = gpu.kernel(SOURCE, "", "gather");
+        for shared_bytes in [512, 0, 4096] {
+            let words = gpu.upload(&[0u32; 8 + 3 * 128]);
+            gpu.launch(&kernel, [3, 32, shared_bytes], &[gpu.address(&words), shared_bytes.into()])
+                .unwrap();
+            let total = 3 * (124 + 127) + 2 * 256 * (1 + 2);
+            assert_eq!(gpu.download(&words)[..3], [0, total, total]);
+        }
+    });
+}

@@ -1,6 +1,7 @@
 //! The emulator as its users meet it: NVRTC's PTX, launched through cudarc.
 
 mod arithmetic;
+mod clusters;
 mod control;
 mod conversions;
 mod copies;

@@ -46,3 +46,12 @@ INLINE void copy_box(void* to, const TensorMap* map, int x, int y, int z, u64* m
       : "r"(shared_address(to)), "l"(map), "r"(x), "r"(y), "r"(z), "r"(shared_address(mbarrier))
       : "memory");
 }
+
+INLINE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+INLINE void mbarrier_arrive_in(u64* mbarrier, u32 block) {
+  asm volatile("{ .reg .u32 there; mapa.shared::cluster.u32 there, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [there]; }"
+               :
+               : "r"(shared_address(mbarrier)), "r"(block)
+               : "memory");
+}
