@@ -5,6 +5,7 @@
 #include <cute/tensor.hpp>
 
 #include <cute/atom/copy_traits_sm75.hpp>
+#include <cute/atom/copy_traits_sm90.hpp>
 #include <cute/atom/mma_traits_sm120.hpp>
 #include <cute/atom/mma_traits_sm80.hpp>
 #include <cute/atom/mma_traits_sm89.hpp>
@@ -28,27 +29,52 @@ void fragment(const char* name, Layout layout, int rows, int values = size<1>(La
   printf("];\n");
 }
 
-// For each register and lane, the lane that names the row, and the byte within that row.
-void load_matrix() {
-  using Traits = Copy_Traits<SM75_U32x4_LDSM_N>;
-  auto source_of_bit = right_inverse(Traits::SrcLayout{});
-  printf("pub static LDMATRIX: [[(u8, u8); 32]; 4] = [\n");
+// For each register, lane and half, the lane that names the row, and the byte within that row.
+template <class Load, class Store>
+void load_matrix(const char* name) {
+  using Traits = Copy_Traits<Load>;
+  static_assert(is_same_v<typename Traits::SrcLayout, typename Copy_Traits<Store>::DstLayout> &&
+                is_same_v<typename Traits::DstLayout, typename Copy_Traits<Store>::SrcLayout>);
+  auto source_of_bit = right_inverse(typename Traits::SrcLayout{});
+  printf("pub static %s: [[[(u8, u8); 2]; 32]; 4] = [\n", name);
   for (int reg = 0; reg < 4; ++reg) {
     printf("[");
     for (int lane = 0; lane < 32; ++lane) {
-      int source = source_of_bit(Traits::DstLayout{}(lane, 32 * reg));
-      printf("(%d,%d),", source % 32, source / 32 / 8);
+      printf("[");
+      for (int bit = 0; bit < 32; bit += 16) {
+        int source = source_of_bit(typename Traits::DstLayout{}(lane, 32 * reg + bit));
+        printf("(%d,%d),", source % 32, source / 32 / 8);
+      }
+      printf("],");
     }
     printf("],\n");
   }
   printf("];\n");
 }
 
-// A K-major atom of eight rows: its row pitch, and where each 16-byte chunk of 1024 bytes goes.
+// Whether the leading offset of an MN-major descriptor goes from one atom to the next along MN. If
+// not, it does so along K. The stride offset takes the other way.
 template <class Atom>
-void swizzle(Atom atom, GMMA::LayoutType type) {
+bool leads_along_mn(Atom atom) {
+  auto layout = tile_to_shape(atom, Shape<_128, _16>{});
+  auto tensor = make_tensor(make_smem_ptr(static_cast<half_t*>(nullptr)), layout);
+  // On the host, CuTe prints that it has no address for the descriptor.
+  printf("/*");
+  GmmaDescriptor descriptor = GMMA::make_gmma_desc<GMMA::Major::MN>(tensor);
+  printf("*/");
+  return 8 * descriptor.bitfield.leading_byte_offset_ == layout.layout_b()(size<0>(atom), 0);
+}
+
+// An atom of eight lines: their pitch, and where each 16-byte chunk of 1024 bytes goes. A line runs
+// along K in the first atom, and along MN in the second.
+template <class Atom, class Transposed>
+void swizzle(Atom atom, Transposed transposed, GMMA::LayoutType type) {
   auto plain = atom.layout_b();
-  printf("Swizzle { layout_type: %d, row_bytes: %d, chunks: [", int(type), int(plain(1, 0)));
+  static_assert(is_same_v<get_swizzle_t<Atom>, get_swizzle_t<Transposed>>);
+  static_assert(2 * transposed.layout_b()(_0{}, _1{}) == plain(_1{}, _0{}));
+  bool leads = leads_along_mn(transposed);
+  printf("Swizzle { layout_type: %d, row_bytes: %d, leads_along_mn: %s, chunks: [", int(type),
+         int(plain(1, 0)), leads ? "true" : "false");
   for (int chunk = 0; chunk < 64; ++chunk) printf("%d,", int(atom.layout_a()(16 * chunk)) / 16);
   printf("] },\n");
 }
@@ -83,13 +109,18 @@ int main() {
   fragment("MMA_SCALE_B", Scaled::SFBLayout{}, 8, 1);
   // A narrower accumulator is a prefix of this one.
   fragment("WGMMA_C", GMMA::CLayout_64x256{}, 64);
-  load_matrix();
+  load_matrix<SM75_U32x4_LDSM_N, SM90_U32x4_STSM_N>("LDMATRIX");
+  load_matrix<SM75_U16x8_LDSM_T, SM90_U16x8_STSM_T>("LDMATRIX_TRANSPOSED");
 
   printf("pub static SWIZZLES: [Swizzle; 4] = [\n");
-  swizzle(GMMA::Layout_K_INTER_Atom<uint8_t>{}, GMMA::LayoutType::INTERLEAVE);
-  swizzle(GMMA::Layout_K_SW32_Atom<uint8_t>{}, GMMA::LayoutType::B32);
-  swizzle(GMMA::Layout_K_SW64_Atom<uint8_t>{}, GMMA::LayoutType::B64);
-  swizzle(GMMA::Layout_K_SW128_Atom<uint8_t>{}, GMMA::LayoutType::B128);
+  swizzle(GMMA::Layout_K_INTER_Atom<uint8_t>{}, GMMA::Layout_MN_INTER_Atom<half_t>{},
+          GMMA::LayoutType::INTERLEAVE);
+  swizzle(GMMA::Layout_K_SW32_Atom<uint8_t>{}, GMMA::Layout_MN_SW32_Atom<half_t>{},
+          GMMA::LayoutType::B32);
+  swizzle(GMMA::Layout_K_SW64_Atom<uint8_t>{}, GMMA::Layout_MN_SW64_Atom<half_t>{},
+          GMMA::LayoutType::B64);
+  swizzle(GMMA::Layout_K_SW128_Atom<uint8_t>{}, GMMA::Layout_MN_SW128_Atom<half_t>{},
+          GMMA::LayoutType::B128);
   printf("];\n");
 
   DESCRIPTOR_FIELD("DESCRIPTOR_START", start_address_)

@@ -13,9 +13,16 @@ pub struct Config {
     pub pools: bool,
     pub host_memory: bool,
     defects: Vec<String>,
-    pub dropped_prefix: Option<String>,
+    pub dropped: Option<Dropped>,
     pub grid_ends: Option<u32>,
     pub log: Option<File>,
+}
+
+/// The instructions that are left out of each kernel.
+pub struct Dropped {
+    pub prefix: String,
+    /// If set, only this one of those with the prefix, counted from 0.
+    pub only: Option<usize>,
 }
 
 fn variable(name: &str) -> Option<String> {
@@ -49,14 +56,22 @@ fn defects() -> Result<Vec<String>, String> {
     let list = variable("DEFECT").unwrap_or_default();
     let is_known = |defect: &str| match defect.split_once(':') {
         Some((kind, _)) => ["idle", "crash", "hang"].contains(&kind),
-        None => ["tensor-core", "tiny-products"].contains(&defect),
+        None => ["tensor-core", "tiny-products", "multicast", "transposes"].contains(&defect),
     };
     let defects = list.split_terminator(',').map(|name| is_known(name).then(|| name.into()));
     defects.collect::<Option<_>>().ok_or_else(|| {
         let known =
-            "a list of tensor-core, tiny-products, idle:KERNEL, crash:KERNEL and hang:KERNEL";
+            "a list of tensor-core, tiny-products, multicast, transposes, idle:KERNEL, crash:KERNEL and hang:KERNEL";
         invalid("DEFECT", &list, known)
     })
+}
+
+fn dropped(value: String) -> Result<Dropped, String> {
+    let Some((prefix, only)) = value.split_once('#') else {
+        return Ok(Dropped { prefix: value, only: None });
+    };
+    let only = only.parse().map_err(|_| invalid("DROP", &value, "PREFIX or PREFIX#NUMBER"))?;
+    Ok(Dropped { prefix: prefix.into(), only: Some(only) })
 }
 
 fn open_log(path: String) -> Result<File, String> {
@@ -73,7 +88,7 @@ impl Config {
             pools: number("POOLS", 1u8)? != 0,
             host_memory: number("HOST_MEMORY", 0u8)? != 0,
             defects: defects()?,
-            dropped_prefix: setting("DROP"),
+            dropped: setting("DROP").map(dropped).transpose()?,
             grid_ends: Some(number("GRID_ENDS", 0)?).filter(|&blocks| blocks > 0),
             log: setting("LOG").map(open_log).transpose()?,
         })
@@ -85,7 +100,10 @@ impl Config {
 
     /// What has been done to the chips, for their names: a caller may remember how a device behaves.
     pub fn damage(&self) -> Vec<String> {
-        let dropped = self.dropped_prefix.iter().map(|prefix| format!("no {prefix}"));
+        let dropped = self.dropped.iter().map(|Dropped { prefix, only }| match only {
+            Some(only) => format!("no {prefix}#{only}"),
+            None => format!("no {prefix}"),
+        });
         let ends = self.grid_ends.map(|blocks| format!("{blocks} blocks at each end"));
         self.defects.iter().cloned().chain(dropped).chain(ends).collect()
     }

@@ -2,11 +2,14 @@
 //!
 //! A fragment table gives, for each thread and value, the (row, column) in the matrix. B is N × K.
 
-/// A K-major shared-memory layout.
+/// A shared-memory layout, in atoms of eight rows. Those run along K, or along MN if it is transposed.
 pub struct Swizzle {
     /// The code in a matrix descriptor.
     pub layout_type: u64,
     pub row_bytes: u32,
+    /// Whether a transposed matrix has its atoms the leading offset apart along MN, and the stride
+    /// offset apart along K. If not, it is the reverse.
+    pub leads_along_mn: bool,
     chunks: [u8; 64],
 }
 

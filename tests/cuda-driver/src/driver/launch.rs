@@ -126,11 +126,12 @@ unsafe fn gather_parameters(kernel: &Kernel, pointers: *const *const u8) -> Outc
 }
 
 pub fn log(name: &str, counts: Counts) -> Outcome {
-    let Counts { wgmma, mma, mma_block_scale, cvt_fp8, read, loaded } = counts;
+    let Counts { wgmma, mma, mma_block_scale, cvt_fp8, read, loaded, multicast, bulk_store } =
+        counts;
     let Some(mut file) = driver()?.config.log.as_ref() else { return Ok(()) };
     let line = format!(
         "{name} wgmma={wgmma} mma={mma} mma_block_scale={mma_block_scale} cvt_fp8={cvt_fp8} \
-         read={read} loaded={loaded}\n"
+         read={read} loaded={loaded} multicast={multicast} bulk_store={bulk_store}\n"
     );
     file.write_all(line.as_bytes())
         .map_err(|error| Status::Unknown.because(format!("cannot log: {error}")))

@@ -8,7 +8,7 @@ pub fn copy(d: &mut Decoder) -> Parsed {
     d.require("async")?;
     d.needs_sm(80)?;
     match d.require_any(&["ca", "cg", "commit_group", "wait_group", "wait_all", "bulk"])? {
-        "bulk" => bulk_copy::load_tensor(d),
+        "bulk" => bulk_copy::bulk(d),
         "commit_group" => d.effect(|issue| Ok(commit(issue))),
         "wait_group" => {
             let pending = u32::try_from(d.immediate(0)?).map_err(|_| "a negative group count")?;

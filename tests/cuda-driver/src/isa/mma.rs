@@ -1,39 +1,80 @@
-//! `ldmatrix` and `mma.sync`.
+//! `ldmatrix`, `stmatrix` and `mma.sync`.
 
 use super::types::{F32, unsupported};
 use super::{Decoder, Parsed, Type};
 use crate::fault::{Checked, Kind};
 use crate::layouts::{
-    LDMATRIX, MMA_A_8BIT, MMA_A_16BIT, MMA_B_8BIT, MMA_B_16BIT, MMA_C, MMA_SCALE_A, MMA_SCALE_B,
+    LDMATRIX, LDMATRIX_TRANSPOSED, MMA_A_8BIT, MMA_A_16BIT, MMA_B_8BIT, MMA_B_16BIT, MMA_C,
+    MMA_SCALE_A, MMA_SCALE_B,
 };
-use crate::machine::{ALL_LANES, Access, LANES, Lanes, Registers, Slot, Space};
+use crate::machine::{ALL_LANES, Access, Address, Issue, LANES, Lanes, Registers, Slot, Space};
 use crate::numbers::{BF16, E4M3, E5M2, F16, Format, canonical};
 use crate::tensor_core::{Adder, Column, MAX_DEPTH, NAN_SCALE, Operand, ROWS, Rows, UNIT_SCALE};
 
 const COLUMNS: usize = 8;
 
-pub fn load_matrix(d: &mut Decoder) -> Parsed {
+/// For each register, lane and half: the lane that names the row, and the byte within that row.
+type Halves = [[[(u8, u8); 2]; LANES]; 4];
+
+/// How many matrices of 8 x 8 move, and where to.
+fn matrices(d: &mut Decoder) -> Parsed<(usize, &'static Halves, bool)> {
     d.require("m8n8")?;
     d.require("b16")?;
-    let count = usize::from(d.require_any(&["x1", "x2", "x4"])?.as_bytes()[1] - b'0');
     d.require_shared()?;
+    let count = usize::from(d.require_any(&["x1", "x2", "x4"])?.as_bytes()[1] - b'0');
+    Ok(if d.take("trans") {
+        (count, &LDMATRIX_TRANSPOSED, true)
+    } else {
+        (count, &LDMATRIX, false)
+    })
+}
+
+/// The 16 bytes that each of the first 8 × `count` lanes names.
+fn rows(
+    issue: &mut Issue,
+    address: Address,
+    count: usize,
+    access: Access,
+) -> Checked<Lanes<*mut u8>> {
+    let addresses = address.values(&issue.warp.registers);
+    issue.pointers(Space::Shared, access, ALL_LANES >> (32 - 8 * count), &addresses, 16)
+}
+
+pub fn load_matrix(d: &mut Decoder) -> Parsed {
+    let (count, table, is_transposed) = matrices(d)?;
     let (address, slots) = (d.address(1)?, d.destinations(0, count, 32)?);
+    let kept = if is_transposed && d.target.config.has_defect("transposes") { 0 } else { u32::MAX };
     d.warp_effect(move |issue| {
-        let addresses = address.values(&issue.warp.registers);
-        let rows = issue.pointers(
-            Space::Shared,
-            Access::Read,
-            ALL_LANES >> (32 - 8 * count),
-            &addresses,
-            16,
-        )?;
-        for (&slot, sources) in slots.iter().zip(&LDMATRIX) {
-            // SAFETY: `pointers` vouches for 16 bytes at each of the 8 × `count` rows, and the table
-            // names only words of those.
-            let word = |(row, byte): (u8, u8)| unsafe {
-                rows[row as usize].add(byte.into()).cast::<u32>().read_unaligned()
-            };
-            *issue.warp.registers.row_mut(slot) = sources.map(word);
+        let rows = rows(issue, address, count, Access::Read)?;
+        // SAFETY: `rows` vouches for the rows of these matrices, and the table names only halves of those.
+        let half = |(row, byte): (u8, u8)| unsafe {
+            u32::from(rows[row as usize].add(byte.into()).cast::<u16>().read_unaligned())
+        };
+        for (&slot, sources) in slots.iter().zip(table) {
+            *issue.warp.registers.row_mut(slot) =
+                sources.map(|[low, high]| (half(low) | half(high) << 16) & kept);
+        }
+        Ok(())
+    })
+}
+
+pub fn store_matrix(d: &mut Decoder) -> Parsed {
+    d.needs_sm(90)?;
+    let (count, table, _) = matrices(d)?;
+    let (address, slots) = (d.address(0)?, d.sources(1, count, 32)?);
+    d.warp_effect(move |issue| {
+        let rows = rows(issue, address, count, Access::Write)?;
+        for (&slot, places) in slots.iter().zip(table) {
+            for (&word, halves) in issue.warp.registers.row(slot).iter().zip(places) {
+                for (half, (row, byte)) in
+                    [word as u16, (word >> 16) as u16].into_iter().zip(*halves)
+                {
+                    // SAFETY: as in `load_matrix`.
+                    unsafe {
+                        rows[row as usize].add(byte.into()).cast::<u16>().write_unaligned(half)
+                    };
+                }
+            }
         }
         Ok(())
     })

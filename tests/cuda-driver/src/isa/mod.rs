@@ -83,6 +83,7 @@ pub fn decode<'a>(
         "fence" | "membar" => sync::fence(d, name == "membar"),
         "cp" => copy::copy(d),
         "ldmatrix" => mma::load_matrix(d),
+        "stmatrix" => mma::store_matrix(d),
         "mma" => mma::multiply(d),
         "wgmma" => wgmma::warpgroup(d),
         "setmaxnreg" => wgmma::set_register_count(d),

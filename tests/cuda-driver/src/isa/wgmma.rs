@@ -63,6 +63,8 @@ struct Wgmma {
     adder: Adder,
     accumulators: Vec<Slot>,
     descriptors: [Slot; 2],
+    is_transposed: [bool; 2],
+    blanks_transposed: bool,
     keeps_sums: Slot,
 }
 
@@ -76,15 +78,20 @@ fn multiply(d: &mut Decoder) -> Parsed {
     let (columns, depth) = shape.ok_or("expected a shape from m64n8 to m64n256")?;
     let formats = mma::operand_formats(d, depth)?;
     let adder = mma::adder(d, formats[0])?;
-    let transposes = depth == 16 && (d.immediate(6)?, d.immediate(7)?) != (0, 0);
-    if (d.immediate(4)?, d.immediate(5)?) != (1, 1) || transposes {
-        return Err("negated and transposed operands are not emulated".into());
+    let transposes = if depth == 16 { [d.immediate(6)?, d.immediate(7)?] } else { [0; 2] };
+    if (d.immediate(4)?, d.immediate(5)?) != (1, 1) {
+        return Err("negated operands are not emulated".into());
+    }
+    if transposes.iter().any(|flag| !(0..=1).contains(flag)) {
+        return Err("a transposition is 0 or 1".into());
     }
     let wgmma = Wgmma {
         formats,
         adder,
         accumulators: d.destinations(0, columns / 2, 32)?,
         descriptors: [d.source(1, 64)?, d.source(2, 64)?],
+        is_transposed: transposes.map(|flag| flag == 1),
+        blanks_transposed: d.target.config.has_defect("transposes"),
         keeps_sums: d.source(3, 1)?,
     };
     d.role = Role::Wgmma;
@@ -101,10 +108,11 @@ fn uniform<T: Value + PartialEq>(registers: &Registers, slot: Slot) -> Checked<T
     }
 }
 
-/// Reads rows of the K-major matrix that a descriptor describes, starting at row `first`.
+/// Reads rows of the matrix that a descriptor describes, starting at row `first`.
 fn read_rows(
     issue: &mut Issue,
     descriptor: u64,
+    is_transposed: bool,
     group: u32,
     first: usize,
     rows: &mut [Row],
@@ -124,18 +132,32 @@ fn read_rows(
     let layout =
         SWIZZLES.iter().find(|layout| layout.layout_type == field(descriptor, DESCRIPTOR_LAYOUT));
     let layout = layout.expect("two bits name four layouts");
-    // Without a swizzle a row is one chunk wide, and the next chunk along K lies elsewhere.
-    let step =
-        if layout.row_bytes == CHUNK as u32 { bytes(DESCRIPTOR_LEADING) } else { CHUNK as u32 };
-    for (index, row) in (first as u32..).zip(rows) {
-        let start = bytes(DESCRIPTOR_START)
-            + index / 8 * bytes(DESCRIPTOR_STRIDE)
-            + index % 8 * layout.row_bytes;
-        for (chunk, address) in row.as_chunks_mut::<CHUNK>().0.iter_mut().zip([start, start + step])
-        {
-            let (access, address) = (Access::WgmmaRead { group }, layout.apply(address).into());
-            chunk.copy_from_slice(issue.shared(ALL_LANES, access, address, CHUNK as u32)?);
+    let (start, leading, stride) =
+        (bytes(DESCRIPTOR_START), bytes(DESCRIPTOR_LEADING), bytes(DESCRIPTOR_STRIDE));
+    let mut read = |offset: u32| -> Checked<[u8; CHUNK]> {
+        let (access, address) = (Access::WgmmaRead { group }, layout.apply(start + offset));
+        Ok(issue.shared(ALL_LANES, access, address.into(), CHUNK as u32)?.as_chunks().0[0])
+    };
+    if is_transposed {
+        let (along_mn, along_k) =
+            if layout.leads_along_mn { (leading, stride) } else { (stride, leading) };
+        // A chunk has one element of each of eight rows.
+        for (byte, eight) in (2 * first as u32..).step_by(CHUNK).zip(rows.chunks_mut(8)) {
+            let across = byte / layout.row_bytes * along_mn + byte % layout.row_bytes;
+            for k in 0..16 {
+                let chunk = read(across + k / 8 * along_k + k % 8 * layout.row_bytes)?;
+                for (row, element) in eight.iter_mut().zip(chunk.as_chunks::<2>().0) {
+                    row.as_chunks_mut().0[k as usize] = *element;
+                }
+            }
         }
+        return Ok(());
+    }
+    // Without a swizzle a row is one chunk wide, and the next chunk along K lies elsewhere.
+    let step = if layout.row_bytes == CHUNK as u32 { leading } else { CHUNK as u32 };
+    for (index, row) in (first as u32..).zip(rows) {
+        let offset = index / 8 * stride + index % 8 * layout.row_bytes;
+        row.as_chunks_mut().0.copy_from_slice(&[read(offset)?, read(offset + step)?]);
     }
     Ok(())
 }
@@ -170,8 +192,14 @@ impl Wgmma {
         let group = issue.warp.accumulators.issue(&self.accumulators, columns as u32)?;
         let (mut a, mut b) = ([Row::default(); ROWS], [Row::default(); MAX_COLUMNS]);
         let b = &mut b[..columns];
-        read_rows(issue, descriptors[0], group, warp * ROWS, &mut a)?;
-        read_rows(issue, descriptors[1], group, 0, b)?;
+        for (side, (first, rows)) in
+            [(warp * ROWS, &mut a[..]), (0, &mut *b)].into_iter().enumerate()
+        {
+            read_rows(issue, descriptors[side], self.is_transposed[side], group, first, rows)?;
+            if self.is_transposed[side] && self.blanks_transposed {
+                rows.fill(Row::default());
+            }
+        }
 
         let registers = &mut issue.warp.registers;
         if !keeps_sums {

@@ -217,6 +217,10 @@ impl Issue<'_> {
                 shared.try_read(&cluster.clocks, who, addresses, len, &extent).then_some(())?;
                 shared.bytes.as_mut_ptr().wrapping_add(lowest as usize)
             }
+            (Space::Parameter, Access::Read) => {
+                self.launch.kernel.parameters.holds(lowest, extent.end - lowest).then_some(())?;
+                self.launch.parameters.as_ptr().wrapping_add(lowest as usize).cast_mut()
+            }
             _ => return None,
         };
         Some(addresses.map(|address| start.wrapping_add(address.wrapping_sub(lowest) as usize)))

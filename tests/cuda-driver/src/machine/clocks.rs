@@ -1,9 +1,9 @@
 //! Vector clocks: which shared-memory accesses each thread is ordered after.
 //!
-//! An access is stamped with an agent and an epoch. Agents are the threads, then one for each
-//! warp's `wgmma`s (whose epochs are groups), then one for the bulk copies of each mbarrier (whose
-//! epochs are phases). A last stretch repeats the threads, for stores that a proxy fence has also
-//! made visible to the asynchronous units.
+//! An access is stamped with an agent and an epoch. Agents are the cluster's threads, then one for
+//! each warp's `wgmma`s (whose epochs are groups), one for each warp's bulk stores (whose epochs
+//! count them), and one for the bulk loads of each mbarrier (whose epochs are phases). A last stretch
+//! repeats the threads, for stores that a proxy fence has also made visible to the asynchronous units.
 
 use super::{LANES, Mask, lanes_of};
 use crate::ptx::Traits;
@@ -17,6 +17,7 @@ pub type Clock = Vec<u32>;
 pub enum Agent {
     Thread(usize),
     Wgmma,
+    BulkStore,
     BulkCopy,
 }
 
@@ -68,8 +69,12 @@ impl Clocks {
         self.threads() + warp
     }
 
+    pub fn bulk_store(&self, warp: usize) -> usize {
+        self.wgmma(self.warps.len()) + warp
+    }
+
     pub fn bulk_copy(&self, mbarrier: usize) -> usize {
-        self.wgmma(self.warps.len()) + mbarrier
+        self.bulk_store(self.warps.len()) + mbarrier
     }
 
     pub fn fenced(&self, thread: usize) -> usize {
@@ -79,7 +84,8 @@ impl Clocks {
     pub fn agent(&self, index: usize) -> Agent {
         match index {
             _ if index < self.threads() => Agent::Thread(index),
-            _ if index < self.bulk_copy(0) => Agent::Wgmma,
+            _ if index < self.bulk_store(0) => Agent::Wgmma,
+            _ if index < self.bulk_copy(0) => Agent::BulkStore,
             _ => Agent::BulkCopy,
         }
     }
@@ -171,6 +177,13 @@ impl Clocks {
                 clocks.acquire(warp, lanes, live, clock);
             });
         }
+    }
+
+    pub fn complete_bulk_stores(&mut self, warp: usize, lanes: Mask, live: Mask, count: u32) {
+        self.with_scratch(|clocks, clock| {
+            clock[clocks.bulk_store(warp)] = count;
+            clocks.acquire(warp, lanes, live, clock);
+        });
     }
 
     pub fn complete_wgmma(&mut self, warp: usize, group: u32) {

@@ -199,7 +199,8 @@ impl Runner {
         let at = |who: Accessor, kind: Kind, detail: &str| {
             Err((who.warp, (who.line, kind.at(who.lane(), detail))))
         };
-        if let Some(issuer) = self.cluster.mbarriers.unawaited_copy() {
+        let store = self.warps.iter().find_map(|warp| warp.stores.unawaited());
+        if let Some(issuer) = self.cluster.mbarriers.unawaited_copy().or(store) {
             return at(issuer, Kind::MissingWait, "the block exited before this copy was awaited");
         }
         if let Some((block, guest)) = self.cluster.stranded_guest() {

@@ -8,6 +8,7 @@ mod cluster;
 mod mbarrier;
 mod registers;
 mod shared;
+mod stores;
 mod traffic;
 mod warp;
 
@@ -80,6 +81,8 @@ pub struct Counts {
     pub read: u64,
     /// All bytes that loads and copies fetch.
     pub loaded: u64,
+    pub multicast: u64,
+    pub bulk_store: u64,
 }
 
 /// A fault and its place.

@@ -1,7 +1,8 @@
 //! A block's shared memory, with a record of who last wrote and has since read each part.
 //!
 //! The record has one cell for each granule, the size of the kernel's smallest shared write. Every
-//! write covers whole granules, so nothing finer could show another conflict.
+//! write covers whole granules, so nothing finer could show another conflict. The asynchronous
+//! units move whole chunks, so a page that only they have touched has one cell for each chunk.
 
 use std::ops::Range;
 
@@ -10,6 +11,9 @@ use super::{LANES, Lanes, Launch, Mask, first_lane, lanes_of, mask_where};
 use crate::fault::{Checked, Fault, Kind};
 use crate::pages::POISON;
 use crate::ptx::Regions;
+
+const CHUNK_BITS: u32 = 4;
+const PAGE_BITS: u32 = 10;
 
 /// Epochs that no clock reaches.
 const COPY_IN_FLIGHT: u32 = u32::MAX;
@@ -29,7 +33,18 @@ pub enum Access {
     WgmmaRead {
         group: u32,
     },
+    /// The source of a warp's bulk store of this number.
+    BulkRead {
+        number: u32,
+    },
     MbarrierInit,
+}
+
+impl Access {
+    /// Whether a unit makes it that sees threads' stores only after a proxy fence.
+    fn is_asynchronous(self) -> bool {
+        matches!(self, Self::BulkWrite { .. } | Self::BulkRead { .. } | Self::WgmmaRead { .. })
+    }
 }
 
 /// One lane, or all of them for a `wgmma`.
@@ -62,6 +77,8 @@ impl Accessor {
 const READS: usize = 0;
 const ATOMICS: usize = 1;
 const WGMMA_READS: usize = 2;
+const BULK_READS: usize = 3;
+const KINDS: usize = 4;
 
 #[derive(Clone, Copy, Default)]
 struct Cell {
@@ -70,7 +87,7 @@ struct Cell {
     epoch: u32,
     line: u32,
     /// For each kind, the warps with a `Visit` since.
-    visitors: [u32; 3],
+    visitors: [u32; KINDS],
 }
 
 /// One warp's latest accesses of one kind to one cell.
@@ -108,9 +125,13 @@ pub struct Shared {
     /// Only the block's own warps visit it, and are counted from the first of them.
     first_warp: usize,
     warps: usize,
+    /// Those of granules, and from `first_coarse` on those of chunks.
     cells: Vec<Cell>,
+    first_coarse: usize,
+    /// By page. There are none in a kernel that has no use for them.
+    is_coarse: Vec<bool>,
     /// For each kind, by warp and then by cell. Only those that a cell lists are current.
-    visits: [Vec<Visit>; 3],
+    visits: [Vec<Visit>; KINDS],
 }
 
 impl Shared {
@@ -127,12 +148,44 @@ impl Shared {
             generic.into_iter().chain(kernel.traits.smallest_shared_write).fold(16, u32::min);
         (self.granule_bits, self.first_warp, self.warps) = (granule.ilog2(), first_warp, warps);
         self.bytes.resize(self.regions.end() as usize, 0);
-        self.cells.resize(self.regions.end().div_ceil(granule) as usize, Cell::default());
+        let is_mixed =
+            granule.ilog2() < CHUNK_BITS && (kernel.traits.has_wgmma || kernel.traits.has_mbarrier);
+        let pages = self.bytes.len().div_ceil(1 << PAGE_BITS);
+        self.is_coarse.resize(if is_mixed { pages } else { 0 }, true);
+        let covered = self.bytes.len().max(self.is_coarse.len() << PAGE_BITS);
+        self.first_coarse = covered.div_ceil(granule as usize);
+        let coarse = self.is_coarse.len() << (PAGE_BITS - CHUNK_BITS);
+        self.cells.resize(self.first_coarse + coarse, Cell::default());
     }
 
     pub fn reset(&mut self) {
         self.bytes.fill(POISON);
-        self.cells.fill(Cell::default());
+        self.is_coarse.fill(true);
+        let first_in_use = if self.is_coarse.is_empty() { 0 } else { self.first_coarse };
+        self.cells[first_in_use..].fill(Cell::default());
+    }
+
+    /// Gives the pages of these bytes a cell for each granule, with the history of its chunk.
+    #[inline]
+    fn refine(&mut self, bytes: Range<u64>) {
+        let pages =
+            (bytes.start >> PAGE_BITS) as usize..((bytes.end - 1) >> PAGE_BITS) as usize + 1;
+        for page in pages.start..pages.end.min(self.is_coarse.len()) {
+            if std::mem::take(&mut self.is_coarse[page]) {
+                self.cells_of((page as u32) << PAGE_BITS, 1 << PAGE_BITS)
+                    .for_each(|fine| self.inherit(fine));
+            }
+        }
+    }
+
+    fn inherit(&mut self, fine: usize) {
+        let coarse = self.first_coarse + (fine >> (CHUNK_BITS - self.granule_bits));
+        self.cells[fine] = self.cells[coarse];
+        for (visits, visitors) in self.visits.iter_mut().zip(self.cells[coarse].visitors) {
+            for first in lanes_of(visitors).map(|warp| warp * self.cells.len()) {
+                visits[first + fine] = visits[first + coarse];
+            }
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -144,7 +197,7 @@ impl Shared {
             ..((address + len - 1) >> self.granule_bits) as usize + 1
     }
 
-    /// Checks and records an access, and returns its bytes.
+    /// Checks and records an access, and returns its bytes. An asynchronous one is one chunk.
     #[inline]
     pub fn access(
         &mut self,
@@ -160,10 +213,22 @@ impl Shared {
             return Err(Kind::SharedOverrun.at(who.lane(), detail));
         }
         let now = clocks.epoch(who.warp);
-        for cell in self.cells_of(address as u32, len) {
+        let cells = if access.is_asynchronous()
+            && self.is_coarse.get((address >> PAGE_BITS) as usize) == Some(&true)
+        {
+            let cell = self.first_coarse + (address >> CHUNK_BITS) as usize;
+            cell..cell + 1
+        } else {
+            self.refine(address..address + u64::from(len));
+            self.cells_of(address as u32, len)
+        };
+        for cell in cells {
             self.check_write(clocks, who, access, cell)?;
             let (agent, epoch) = match access {
-                Access::Read | Access::Atomic | Access::WgmmaRead { .. } => {
+                Access::Read
+                | Access::Atomic
+                | Access::WgmmaRead { .. }
+                | Access::BulkRead { .. } => {
                     self.visit(clocks, who, access, cell)?;
                     continue;
                 }
@@ -172,11 +237,11 @@ impl Shared {
                 Access::MbarrierInit => (who.thread(), HOLDS_MBARRIER),
                 Access::BulkWrite { agent, phase } => (agent, phase),
             };
-            for kind in [READS, ATOMICS, WGMMA_READS] {
+            for kind in [READS, ATOMICS, WGMMA_READS, BULK_READS] {
                 self.check_visits(clocks, who, kind, cell)?;
             }
             self.cells[cell] =
-                Cell { agent: agent as u32, epoch, line: who.line, visitors: [0; 3] };
+                Cell { agent: agent as u32, epoch, line: who.line, visitors: [0; KINDS] };
         }
         Ok(&mut self.bytes[address as usize..][..len as usize])
     }
@@ -194,6 +259,7 @@ impl Shared {
         if !self.regions.holds(extent.start, extent.end - extent.start) {
             return false;
         }
+        self.refine(extent.clone());
         let (known, now) = (clocks.common(who.warp), clocks.epoch(who.warp));
         let warp = who.warp - self.first_warp;
         let visits = visits_of(&mut self.visits[READS], warp, self.warps, self.cells.len());
@@ -231,7 +297,7 @@ impl Shared {
         if !who.follows(clocks, agent, epoch) {
             return Err(self.conflict(clocks, who, index, ("write", agent, epoch, line)));
         }
-        if matches!(access, Access::WgmmaRead { .. } | Access::BulkWrite { .. })
+        if access.is_asynchronous()
             && clocks.agent(agent) == Agent::Thread(agent)
             && !clocks.knows(who.warp, who.lanes, clocks.fenced(agent), epoch)
         {
@@ -250,6 +316,7 @@ impl Shared {
             let unordered = |&agent: &usize| !who.follows(clocks, agent, epoch);
             let culprit = match kind {
                 WGMMA_READS => Some(clocks.wgmma(warp)).filter(unordered),
+                BULK_READS => Some(clocks.bulk_store(warp)).filter(unordered),
                 _ => lanes_of(lanes).map(|lane| warp * LANES + lane).find(unordered),
             };
             if let Some(agent) = culprit {
@@ -264,12 +331,14 @@ impl Shared {
     fn visit(&mut self, clocks: &Clocks, who: Accessor, access: Access, index: usize) -> Checked {
         let (kind, epoch) = match access {
             Access::WgmmaRead { group } => (WGMMA_READS, group),
+            Access::BulkRead { number } => (BULK_READS, number),
             Access::Atomic => (ATOMICS, clocks.epoch(who.warp)),
             _ => (READS, clocks.epoch(who.warp)),
         };
         if kind == ATOMICS {
             self.check_visits(clocks, who, READS, index)?;
             self.check_visits(clocks, who, WGMMA_READS, index)?;
+            self.check_visits(clocks, who, BULK_READS, index)?;
         } else {
             self.check_visits(clocks, who, ATOMICS, index)?;
         }
@@ -296,14 +365,18 @@ impl Shared {
             (Agent::BulkCopy, _) => {
                 (Kind::MissingWait, "may still be written by the bulk copy".into())
             }
+            (Agent::BulkStore, _) => {
+                (Kind::MissingWait, "may still be read by the bulk store".into())
+            }
             (Agent::Wgmma, _) => (Kind::MissingWait, "may still be read by the wgmma".into()),
             (Agent::Thread(thread), _) => {
                 (Kind::Race, format!("has an unordered {what} by thread {thread}"))
             }
         };
-        kind.at(
-            who.lane(),
-            format!("shared address {} {other} at line {line}", index << self.granule_bits),
-        )
+        let address = match index.checked_sub(self.first_coarse) {
+            Some(chunk) => chunk << CHUNK_BITS,
+            None => index << self.granule_bits,
+        };
+        kind.at(who.lane(), format!("shared address {address} {other} at line {line}"))
     }
 }

@@ -2,6 +2,7 @@
 
 use super::accumulators::Accumulators;
 use super::cluster::Cluster;
+use super::stores::BulkStores;
 use super::{
     Flow, Issue, LANES, Lanes, Launch, Mask, Registers, coordinates, first_lane, lanes_of, mix,
 };
@@ -47,6 +48,7 @@ pub struct Warp {
     pub local: Vec<u8>,
     pub copies: Vec<PendingCopy>,
     pub committed_copy_groups: Lanes<u32>,
+    pub stores: BulkStores,
     pub accumulators: Accumulators,
     /// A hash of the warpgroup-wide instructions executed, and the line of the last.
     pub warpgroup_history: u64,
@@ -71,6 +73,7 @@ impl Warp {
         self.local.resize(LANES * kernel.local.end() as usize, POISON);
         self.copies.clear();
         self.committed_copy_groups = [0; LANES];
+        self.stores = BulkStores::default();
         self.accumulators.reset(if kernel.traits.has_wgmma { kernel.slots } else { 0 });
         (self.warpgroup_history, self.warpgroup_line, self.claimed_registers) = (0, 0, 0);
         self.branches = 0;

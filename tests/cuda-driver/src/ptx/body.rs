@@ -38,6 +38,8 @@ struct Body<'a, 't> {
     labels: HashMap<(usize, &'a str), Label<'a>>,
     jumps: Vec<Jump<'a>>,
     operands: Vec<Operand<'a>>,
+    /// The instructions so far that have the dropped prefix.
+    droppable: usize,
 }
 
 /// Parses from after the opening brace to after the closing one.
@@ -50,6 +52,7 @@ pub fn parse<'a>(lexer: &mut Lexer<'a>, symbols: Symbols<'a>, target: Target) ->
         labels: HashMap::new(),
         jumps: Vec::new(),
         operands: Vec::new(),
+        droppable: 0,
     };
     loop {
         if lexer.eat(b'{') {
@@ -114,6 +117,14 @@ impl<'a> Body<'a, '_> {
         }
     }
 
+    fn drops(&mut self, opcode: &str) -> bool {
+        let dropped = self.target.config.dropped.as_ref();
+        dropped.filter(|dropped| opcode.starts_with(&dropped.prefix)).is_some_and(|dropped| {
+            self.droppable += 1;
+            dropped.only.is_none_or(|only| only + 1 == self.droppable)
+        })
+    }
+
     fn statement(&mut self, lexer: &mut Lexer<'a>) -> Parsed<()> {
         let first_use = self.symbols.kernel.operands.len();
         let mut guard = None;
@@ -143,8 +154,7 @@ impl<'a> Body<'a, '_> {
         }
         let decoded = isa::decode(opcode, &self.operands, &mut self.symbols, self.target);
         let mut decoded = decoded.inspect_err(|_| lexer.line = line)?;
-        let dropped = self.target.config.dropped_prefix.as_ref();
-        if dropped.is_some_and(|prefix| opcode.starts_with(prefix)) {
+        if self.drops(opcode) {
             self.symbols.kernel.operands.truncate(first_use);
             if !(opcode.starts_with("mbarrier") && opcode.contains("_wait")) {
                 return Ok(());

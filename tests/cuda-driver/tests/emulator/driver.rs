@@ -43,7 +43,15 @@ fn there_may_be_no_device() {
 #[test]
 fn a_bad_setting_is_named() {
     emulated(
-        &["SM=91", "MEMORY=much", "DRIVER=13.0", "POOLS=no", "DEFECT=fan", "LOG=no/folder"],
+        &[
+            "SM=91",
+            "MEMORY=much",
+            "DRIVER=13.0",
+            "POOLS=no",
+            "DEFECT=fan",
+            "DROP=bar#x",
+            "LOG=no/folder",
+        ],
         || {
             let (name, value) =
                 std::env::vars().find(|(name, _)| name.starts_with("SAMEBITS_EMULATED")).unwrap();

@@ -107,8 +107,12 @@ impl Gemm {
         let list = |item: fn(usize) -> String| (0..count).map(item).collect::<Vec<_>>().join(", ");
         let (registers, sums) =
             (list(|at| format!("%{at}")), list(|at| format!("\"+f\"(c[{at}])")));
-        let (of_b, keeps, transposes) =
-            (count + 1, count + 2, if depth == 16 { ", 0, 0" } else { "" });
+        let (of_b, keeps) = (count + 1, count + 2);
+        let transposes = match depth {
+            16 if options.contains("-DTRANSPOSED") => ", 1, 1",
+            16 => ", 0, 0",
+            _ => "",
+        };
         let wgmma = format!(
             "{{ .reg .pred p; setp.ne.b32 p, %{keeps}, 0; \
             wgmma.mma_async.sync.aligned.m64n{n}k{depth}.f32.{a}.{b} \

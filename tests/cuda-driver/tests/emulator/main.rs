@@ -15,6 +15,7 @@ mod host;
 mod instructions;
 mod loading;
 mod queues;
+mod relay;
 mod streams;
 mod tensor_cores;
 mod vectors;

@@ -189,7 +189,7 @@ fn the_log_counts_the_bytes_that_blocks_load() {
         gpu.map::<_, u32>(&gpu.kernel(source, "", "twice"), [3, 32, 0], &[0u32; 64], 1).unwrap();
         // Words 0 to 15, and the even ones from 16 to 62.
         let expected = format!(
-            "twice wgmma=0 mma=0 mma_block_scale=0 cvt_fp8=0 read={} loaded={}\n",
+            "twice wgmma=0 mma=0 mma_block_scale=0 cvt_fp8=0 read={} loaded={} multicast=0 bulk_store=0\n",
             3 * 40 * 4,
             3 * 64 * 4
         );

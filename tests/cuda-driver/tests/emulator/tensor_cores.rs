@@ -95,6 +95,42 @@ fn wgmma_reads_every_swizzle_from_stores_and_from_tma() {
 }
 
 #[test]
+fn wgmma_reads_transposed_operands_in_every_swizzle() {
+    emulated(&["SM=90"], || {
+        let (gpu, gemm) = (Gpu::new(), Gemm::random([BF16; 2], [64, 128, 64]));
+        let expected = gemm.expected(90);
+        for width in [16, 32, 64, 128] {
+            assert_same(&gemm.run(&gpu, Some(width), "-DTRANSPOSED").unwrap(), &expected, width);
+        }
+    });
+}
+
+#[test]
+fn matrices_are_loaded_and_stored_plain_and_transposed() {
+    const SOURCE: &str = r#"KERNEL turn(const uint4* in, uint4* out) {
+        __shared__ uint4 rows[2][32];
+        u32 lane = threadIdx.x, x[4];
+        rows[0][lane] = in[lane];
+        __syncwarp();
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "r"(shared_address(&rows[0][lane])) : "memory");
+        out[lane] = {x[0], x[1], x[2], x[3]};
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};"
+                     :: "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(shared_address(&rows[1][lane])) : "memory");
+        __syncwarp();
+        out[32 + lane] = rows[1][lane];
+    }"#;
+    emulated(&["SM=90"], || {
+        let (gpu, input) = (Gpu::new(), (0..256).collect::<Vec<u16>>());
+        let transposed = |matrix: u16, row: u16, col: u16| 64 * matrix + 8 * col + row;
+        let held = (0..256).map(|at| transposed(at / 2 % 4, at / 32, at / 8 % 4 * 2 + at % 2));
+        let stored = (0..256).map(|at| transposed(at / 64, at / 8 % 8, at % 8));
+        let output = gpu.map(&gpu.kernel(SOURCE, "", "turn"), [1, 32, 0], &input, 512);
+        assert_eq!(output, Ok(held.chain(stored).collect()));
+    });
+}
+
+#[test]
 fn wgmma_can_start_from_zero() {
     emulated(&["SM=90"], || {
         let (gpu, mut gemm) = (Gpu::new(), Gemm::random([E4M3; 2], [128, 24, 64]));

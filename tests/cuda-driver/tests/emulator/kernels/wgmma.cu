@@ -3,18 +3,36 @@
 //
 // WGMMA is the instruction for N columns, and SUMS its accumulators. WIDTH is the swizzle's bytes, or
 // 16 for none. TMA copies with tensor maps, and otherwise ordinary stores do. FRESH ignores what D
-// held. Each NO_ macro plants a fault.
+// held. TRANSPOSED keeps 16-bit operands MN-major. Each NO_ macro plants a fault.
 constexpr u32 STAGE = WIDTH == 16 ? 32 : WIDTH;
 
 #ifndef FRESH
 #define FRESH 0
 #endif
 
+#ifdef TRANSPOSED
+// A tile is atoms of 8 lines of K, each with WIDTH bytes of rows. They go along the rows first.
+INLINE u64 descriptor(const u8* tile, u32 k, u32 rows) {
+  u64 mode = WIDTH == 16 ? 0 : WIDTH == 32 ? 3 : WIDTH == 64 ? 2 : 1;
+  u64 along_rows = 8 * WIDTH, along_k = 16 * rows;
+  u64 leading = WIDTH == 16 ? along_k : along_rows, stride = WIDTH == 16 ? along_rows : along_k;
+  return shared_address(tile + k * rows) >> 4 | leading >> 4 << 16 | stride >> 4 << 32 | mode << 62;
+}
+
+INLINE void store(u8* tile, const u8* from, u32 rows, u64 row_bytes) {
+  for (u32 index = threadIdx.x % 128; index < rows * STAGE / 2; index += 128) {
+    u32 row = index % rows, k = index / rows;
+    u32 at = k / 8 * 16 * rows + (2 * row / WIDTH * 8 + k % 8) * WIDTH + 2 * row % WIDTH;
+    at ^= (at >> 7) % (WIDTH / 16) << 4;
+    *(u16*)(tile + at) = *(const u16*)(from + row * row_bytes + 2 * k);
+  }
+}
+#else
 // A tile is strips of WIDTH bytes, one after another.
-INLINE u64 descriptor(const u8* tile, u32 rows) {
+INLINE u64 descriptor(const u8* tile, u32 k, u32 rows) {
   u64 mode = WIDTH == 16 ? 0 : WIDTH == 32 ? 3 : WIDTH == 64 ? 2 : 1;
   u64 leading = WIDTH == 16 ? rows * WIDTH : 16, stride = 8 * WIDTH;
-  return shared_address(tile) >> 4 | leading >> 4 << 16 | stride >> 4 << 32 | mode << 62;
+  return shared_address(tile + k) >> 4 | leading >> 4 << 16 | stride >> 4 << 32 | mode << 62;
 }
 
 INLINE void store(u8* tile, const u8* from, u32 rows, u64 row_bytes) {
@@ -25,6 +43,7 @@ INLINE void store(u8* tile, const u8* from, u32 rows, u64 row_bytes) {
     *(uint4*)(tile + at) = *(const uint4*)(from + row * row_bytes + k);
   }
 }
+#endif
 
 KERNEL gemm(const u8* a, const u8* b, float* d, u64 columns, u64 row_bytes, const TensorMap* maps) {
   __shared__ alignas(1024) u8 a_tile[64 * STAGE], b_tile[N * STAGE];
@@ -74,7 +93,7 @@ KERNEL gemm(const u8* a, const u8* b, float* d, u64 columns, u64 row_bytes, cons
     for (u32 k = 0; k < STAGE; k += 32) {
       asm volatile(WGMMA
                    : SUMS
-                   : "l"(descriptor(a_tile + k, 64)), "l"(descriptor(b_tile + k, N)), "r"(step + k + !FRESH)
+                   : "l"(descriptor(a_tile, k, 64)), "l"(descriptor(b_tile, k, N)), "r"(step + k + !FRESH)
                    : "memory");
     }
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
