@@ -105,6 +105,11 @@ pub trait Backend: Any + Send + Sync {
     /// Moves elements unchanged: transposes, pads, slices and fills.
     fn copy(&self, op: Checked<op::StridedCopy<'_>>) -> Result<()>;
 
+    /// Several of those that fill one tensor. A GPU may take them in one launch.
+    fn join(&self, op: Checked<op::Join<'_>>) -> Result<()> {
+        op.one_by_one(self)
+    }
+
     /// Converts between floating-point types.
     fn cast(&self, op: Checked<op::Cast<'_>>) -> Result<()>;
 

@@ -4,6 +4,7 @@ mod attention;
 mod cast;
 mod gemm;
 mod indexed;
+mod join;
 mod loss;
 mod map;
 mod passes;
@@ -15,6 +16,7 @@ pub use attention::{Attend, AttendBack, Dropping, Scores, Sequence, Summed, tile
 pub use cast::{Cast, LOG2_SCALE_RANGE, Log2Scale};
 pub use gemm::{Gemm, GemmOperand};
 pub use indexed::{Gather, Indices, Scatter};
+pub use join::{Join, Piece};
 pub use loss::{CrossEntropy, Labels, Logits, LossStage, LossTotals, Reduction, RowTotals};
 pub use map::{Fold, Laid, Map, Per, Terms};
 pub use passes::{MAX_EARLIER_PASSES, Pass, Passes};

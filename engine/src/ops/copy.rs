@@ -1,7 +1,7 @@
 //! Copies that rearrange elements.
 
-use samebits_core::op::StridedCopy;
-use samebits_core::{DType, Error, Input, Output, Result, ensure};
+use samebits_core::op::{Join, Piece, StridedCopy, product};
+use samebits_core::{DType, Error, Input, MAX_DIMENSION, Output, Result, ensure};
 
 use crate::Tensor;
 use crate::device::Internals;
@@ -46,6 +46,9 @@ impl Tensor {
         }
         shape[axis] = total;
         let (mut joined, mut start) = (first.device().empty(dtype, &shape)?, 0);
+        if joined.fill_side_by_side(product(&shape[..axis]), pieces)? {
+            return Ok(joined);
+        }
         for piece in pieces {
             let len = piece.shape()[axis];
             joined.copy_from(Layout::dense(&shape).narrowed(axis, start, len), piece)?;
@@ -69,11 +72,34 @@ impl Tensor {
             return Ok(pieces[0].viewed(Layout { offset, ..Layout::dense(shape) }));
         }
         let (mut joined, mut offset) = (pieces[0].device().empty(pieces[0].dtype(), shape)?, 0);
+        if joined.fill_side_by_side(1, pieces.iter().copied())? {
+            return Ok(joined);
+        }
         for piece in pieces {
             joined.copy_from(Layout { offset, ..Layout::dense(piece.shape()) }, piece)?;
             offset += piece.len();
         }
         Ok(joined)
+    }
+
+    /// Copies all pieces in one op, if strides can describe each as a matrix of `rows`. Returns whether it did.
+    fn fill_side_by_side<'a>(
+        &mut self,
+        rows: usize,
+        pieces: impl IntoIterator<Item = &'a Self>,
+    ) -> Result<bool> {
+        let as_matrix = |piece: &'a Self| {
+            let cols = piece.len() / rows;
+            let Layout { strides, offset, .. } = piece.layout().reshaped(&[rows, cols])?;
+            let values = piece.storage().skip(offset);
+            Some(Piece { values, cols, strides: [strides[0], strides[1]] })
+        };
+        let fits = self.dtype().size() <= 4 && (1..=MAX_DIMENSION).contains(&self.len());
+        let pieces = pieces.into_iter().filter(|piece| !piece.is_empty()).map(as_matrix);
+        let Some(pieces) = fits.then(|| pieces.collect()).flatten() else { return Ok(false) };
+        let device = self.device().clone();
+        device.backend().join(device.check(Join { rows, pieces, out: self.output()? })?)?;
+        Ok(true)
     }
 
     /// Whether both are row-major, and this one starts in memory where `other` ends.
