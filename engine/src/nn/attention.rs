@@ -114,16 +114,16 @@ impl Attended {
             let positions = (0..len.min(projected.len())).flat_map(|token| {
                 firsts.iter().map(move |&first| token.saturating_sub(first) as i64)
             });
-            Turns::new(table, &Vec::from_iter(positions))
+            table.turns(positions.collect())
         });
         let (turns, widths) = (turns.transpose()?, geometry.widths());
         let part = |index: usize| {
             let part = projected.narrow(2, widths[..index].iter().sum(), widths[index])?;
-            let heads = part.contiguous()?.reshape(&[len, batch, widths[index] / size, size])?;
-            turns
-                .iter()
-                .filter(|_| index < 2)
-                .try_fold(heads, |heads, turns| turns.turn(&heads, 1.0))
+            let heads = part.reshape(&[len, batch, widths[index] / size, size])?;
+            match &turns {
+                Some(turns) if index < 2 => turns.turn(&heads, 1.0),
+                _ => heads.contiguous(),
+            }
         };
         let qkv = [part(0)?, part(1)?, part(2)?];
 

@@ -46,6 +46,7 @@ pub fn lookup_gradient(tokens: &Tensor, vocabulary: usize, dy: &Tensor) -> Resul
     let [rows, width] = dy.as_matrix();
     // Repeated zeros, so that the copy which a scatter makes is the only one.
     let zeros = dy.device().tensor(&[0f32], &[])?.broadcast_to(&[vocabulary, width])?;
-    let dy = convert(&dy.reshape(&[rows, width])?, DType::F32)?;
+    let dy = dy.reshape(&[rows, width])?;
+    let dy = if dy.dtype() == DType::F32 { dy } else { convert(&dy, DType::F32)? };
     zeros.scatter_add(0, tokens.reshape(&[rows])?, dy).eval()
 }

@@ -1,24 +1,30 @@
 //! Rotary position embeddings.
 
+use std::sync::{Arc, Mutex};
+
 use samebits_core::op::{FLOATS, ensure_dtype};
 use samebits_core::{Error, Function, Result, ensure, host};
 
 use crate::ops::copy::Strided;
-use crate::ops::terms::{Terms, dense};
+use crate::ops::terms::Terms;
+use crate::tensor::Layout;
 use crate::{Device, Tensor, math};
 
 /// The turns of rotary positions. Element i of a head pairs with element i + size/2, and at position p
 /// the pair turns by p · base^(-2i/size). Of a head that is longer than that size, the rest stays as it is.
 #[derive(Debug, Clone)]
 pub struct Rotary {
-    /// Both are [positions, size/2].
-    cos: Tensor,
-    sin: Tensor,
+    /// [positions, 3, size/2]: cos, sin and -sin.
+    table: Tensor,
+    latest: Arc<Mutex<Option<Remembered>>>,
 }
 
-/// The turns of some tokens: a table with a row for each.
+/// Some positions, and their turns.
+type Remembered = (Vec<i64>, Turns);
+
+/// The turns of some tokens, as [tokens, 4, size/2]: cos, sin, -sin and cos.
 #[derive(Debug, Clone)]
-pub struct Turns(Rotary);
+pub struct Turns(Tensor);
 
 impl Rotary {
     /// For sequences of up to `positions`. The usual `base` is 10,000.
@@ -67,42 +73,53 @@ impl Rotary {
     /// `angles` gives, for a pair, its angle at each position.
     fn tabulate<A: Fn(usize) -> f64>(
         device: &Device,
-        shape @ [positions, half]: [usize; 2],
+        [positions, half]: [usize; 2],
         angles: impl Fn(usize) -> A,
     ) -> Result<Self> {
-        let len = positions.saturating_mul(half);
-        let (mut cos, mut sin) = (host::zeroed::<f32>(len)?, host::zeroed::<f32>(len)?);
-        for pair in 0..half.min(len) {
+        let mut table = host::zeroed::<f32>(positions.saturating_mul(half).saturating_mul(3))?;
+        for pair in 0..half.min(table.len()) {
             let angle = angles(pair);
             for position in 0..positions {
                 let (sine, cosine) = math::sin_cos(angle(position));
-                (sin[position * half + pair], cos[position * half + pair]) =
-                    (sine as f32, cosine as f32);
+                for (plane, value) in [cosine, sine, -sine].into_iter().enumerate() {
+                    table[(3 * position + plane) * half + pair] = value as f32;
+                }
             }
         }
-        Ok(Self { cos: device.tensor(&cos, &shape)?, sin: device.tensor(&sin, &shape)? })
+        Ok(Self { table: device.tensor(&table, &[positions, 3, half])?, latest: Arc::default() })
+    }
+
+    /// [`Turns::new`], remembered until other positions come: every layer of a model asks for the same.
+    pub(crate) fn turns(&self, positions: Vec<i64>) -> Result<Turns> {
+        // It never waits for the lock, which a fork may have left held.
+        let Ok(mut latest) = self.latest.try_lock() else { return Turns::new(self, &positions) };
+        let turns = match latest.take() {
+            Some((same, turns)) if same == positions => turns,
+            _ => Turns::new(self, &positions)?,
+        };
+        Ok(latest.insert((positions, turns)).1.clone())
     }
 }
 
 impl Turns {
     /// Those of tokens at these `positions`.
-    pub fn new(table: &Rotary, positions: &[i64]) -> Result<Self> {
-        let [rows, half] = table.cos.as_matrix();
+    pub fn new(Rotary { table, .. }: &Rotary, positions: &[i64]) -> Result<Self> {
+        let (rows, half) = (table.shape()[0], table.shape()[2]);
         if let Some(position) = positions.iter().find(|&&position| position as u64 >= rows as u64) {
             return Err(Error::Shape(format!(
                 "the rotary table has {rows} positions for heads of {}, and a token is at position {position}",
                 2 * half
             )));
         }
-        let indices = table.cos.device().tensor(positions, &[positions.len()])?;
-        let [cos, sin] = [&table.cos, &table.sin].map(|table| table.gather(0, &indices).eval());
-        Ok(Self(Rotary { cos: cos?, sin: sin? }))
+        let lines = positions.iter().flat_map(|position| [0, 1, 2, 0].map(|it| 3 * position + it));
+        let lines = table.device().tensor(&Vec::from_iter(lines), &[4 * positions.len()])?;
+        let turns = table.reshape(&[3 * rows, half])?.gather(0, &lines).eval()?;
+        turns.reshape(&[positions.len(), 4, half]).map(Self)
     }
 
     /// `x`, of [tokens..., heads, size], turned forward (`sign` 1) or back (-1). Turning back is the gradient.
     pub fn turn(&self, x: &Tensor, sign: f32) -> Result<Tensor> {
-        let (Rotary { cos, sin }, [lines, size]) = (&self.0, x.as_matrix());
-        let [tokens, half] = cos.as_matrix();
+        let ([lines, size], tokens, half) = (x.as_matrix(), self.0.shape()[0], self.0.shape()[2]);
         ensure_dtype("rotary", "the input", x.dtype(), FLOATS)?;
         if x.is_empty() {
             return Ok(x.clone());
@@ -115,19 +132,34 @@ impl Turns {
             x.shape()
         );
         let (mut out, heads) = (x.device().empty(x.dtype(), x.shape())?, lines / tokens);
-        let from = |offset| Strided { offset, ..dense([1, tokens, heads, size]) };
-        let table = Strided { offset: 0, strides: [0, half, 0, 1] };
-        for (own, other, sign) in [(0, half, -sign), (half, 0, sign)] {
-            Terms::over(x.device(), Function::Rotate, [1, tokens, heads, half])
-                .laid(x, from(own))
-                .laid(cos, table)
-                .laid(x, from(other))
-                .laid(sin, table)
-                .constants([sign])
-                .store_in(&mut out, from(own))?;
-        }
+        // A view is read where it lies, if the elements of a head are neighbours.
+        let x = x.reshape(&[tokens, heads, size])?;
+        let x = if x.strides()[2] == 1 { x } else { x.contiguous()? };
+        let (memory, Layout { strides, offset, .. }) =
+            (x.viewed(Layout::dense(&[x.storage().len])), x.layout());
+        let from =
+            |first| Strided { offset: offset + first, strides: [strides[0], strides[1], 0, 1] };
+        // Both halves of the result are sums over both halves of `x`, with these planes as their factors.
+        let [of_first, of_second] = if sign < 0.0 { [[0, 2], [1, 3]] } else { [[0, 1], [2, 3]] };
+        let planes = |[low, high]: [usize; 2]| Strided {
+            offset: low * half,
+            strides: [4 * half, 0, (high - low) * half, 1],
+        };
+        let to = |offset| Strided { offset, strides: [heads * size, size, half, 1] };
+        Terms::over(x.device(), Function::Rotate, [tokens, heads, 2, half])
+            .laid(&memory, from(0))
+            .laid(&self.0, planes(of_first))
+            .laid(&memory, from(half))
+            .laid(&self.0, planes(of_second))
+            .constants([1.0])
+            .store_in(&mut out, to(0))?;
         if 2 * half < size {
-            out.copy_box([1, tokens, heads, size - 2 * half], from(2 * half), x, from(2 * half))?;
+            out.copy_box(
+                [tokens, heads, 1, size - 2 * half],
+                to(2 * half),
+                &memory,
+                from(2 * half),
+            )?;
         }
         Ok(out)
     }
