@@ -39,7 +39,7 @@ impl Kernel {
         shader.extend(definition.bindings.into_iter().enumerate().map(declaration));
         shader.extend(definition.sources);
         shader += match definition.entry {
-            Entry::Map => wgsl!("launch/map"),
+            Entry::Map => concat!(wgsl!("launch/words"), wgsl!("launch/map")),
             Entry::Runs => wgsl!("launch/runs"),
             Entry::Groups => "",
             Entry::Own => return shader,
@@ -80,9 +80,15 @@ impl Kernel {
                 flag("PER_COLUMN", per_column) + &flag("HELD", held) + &flag("E8M0", e8m0)
             }
             Self::Layer(formula) if form == Form::Native => {
-                formula::term(formula, form, fallback) + wgsl!("kernels/layers/quick_steps")
+                formula::alone(formula, form, fallback) + wgsl!("kernels/layers/quick_steps")
             }
-            Self::Layer(formula) => formula::term(formula, form, fallback),
+            Self::Layer(formula) => formula::alone(formula, form, fallback),
+            Self::Passes(passes) => {
+                passes.text(fallback) + wgsl!("kernels/layers/quick_steps") + wgsl!("launch/words")
+            }
+            Self::GemmPack => ["a", "b"]
+                .map(|side| wgsl!("kernels/gemm/pack_side").replace("SIDE", side))
+                .concat(),
             Self::PlainCopy(shape) => {
                 size("INVOCATIONS", shape.invocations) + &size("VECTORS", shape.vectors)
             }

@@ -15,7 +15,7 @@ macro_rules! shared_constants {
 shared_constants! {
     /// Invocations in a workgroup, for every kernel but the native GEMM.
     WORKGROUP_SIZE = 64;
-    /// An invocation of a fold combines 2^this terms.
+    /// An invocation of a fold combines up to 2^this terms.
     FOLD_LEVELS = 5;
     /// The totals that a run of statistics has of each field.
     STATISTICS_LANES = samebits_core::statistics_math::LANES as u32;

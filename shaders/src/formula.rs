@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use samebits_core::formula::{Combine, Formula, Instruction, Program, Step};
+use samebits_core::formula::{Combine, Formula, Instruction, PARAMETERS, Program, Step};
 
 use crate::Form;
 use crate::kernel::INPUT_NAMES;
@@ -54,24 +54,33 @@ fn expression(step: Step, [a, b, c]: [String; 3], form: Form) -> String {
     }
 }
 
-/// The value of instruction n is `v{n}`. With `None` this declares what the formula reads, and with a
-/// form its steps.
-fn declarations(program: &Program, form: Option<Form>) -> String {
+/// The f32 of a binding at a position.
+pub(crate) fn element_of(name: &str) -> String {
+    format!("widen({name}_encoding(), {name}_at(at))")
+}
+
+/// The value of instruction n is `v{n}`. This declares those that the formula of a pass reads.
+fn operands(program: &Program, pass: usize, input: &dyn Fn(usize) -> String) -> String {
     let declare = |(index, instruction): (usize, &Instruction)| {
-        let value = match (*instruction, form) {
-            (Instruction::Step(step, from), Some(form)) => {
-                expression(step, from.map(|operand| format!("v{operand}")), form)
+        let value = match *instruction {
+            Instruction::Step(..) => return None,
+            Instruction::Input(number) => input(number),
+            Instruction::Parameter(at) => {
+                format!("params.args.parameters[{}][{}]", (pass * PARAMETERS + at) / 4, at % 4)
             }
-            (Instruction::Step(..), None) | (_, Some(_)) => return None,
-            (Instruction::Input(input), _) => {
-                format!("widen({0}_encoding(), {0}_at(at))", INPUT_NAMES[input])
-            }
-            (Instruction::Parameter(at), _) => {
-                format!("params.args.parameters[{}][{}]", at / 4, at % 4)
-            }
-            (Instruction::Random, _) => "random_bits_at(at)".into(),
-            (Instruction::Constant(bits), _) => format!("{bits:#X}u"),
+            Instruction::Random => "random_bits_at(at)".into(),
+            Instruction::Constant(bits) => format!("{bits:#X}u"),
         };
+        Some(format!("    let v{index} = {value};\n"))
+    };
+    program.instructions().iter().enumerate().filter_map(declare).collect()
+}
+
+/// Declares the others.
+fn steps(program: &Program, form: Form) -> String {
+    let declare = |(index, instruction): (usize, &Instruction)| {
+        let Instruction::Step(step, from) = *instruction else { return None };
+        let value = expression(step, from.map(|operand| format!("v{operand}")), form);
         Some(format!("    let v{index} = {value};\n"))
     };
     program.instructions().iter().enumerate().filter_map(declare).collect()
@@ -112,19 +121,40 @@ fn looped(program: &Program) -> String {
     )
 }
 
-/// `term(at)`, and how terms are combined.
-pub(crate) fn term(formula: Formula<'_>, form: Form, fallback: Fallback) -> String {
-    let (program, takes_max) = (formula.program(), formula.combine() == Some(Combine::Max));
+/// `term_N(at)` for pass N, and `total_N` if terms are combined. `input` prints the value of an input.
+pub(crate) fn functions(
+    formula: Formula<'_>,
+    pass: usize,
+    input: &dyn Fn(usize) -> String,
+    (form, fallback): (Form, Fallback),
+) -> String {
+    let program = formula.program();
     let result = format!("return v{};", program.instructions().len() - 1);
-    let mut body = declarations(program, None);
+    let mut body = operands(program, pass, input);
     if form == Form::Native && program.count(NATIVE_STEPS) > 0 {
-        let (steps, guard) = (declarations(program, Some(form)), guard(program));
+        let (steps, guard) = (steps(program, form), guard(program));
         body += &format!("    {{\n{steps}{guard}    if is_safe(range) {{ {result} }}\n    }}\n");
     }
     body += &match (form, fallback) {
         // A round costs about as much as four steps.
         (Form::Native, Fallback::Looped) if program.count(NATIVE_STEPS) > 8 => looped(program),
-        _ => format!("{}    {result}\n", declarations(program, Some(Form::Integer))),
+        _ => format!("{}    {result}\n", steps(program, Form::Integer)),
     };
-    format!("const TAKES_MAX = {takes_max};\nfn term(at: vec4u) -> u32 {{\n{body}}}\n")
+    let total = formula.combine().map(|combine| {
+        include_str!("../wgsl/kernels/layers/total.wgsl")
+            .replace("PASS", &pass.to_string())
+            .replace("TAKES_MAX", &(combine == Combine::Max).to_string())
+    });
+    format!("fn term_{pass}(at: vec4u) -> u32 {{\n{body}}}\n{}", total.unwrap_or_default())
+}
+
+/// Names the pass whose terms `layers/store.wgsl` stores.
+pub(crate) fn stored_term(pass: usize) -> String {
+    format!("fn term(at: vec4u) -> u32 {{ return term_{pass}(at); }}\n")
+}
+
+/// Those of a kernel that has one formula.
+pub(crate) fn alone(formula: Formula<'_>, form: Form, fallback: Fallback) -> String {
+    functions(formula, 0, &|input| element_of(INPUT_NAMES[input]), (form, fallback))
+        + &stored_term(0)
 }

@@ -3,9 +3,10 @@
 use samebits_core::{Combine, Formula, MAX_INPUTS, named_enum};
 
 use crate::formula::NATIVE_STEPS;
+use crate::passes::EARLIER_NAMES;
 use crate::{
     AttentionVariant, BlockQuantizer, Chains, Conversion, CopyShape, OctetConversion, PlainTiling,
-    Stored,
+    RowPasses, Stored,
 };
 
 /// The bindings of a [`Kernel::Layer`].
@@ -118,6 +119,7 @@ impl Binding {
 pub enum Kernel {
     Seal,
     Copy,
+    Join,
     Arithmetic,
     Cast,
     CheckLog2Scale,
@@ -148,6 +150,7 @@ pub enum Kernel {
     AttentionPack,
     Attention(AttentionVariant),
     Layer(Formula<'static>),
+    Passes(RowPasses),
     Gather,
     Scatter,
     Statistics,
@@ -172,7 +175,7 @@ pub(crate) struct Definition {
 }
 
 impl Kernel {
-    /// Every kernel but those of other fused formulas, with each form that it has.
+    /// Every kernel but those of other fused formulas and passes, with each form that it has.
     pub fn all() -> Vec<(Self, Form)> {
         use Kernel::*;
         let plain = [
@@ -199,6 +202,8 @@ impl Kernel {
             LossDivide,
             LossGradient,
             AttentionPack,
+            Passes(RowPasses::layer_norm()),
+            Join,
             Gather,
             Scatter,
             Statistics,
@@ -240,7 +245,9 @@ impl Kernel {
         match self {
             Arithmetic | Scales | Quantize | Dequantize | GemmBias | GemmScaleAndBias
             | LossSums(_) | LossGradient => true,
-            GemmNative(..) | GemmTensorFloats | PlainGemm { .. } => form == Form::Native,
+            GemmNative(..) | GemmTensorFloats | Passes(_) | PlainGemm { .. } => {
+                form == Form::Native
+            }
             Attention(variant) => variant.has_form(form),
             Layer(formula) => {
                 let rounds_often = formula.combine() == Some(Combine::Sum)
@@ -327,11 +334,12 @@ impl Kernel {
         };
         let map = |sources, inputs| with(Entry::Map, sources, &["out"], inputs);
         let runs = |sources, outputs, inputs| with(Entry::Runs, sources, outputs, inputs);
-        let gemm = |entry, sources, element, extra: Option<Binding>| {
-            let packed = ["a", "b", "scale_a", "scale_b", "bounds"];
-            let packed = packed.into_iter().map(|name| Array(name, element));
-            let bindings = packed.chain([ArrayMut("totals", element)]).chain(extra).collect();
-            Definition { entry, sources, bindings }
+        let repairs = ["a", "b", "bounds"].map(|name| Array(name, "u32"));
+        let epilogue = |own: Vec<&'static str>, inputs| {
+            let shared = sources!("gemm/args", "gemm/repair", "gemm/totals");
+            let mut definition = map([shared, own].concat(), inputs);
+            definition.bindings.extend(repairs);
+            definition
         };
         match self {
             Self::Seal => Definition {
@@ -340,6 +348,7 @@ impl Kernel {
                 bindings: vec![ArrayMut("status", "u32")],
             },
             Self::Copy => map(sources!("copy"), &["source"]),
+            Self::Join => map(sources!("join"), &INPUT_NAMES),
             Self::Arithmetic => map(sources!("arithmetic"), &["a", "b", "c"]),
             Self::Cast => map(sources!("convert/cast", "convert/cast_elements"), &["x", "factors"]),
             Self::CheckLog2Scale => {
@@ -407,24 +416,29 @@ impl Kernel {
             Self::GemmScales => map(sources!("gemm/scales"), &["scale"]),
             Self::GemmPack => runs(
                 sources!("gemm/pack"),
-                &["packed", "bounds", "spread_scale", "integer_groups"],
-                &["values", "scale"],
+                &["packed_a", "packed_b", "bounds", "integer_groups"],
+                &["values_a", "scale_a", "values_b", "scale_b"],
             ),
-            Self::GemmInteger => {
-                gemm(Entry::Runs, sources!("gemm/args", "gemm/integer"), "u32", None)
-            }
+            Self::GemmInteger => Definition {
+                entry: Entry::Runs,
+                sources: sources!("gemm/args", "gemm/repair", "gemm/integer"),
+                bindings: [&repairs[..], &[ArrayMut("totals", "u32")]].concat(),
+            },
             Self::GemmNative(_, shape) => {
                 let sources = if shape != TileShape::Direct {
                     sources!("gemm/args", "gemm/native", "gemm/staged")
                 } else {
                     sources!("gemm/args", "gemm/native", "gemm/direct")
                 };
-                gemm(
-                    Entry::Groups,
+                let packed =
+                    ["a", "b", "bounds", "scale_a", "scale_b"].map(|it| Array(it, "vec4u"));
+                let results =
+                    [ArrayMut("totals", "vec4u"), ArrayMut("integer_groups", "atomic<u32>")];
+                Definition {
+                    entry: Entry::Groups,
                     sources,
-                    "vec4u",
-                    Some(ArrayMut("integer_groups", "atomic<u32>")),
-                )
+                    bindings: [&packed[..], &results].concat(),
+                }
             }
             Self::GemmTensorPack => {
                 map(sources!("gemm/tensor_word", "gemm/tensor_pack"), &["values", "scale"])
@@ -456,16 +470,13 @@ impl Kernel {
                     ],
                 }
             }
-            Self::GemmBias => map(sources!("gemm/totals", "gemm/bias"), &["totals", "bias"]),
-            Self::GemmScale => {
-                map(sources!("gemm/totals", "gemm/scale"), &["totals", "scale_a", "scale_b"])
+            Self::GemmBias => epilogue(sources!("gemm/bias"), &["totals", "bias"]),
+            Self::GemmScale => epilogue(sources!("gemm/scale"), &["totals", "scale_a", "scale_b"]),
+            Self::GemmScaleAndBias => {
+                epilogue(sources!("gemm/scale_and_bias"), &["totals", "bias", "scale_a", "scale_b"])
             }
-            Self::GemmScaleAndBias => map(
-                sources!("gemm/totals", "gemm/scale_and_bias"),
-                &["totals", "bias", "scale_a", "scale_b"],
-            ),
             Self::LossCheck => {
-                runs(sources!("loss/labels", "loss/check"), &["status"], &["labels"])
+                with(Entry::Groups, sources!("loss/labels", "loss/check"), &["status"], &["labels"])
             }
             Self::LossCount(_) => {
                 runs(sources!("loss/labels", "loss/count"), &["out"], &["labels"])
@@ -488,20 +499,28 @@ impl Kernel {
                     inputs.push("key");
                 }
                 if formula.combine().is_some() {
-                    sources.extend(sources!("layers/fold"));
-                    with(Entry::Runs, sources, &["out"], &inputs)
+                    sources.extend(sources!("layers/team", "layers/fold"));
+                    with(Entry::Groups, sources, &["out"], &inputs)
                 } else {
                     sources.extend(sources!("layers/store"));
                     with(Entry::Map, sources, &["out"], &inputs)
                 }
             }
+            Self::Passes(passes) => with(
+                Entry::Groups,
+                sources!("layers/steps", "layers/team", "layers/store", "layers/passes"),
+                &[&["out"], &EARLIER_NAMES[..passes.earlier()]].concat(),
+                &INPUT_NAMES[..passes.tensors()],
+            ),
             Self::AttentionPack => Definition {
                 entry: Entry::Runs,
                 sources: sources!("attention/exponents", "attention/pack"),
                 bindings: vec![
                     ArrayMut("panels", "vec4u"),
-                    Array("first", "vec4u"),
-                    Array("second", "vec4u"),
+                    ArrayMut("wide_first", "vec4u"),
+                    ArrayMut("wide_second", "vec4u"),
+                    Input("first"),
+                    Input("second"),
                 ],
             },
             Self::Attention(AttentionVariant { is_backward, chains }) => {

@@ -13,6 +13,7 @@ mod formula;
 mod kernel;
 mod octets;
 mod params;
+mod passes;
 
 pub use attention::{AttentionVariant, Chains};
 pub use baseline::{CopyShape, PlainTiling};
@@ -20,3 +21,4 @@ pub use formula::Fallback;
 pub use kernel::{Binding, Form, GemmVariant, Kernel, Merge, Products, TileShape};
 pub use octets::{BlockQuantizer, Conversion, HELD_OCTETS, OCTET, OctetConversion, Stored};
 pub use params::{MAX_BINDINGS, Params, View, encoding_fields};
+pub use passes::{Origin, RowPasses};

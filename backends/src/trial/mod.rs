@@ -7,6 +7,8 @@
 
 mod attention;
 mod bench;
+#[cfg(feature = "wgpu")]
+mod composed;
 mod indexed;
 mod layers;
 mod loss;

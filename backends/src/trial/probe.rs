@@ -38,6 +38,11 @@ pub(crate) enum Probe {
     /// A map, or a fold `Per` row or column, on a matrix of this type and shape. Integers have 4 bytes
     /// beside f32, 2 beside bf16 and 1 beside f16.
     Layer(Formula<'static>, Per, DType, [usize; 2]),
+    #[cfg(feature = "wgpu")]
+    Join(DType),
+    /// On tensors of this type.
+    #[cfg(feature = "wgpu")]
+    Passes(samebits_shaders::RowPasses, DType),
     Attention(Attending),
     Gather(DType),
     /// One that adds, or one that replaces.
@@ -109,6 +114,10 @@ impl Probe {
             Self::Loss(stage, dtype, shape) => bench.loss(stage, dtype, shape),
             Self::BadTarget => bench.bad_target(),
             Self::Layer(formula, per, dtype, shape) => bench.layer(formula, per, dtype, shape),
+            #[cfg(feature = "wgpu")]
+            Self::Join(dtype) => bench.join(dtype),
+            #[cfg(feature = "wgpu")]
+            Self::Passes(passes, dtype) => bench.passes(passes, dtype),
             Self::Attention(probe) => bench.attention(probe),
             Self::Gather(dtype) => bench.gather(dtype),
             Self::Scatter(dtype, adds) => bench.scatter(dtype, adds),

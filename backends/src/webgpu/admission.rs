@@ -9,6 +9,7 @@ use samebits_core::{Backend, Error, Formula, Function, Result};
 use samebits_shaders::{Form, Kernel, Merge};
 
 use super::context::Context;
+use super::speed::Speed;
 use super::{WebGpu, probes};
 use crate::retrial::{Refusal, Retrial};
 use crate::trial::{self, Probe, Trials, Verdict};
@@ -17,15 +18,16 @@ use crate::trial::{self, Probe, Trials, Verdict};
 const LATE_ERROR_READS: usize = 16;
 /// A browser cannot block. There a fast variant runs only once [`WebGpu::forms`] has tried it, and a
 /// plain one is tried before the next read returns.
-const CAN_BLOCK: bool = !cfg!(target_family = "wasm");
+pub(super) const CAN_BLOCK: bool = !cfg!(target_family = "wasm");
 
 /// Those that `auto` tries before it chooses an adapter.
-const MAIN_KERNELS: [Kernel; 8] = [
+const MAIN_KERNELS: [Kernel; 9] = [
     Kernel::Copy,
     Kernel::Cast,
     Kernel::Amax(Merge::Alone),
     Kernel::Quantize,
     Kernel::GemmInteger,
+    Kernel::GemmScale,
     Kernel::LossSums(Merge::Alone),
     Kernel::Layer(Formula::Named(Function::Swish)),
     Kernel::Layer(Formula::Named(Function::Sum)),
@@ -224,6 +226,8 @@ impl WebGpu {
         Self::on(
             Arc::clone(&self.context),
             tiles,
+            // Its ops are known to be short.
+            Some(Speed::FASTEST),
             Admission::OnTrial { variant, launched: false.into() },
         )
     }

@@ -4,8 +4,8 @@
 use std::ops::Range;
 
 use samebits_core::attention_math::TILE;
-use samebits_core::op::{Attend, AttendBack, Scores, Sequence, Summed, tiles};
-use samebits_core::{DType, Function, Input, Result, ensure};
+use samebits_core::op::{Attend, AttendBack, Scores, Sequence, Summed, product, tiles};
+use samebits_core::{DType, Input, Result, ensure};
 use samebits_shaders::constants::ATTENTION_OWNERS;
 use samebits_shaders::{AttentionVariant, Chains, Kernel, encoding_fields};
 
@@ -126,13 +126,16 @@ impl Recorder<'_> {
 
     /// The slope of each head of each sequence, and the key of its dropout.
     fn of_heads(&mut self, op: &Scores<'_>) -> Result<View> {
+        if op.slopes.is_empty() && op.dropping.threshold == 0 {
+            return Ok(self.zero());
+        }
         let heads =
             (0..op.sequences.len()).flat_map(|it| (0..op.heads).map(move |head| (it, head)));
         let words = heads.flat_map(|(sequence, head)| {
             let [low, high] = op.dropping.key_of(sequence, head);
             [op.slope(sequence, head).to_bits(), low, high]
         });
-        self.words(&Vec::from_iter(words))
+        Ok(self.words(&Vec::from_iter(words))?.strided([3 * op.heads, 3, 0, 0]))
     }
 
     fn pack_side(
@@ -143,36 +146,48 @@ impl Recorder<'_> {
     ) -> Result<Packed> {
         let (heads, len) = (batch.heads(side), batch.first.lens[side]);
         let (tokens, planes) = (len.next_multiple_of(4), batch.numbers.len() * heads);
-        let (mut widened, mut depths) = ([self.zero(), self.zero()], [0; 2]);
-        for (index, tensor) in tensors.into_iter().enumerate() {
-            let (Some(tensor), size) = (tensor, batch.op.sizes[index]) else { continue };
-            let depth = size.next_multiple_of(4);
-            let room = match (tokens, depth) == (len, size) {
-                true => self.scratch(DType::F32, planes * tokens * depth)?,
-                false => self.zeros(DType::F32, planes * tokens * depth)?,
-            };
-            let views = [
-                room.strided([heads * tokens * depth, tokens * depth, depth, 1]),
-                batch.rows_of(&View::of(tensor)?, side, heads, size),
-            ];
-            let extent = [batch.numbers.len(), heads, len, size];
-            self.map(Kernel::Layer(Function::Identity.into()), extent, &views, &[])?;
-            (widened[index], depths[index]) = (room, depth);
+        let sizes = [0, 1].map(|index| tensors[index].map_or(0, |_| batch.op.sizes[index]));
+        let depths = sizes.map(|size| size.next_multiple_of(4));
+        let panel = 4 * (depths[0] + depths[1] + 2);
+        let mut views = Vec::new();
+        for quad in [panel, 4 * depths[0], 4 * depths[1]] {
+            let plane = tokens / 4 * quad;
+            let room = self.scratch(DType::F32, (planes * plane).max(4))?;
+            let room = room.strided([heads * plane, plane, 0, quad]).repeating([1, 4]);
+            views.push(room.reaching(quad.max(4) - 1));
         }
-        let (panel, count) = (4 * (depths[0] + depths[1] + 2), planes * tokens / 4);
-        let panels = self.scratch(DType::F32, count * panel)?;
-        let each = |view: &View, len: usize| view.strided([0, 0, 0, len]).reaching(len.max(4) - 1);
-        let views = &[
-            each(&panels, panel),
-            each(&widened[0], 4 * depths[0]),
-            each(&widened[usize::from(depths[1] > 0)], 4 * depths[1]),
-        ];
-        let args = &[depths[0] / 4, depths[1] / 4, side].map(|arg| arg as u32);
-        self.visit(
-            &Launch { kernel: Kernel::AttentionPack, extent: [1, 1, 1, count], views, args },
-            [1, 1],
-        )?;
-        Ok(Packed { widened, depths, panels, panel, tokens })
+        let extent = [batch.numbers.len(), heads, 1, len];
+        for (tensor, size) in tensors.into_iter().zip(sizes) {
+            views.push(match tensor.filter(|_| size > 0) {
+                Some(tensor) => {
+                    let rows = batch.rows_of(&View::of(tensor)?, side, heads, size);
+                    self.close_rows(rows, [extent[0], heads, len, size])?
+                }
+                None => self.zero(),
+            });
+        }
+        let args = &[sizes[0], sizes[1], side].map(|arg| arg as u32);
+        self.visit(&Launch { kernel: Kernel::AttentionPack, extent, views: &views, args }, [1, 4])?;
+        let [panels, first, second] =
+            [0, 1, 2].map(|it| View::new(&views[it].buffer, DType::F32, 0));
+        Ok(Packed { widened: [first, second], depths, panels, panel, tokens })
+    }
+
+    /// `rows` over (sequence, head, 0, token). The planner must not part four tokens, so they are first
+    /// brought together if they lie far apart.
+    fn close_rows(
+        &mut self,
+        mut rows: View,
+        extent @ [_, heads, len, size]: [usize; 4],
+    ) -> Result<View> {
+        if 3 * rows.layout.strides[2] * rows.dtype.size() > self.context.binding_bytes / 4 {
+            let close = self.scratch(rows.dtype, product(&extent))?;
+            let close = close.strided([heads * len * size, len * size, size, 1]);
+            self.map(Kernel::Copy, extent, &[close.clone(), rows], &[])?;
+            rows = close;
+        }
+        let [sequence, head, token, _] = rows.layout.strides;
+        Ok(rows.strided([sequence, head, 0, token]).reaching(size - 1))
     }
 
     fn sum_tiles(
@@ -192,9 +207,11 @@ impl Recorder<'_> {
             None => self.zero(),
         };
         let position = budget::of_attention(self.gpu.choose(kernel)?, op.sizes);
-        let positions = (budget::SUBMISSION / position).min(MAX_GROUPS as u64);
+        let tokens = batch.numbers.len() * op.heads * batch.first.lens[side];
+        let position = self.gpu.speed_for(tokens as f64 * position as f64).of_products(position);
+        let positions = (budget::SUBMISSION / position).min(MAX_GROUPS as f64) as u64;
         let limits = Limits { binding_bytes: self.context.binding_bytes, positions };
-        let grid = Grid { run: [1, 1, 1, OWNERS], slack: 0 };
+        let grid = Grid::of([1, 1, 1, OWNERS]);
 
         for others in tiles(0..batch.first.lens[1 - side]) {
             let owners = op.partners(&batch.first, 1 - side, others.clone());
@@ -221,7 +238,8 @@ impl Recorder<'_> {
             let packed = |view: &View, of: usize, plane: usize, pitch: usize| {
                 batch.by_head(view, batch.heads(of), [batch.heads(of) * plane, plane], pitch)
             };
-            let (depth, heads) = (other.depths[tensor], [3 * op.heads, 3]);
+            let (depth, [per_sequence, per_head, ..]) =
+                (other.depths[tensor], of_heads.layout.strides);
             let views = &[
                 if width == 0 { of_scores(out) } else { of_rows(out, side, width) },
                 of_rows(totals, 0, fields),
@@ -236,7 +254,14 @@ impl Recorder<'_> {
                     .skip(others.start * depth)
                     .reaching(others.len() * depth - 1),
                 of_scores(&bias),
-                batch.by_head(&of_heads.skip(number * heads[0]), op.heads, heads, 0).reaching(2),
+                batch
+                    .by_head(
+                        &of_heads.skip(number * per_sequence),
+                        op.heads,
+                        [per_sequence, per_head],
+                        0,
+                    )
+                    .reaching(2),
             ];
             let pitches = [bias.layout.strides[3 - side], side * op.steps[0] * op.heads * fields];
             let geometry = [summed as usize, side, other.depths[0], other.depths[1], width];
@@ -260,7 +285,13 @@ impl Recorder<'_> {
                 );
                 let [sequences, groups, members, owners] = region.extent;
                 let groups = Groups::Known([owners.div_ceil(OWNERS), members, sequences * groups]);
-                self.dispatch(&launch, &region, grid, groups, region.positions() * position)?;
+                self.dispatch(
+                    &launch,
+                    &region,
+                    grid,
+                    groups,
+                    region.positions() as f64 * position,
+                )?;
             }
         }
         Ok(())

@@ -69,7 +69,7 @@ impl WebGpu {
                 ];
                 let args = [side / 4, rows / 4, depth, (k > 0).into()].map(|arg| arg as u32);
                 let groups = [side.div_ceil(tiling.side), rows.div_ceil(tiling.side), 1];
-                recorder.stream.reserve(rows as u64 * side as u64 * depth as u64)?;
+                recorder.stream.reserve(rows as f64 * side as f64 * depth as f64)?;
                 recorder.plain(Kernel::PlainGemm { tiling, shielded }, &views, &args, groups)?;
             }
             Ok(())
@@ -90,9 +90,9 @@ impl Recorder<'_> {
         args: &[u32],
         groups: [usize; 3],
     ) -> Result<()> {
-        let (extent, grid) = (flat(1), Grid { run: [1; 4], slack: 0 });
+        let (extent, grid) = (flat(1), Grid::of([1; 4]));
         let (launch, region) =
             (Launch { kernel, extent, views, args }, Region { origin: [0; 4], extent });
-        self.dispatch(&launch, &region, grid, Groups::Known(groups), 0)
+        self.dispatch(&launch, &region, grid, Groups::Known(groups), 0.0)
     }
 }

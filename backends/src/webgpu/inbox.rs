@@ -24,8 +24,8 @@ impl Inbox {
         Self { buffer, start: 0, unsent: Vec::new() }
     }
 
-    pub fn is_sent(&self) -> bool {
-        self.unsent.is_empty()
+    pub fn unsent_bytes(&self) -> usize {
+        self.unsent.len()
     }
 
     /// Whether they fit, and the `Params` of the seal after them.

@@ -3,7 +3,7 @@
 use samebits_core::loss_math::{FIXED_BITS, LOSS_SHRINK, power_of_two};
 use samebits_core::op::{CrossEntropy, Labels, Logits, LossStage, Reduction, RowTotals};
 use samebits_core::{DType, Input, Result};
-use samebits_shaders::constants::FAULT_TARGET;
+use samebits_shaders::constants::{FAULT_TARGET, WORKGROUP_SIZE};
 use samebits_shaders::{Kernel, Merge};
 
 use super::elementwise::flat;
@@ -43,10 +43,16 @@ impl Recorder<'_> {
         mut args: [u32; 8],
         fault: u32,
     ) -> Result<()> {
-        for mode in [0, fault] {
+        // One workgroup can find the first and record it.
+        let is_short = rows <= RUN * WORKGROUP_SIZE as usize;
+        let run = if is_short { rows.div_ceil(WORKGROUP_SIZE as usize) } else { 1 };
+        for &mode in &[0, fault][usize::from(is_short)..] {
             args[7] = mode;
             let (views, extent) = (&[self.status(), labels.clone()], [1, 1, rows, 1]);
-            self.visit(&Launch { kernel: Kernel::LossCheck, extent, views, args: &args }, [1, 1])?;
+            self.visit(
+                &Launch { kernel: Kernel::LossCheck, extent, views, args: &args },
+                [run, 1],
+            )?;
         }
         Ok(())
     }
@@ -113,17 +119,10 @@ impl Recorder<'_> {
         if labels.reduction == Reduction::None {
             return write_rows(self, out, 1.0);
         }
-        // Zeros pad the rows to a full tree, and change no sum.
-        let mut len = rows.next_power_of_two();
-        let mut level = self.zeros(DType::F32, len)?;
-        write_rows(self, level.clone(), LOSS_SHRINK)?;
-        while len > 1 {
-            len /= 2;
-            let (left, next) = (level.strided([0, 0, 0, 2]), self.scratch(DType::F32, len)?);
-            self.add(len, &next, &left, &left.skip(1))?;
-            level = next;
-        }
-        let views = [out, level, self.divisor(labels)?];
+        // A fold adds its total to +0, which changes nothing, since no row's loss is -0.
+        let losses = self.scratch(DType::F32, rows)?;
+        write_rows(self, losses.clone(), LOSS_SHRINK)?;
+        let views = [out, self.sum(losses, rows)?, self.divisor(labels)?];
         self.map(Kernel::LossDivide, flat(1), &views, &[LOSS_SHRINK.to_bits()])
     }
 

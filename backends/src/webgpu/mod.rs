@@ -9,18 +9,22 @@ mod budget;
 mod context;
 mod dispatch;
 mod elementwise;
+mod flight;
 mod forms;
 mod gemm;
 mod inbox;
 mod indexed;
+mod join;
 mod loss;
 mod map;
+mod passes;
 mod pipelines;
 mod plan;
 mod pool;
 mod probes;
 mod recorder;
 mod sharing;
+mod speed;
 mod statistics;
 mod stream;
 #[cfg(test)]
@@ -28,7 +32,7 @@ mod tests;
 mod transfer;
 mod view;
 
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use samebits_core::host::lock;
 use samebits_core::op::{self, Checked};
@@ -40,6 +44,7 @@ pub use self::adapters::{Adapter, adapters};
 use self::admission::Admission;
 use self::context::{Context, STORAGE};
 use self::recorder::Recorder;
+use self::speed::Speed;
 pub use self::stream::Counts;
 use self::stream::Stream;
 
@@ -56,6 +61,8 @@ pub struct Options {
     /// A binding limit below WebGPU's default, at least 64 KiB, and buffers not much larger, so that
     /// small tensors are split too.
     pub binding_bytes: Option<usize>,
+    /// The speed to size launches for, as a multiple of a weak GPU's. By default, a GPU's is measured.
+    pub speed: Option<f64>,
 }
 
 impl Options {
@@ -78,6 +85,7 @@ pub struct WebGpu {
     id: DeviceId,
     context: Arc<Context>,
     tiles: TileShape,
+    speed: OnceLock<Speed>,
     stream: Mutex<Stream>,
     admission: Admission,
 }
@@ -91,12 +99,18 @@ impl WebGpu {
     fn with(context: Context, options: Options) -> Result<Self> {
         let tiles = options.tiles.unwrap_or(context.tiles);
         let admission = Admission::by_trial(&context, options.integer_only);
-        Self::on(Arc::new(context), tiles, admission)
+        Self::on(Arc::new(context), tiles, options.speed.map(Speed::new), admission)
     }
 
-    fn on(context: Arc<Context>, tiles: TileShape, admission: Admission) -> Result<Self> {
+    fn on(
+        context: Arc<Context>,
+        tiles: TileShape,
+        speed: Option<Speed>,
+        admission: Admission,
+    ) -> Result<Self> {
         let stream = Mutex::new(Stream::new(Arc::clone(&context))?);
-        Ok(Self { id: DeviceId::unique(), context, tiles, stream, admission })
+        let speed = speed.map_or_else(OnceLock::new, OnceLock::from);
+        Ok(Self { id: DeviceId::unique(), context, tiles, speed, stream, admission })
     }
 
     /// What it has been asked for so far.
@@ -111,7 +125,7 @@ impl WebGpu {
     }
 
     /// Adds an op's launches to the stream.
-    fn record(&self, op: impl FnOnce(&mut Recorder<'_>) -> Result<()>) -> Result<()> {
+    fn record<T>(&self, op: impl FnOnce(&mut Recorder<'_>) -> Result<T>) -> Result<T> {
         op(&mut Recorder { gpu: self, context: &self.context, stream: self.stream()? })
     }
 }
@@ -162,6 +176,10 @@ impl Backend for WebGpu {
         self.record(|recorder| recorder.copy(op.into_inner()))
     }
 
+    fn join(&self, op: Checked<op::Join<'_>>) -> Result<()> {
+        self.record(|recorder| recorder.join(op.get()))
+    }
+
     fn cast(&self, op: Checked<op::Cast<'_>>) -> Result<()> {
         self.record(|recorder| recorder.cast(op.into_inner()))
     }
@@ -204,6 +222,11 @@ impl Backend for WebGpu {
 
     fn fold(&self, op: Checked<op::Fold<'_>>) -> Result<()> {
         self.record(|recorder| recorder.fold_terms(op.into_inner()))
+    }
+
+    fn passes(&self, op: Checked<op::Passes<'_>>) -> Result<()> {
+        let is_queued = self.record(|recorder| recorder.passes_together(op.get()))?;
+        if is_queued { Ok(()) } else { op.one_by_one(self) }
     }
 
     fn gather(&self, op: Checked<op::Gather<'_>>) -> Result<()> {

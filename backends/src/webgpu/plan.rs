@@ -11,7 +11,7 @@ pub(super) const BINDING_ALIGNMENT: usize = 256;
 
 /// Where a tensor keeps the element for each position:
 /// `offset` + Σ (position + `start`) / `repeats` · `strides`.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct Layout {
     pub element_bytes: usize,
     pub offset: usize,
@@ -67,17 +67,31 @@ impl Layout {
 /// How positions are dealt to invocations.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Grid {
-    /// Positions that one invocation covers.
+    /// Positions that one team covers.
     pub run: [usize; 4],
+    /// The invocations that share a run, down its rows and along its columns.
+    pub team: [usize; 2],
     /// Positions to add to a row, whose first word it may share.
     pub slack: usize,
 }
 
 impl Grid {
-    /// log2 of the workgroup's width, and the number of workgroups.
+    /// Each invocation has a run of its own.
+    pub const fn of(run: [usize; 4]) -> Self {
+        Self { run, team: [1; 2], slack: 0 }
+    }
+
+    /// Positions that one invocation covers.
+    pub fn share(&self) -> [usize; 4] {
+        let [planes, items, rows, cols] = self.run;
+        [planes, items, rows / self.team[0], cols / self.team[1]]
+    }
+
+    /// log2 of the workgroup's width, and the number of workgroups. No team lies in two.
     pub fn groups(&self, [planes, items, rows, cols]: [usize; 4]) -> (u32, [usize; 3]) {
-        let (rows, cols) = (rows.div_ceil(self.run[2]), (cols + self.slack).div_ceil(self.run[3]));
-        let lanes = cols.next_power_of_two().min(WORKGROUP_SIZE as usize);
+        let rows = rows.div_ceil(self.run[2]) * self.team[0];
+        let cols = (cols + self.slack).div_ceil(self.run[3]) * self.team[1];
+        let lanes = cols.next_power_of_two().min(WORKGROUP_SIZE as usize / self.team[0]);
         let height = WORKGROUP_SIZE as usize / lanes;
         (lanes.ilog2(), [cols.div_ceil(lanes), rows.div_ceil(height), planes * items])
     }
@@ -153,7 +167,7 @@ mod tests {
 
     #[test]
     fn launches_fit_and_cover_every_position_once() {
-        let grid = Grid { run: [1, 1, 32, 4], slack: 3 };
+        let grid = Grid { slack: 3, ..Grid::of([1, 1, 32, 4]) };
         for [rows, cols] in
             [[65_536, 34_816], [1, 2_000_000_011], [300_000_007, 1], [3, 90_000_001]]
         {
@@ -179,7 +193,7 @@ mod tests {
 
     #[test]
     fn an_empty_box_needs_no_launch() {
-        let grid = Grid { run: [1; 4], slack: 0 };
+        let grid = Grid::of([1; 4]);
         assert_eq!(plan([1, 1, 0, 32], grid, &[matrix(4, [1, 1], [32, 1])], LIMITS), []);
     }
 }

@@ -2,6 +2,9 @@
 //!
 //! A buffer comes back as soon as nothing on the host names it, though queued dispatches may still use
 //! it. That is safe because its next user's work, uploads included, runs after those.
+//!
+//! A loop of steps needs the same buffers again, but not all at one time. So buffers in use and kept ones may
+//! together take as much as was ever in use at once, and some slack.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
@@ -10,7 +13,10 @@ use std::sync::{Arc, Mutex};
 use samebits_core::host::lock;
 use wgpu::BufferUsages;
 
-pub(super) const KEPT_BYTES: u64 = 512 << 20;
+/// The slack is this and a quarter of the peak.
+pub(super) const LEAST_SLACK: u64 = 512 << 20;
+/// The peak counts as at most so many times what is in use now, so the memory of a model goes when it does.
+const PEAK_RATIO: u64 = 16;
 /// What a small buffer counts as, which bounds their number too.
 const LEAST_COUNTED_BYTES: u64 = 32 << 10;
 
@@ -23,10 +29,39 @@ struct Shelves {
     buffers: HashMap<Kind, BTreeMap<u64, wgpu::Buffer>>,
     kinds_by_age: BTreeMap<u64, Kind>,
     clock: u64,
+    /// The bytes of those, of the buffers in use, and of the most that were in use at once.
     bytes: u64,
+    lent: u64,
+    peak: u64,
+    /// The bytes that have been dropped since the last wait. They live until the work that uses them has run.
+    dropped: u64,
 }
 
 impl Shelves {
+    fn slack(&self) -> u64 {
+        LEAST_SLACK + self.peak / 4
+    }
+
+    /// Drops those that have lain unused the longest, until the rest are within the bound.
+    fn trim(&mut self) {
+        self.peak = self.peak.clamp(self.lent, self.lent.saturating_mul(PEAK_RATIO));
+        while self.lent + self.bytes > self.peak + self.slack()
+            && let Some((&time, &kind)) = self.kinds_by_age.first_key_value()
+        {
+            self.dropped += counted(kind.0);
+            self.remove(kind, time);
+        }
+    }
+
+    fn insert(&mut self, buffer: wgpu::Buffer) {
+        let (kind, time) = ((buffer.size(), buffer.usage()), self.clock);
+        self.clock += 1;
+        self.bytes += counted(buffer.size());
+        self.kinds_by_age.insert(time, kind);
+        self.buffers.entry(kind).or_default().insert(time, buffer);
+        self.trim();
+    }
+
     fn remove(&mut self, kind: Kind, time: u64) -> Option<wgpu::Buffer> {
         self.kinds_by_age.remove(&time);
         self.bytes -= counted(kind.0);
@@ -39,7 +74,7 @@ impl Shelves {
     }
 }
 
-pub(super) fn counted(bytes: u64) -> u64 {
+fn counted(bytes: u64) -> u64 {
     bytes.max(LEAST_COUNTED_BYTES)
 }
 
@@ -54,26 +89,25 @@ impl Pool {
         shelves.remove(kind, time)
     }
 
-    /// Makes room for it by dropping those that have lain unused the longest.
+    /// Takes in a buffer that no lease has held.
     pub fn keep(&self, buffer: wgpu::Buffer) {
-        if buffer.size() > KEPT_BYTES {
-            return;
-        }
-        let mut shelves = lock(&self.0);
-        let (kind, time) = ((buffer.size(), buffer.usage()), shelves.clock);
-        shelves.clock += 1;
-        shelves.bytes += counted(buffer.size());
-        shelves.kinds_by_age.insert(time, kind);
-        shelves.buffers.entry(kind).or_default().insert(time, buffer);
-        while shelves.bytes > KEPT_BYTES
-            && let Some((&time, &kind)) = shelves.kinds_by_age.first_key_value()
-        {
-            shelves.remove(kind, time);
-        }
+        lock(&self.0).insert(buffer);
     }
 
     pub fn release_all(&self) {
-        *lock(&self.0) = Shelves::default();
+        let mut shelves = lock(&self.0);
+        *shelves = Shelves { lent: shelves.lent, ..Shelves::default() };
+    }
+
+    /// Whether the host should wait before it makes another buffer, so that a loop which never reads cannot
+    /// fill the device.
+    pub fn has_dropped_much(&self) -> bool {
+        let shelves = lock(&self.0);
+        shelves.dropped > shelves.slack()
+    }
+
+    pub fn forget_dropped(&self) {
+        lock(&self.0).dropped = 0;
     }
 
     pub fn kept_bytes(&self) -> u64 {
@@ -82,6 +116,9 @@ impl Pool {
 
     /// All pieces but the last have one size.
     pub fn lease(&self, pieces: Vec<wgpu::Buffer>) -> Lease {
+        let mut shelves = lock(&self.0);
+        shelves.lent += pieces.iter().map(|piece| counted(piece.size())).sum::<u64>();
+        shelves.trim();
         Lease(Arc::new(Loan { pieces, pool: self.clone() }))
     }
 }
@@ -93,7 +130,11 @@ struct Loan {
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        self.pieces.drain(..).for_each(|piece| self.pool.keep(piece));
+        let mut shelves = lock(&self.pool.0);
+        for piece in self.pieces.drain(..) {
+            shelves.lent -= counted(piece.size());
+            shelves.insert(piece);
+        }
     }
 }
 
@@ -108,6 +149,12 @@ pub(super) struct Window {
 /// when the last clone is dropped.
 #[derive(Clone)]
 pub(super) struct Lease(Arc<Loan>);
+
+impl PartialEq for Lease {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
 
 impl Lease {
     pub fn bytes(&self) -> usize {

@@ -17,7 +17,7 @@ fn block(per_column: bool) -> Block {
     if per_column { SPANS.transposed() } else { SPANS }
 }
 
-fn product(products: Products, scales: (Block, DType)) -> Probe {
+fn product(products: Products, scales: (Block, DType), split_k: usize) -> Probe {
     let types = match products {
         Products::Paired | Products::PairedFma => Product::FP8.types,
         Products::Exact => [E4M3, DType::F16],
@@ -25,7 +25,7 @@ fn product(products: Products, scales: (Block, DType)) -> Probe {
         _ if scales.0 == SPANS => [E4M3, DType::F32],
         _ => [DType::F32; 2],
     };
-    Probe::Gemm(Product { types, scales, ..Product::FP8 })
+    Probe::Gemm(Product { types, scales, split_k, ..Product::FP8 })
 }
 
 fn on_chip(accumulate: Accumulate, types: [DType; 2], scales: (Block, DType)) -> Probe {
@@ -61,6 +61,7 @@ pub(super) fn of(kernel: Kernel) -> Vec<Probe> {
         // Every read checks the seal, and nothing uses what a baseline gives.
         Kernel::Seal | Kernel::PlainCopy(_) | Kernel::PlainGemm { .. } => Vec::new(),
         Kernel::Copy => [F32, Bf16, U8].map(Probe::Copy).into(),
+        Kernel::Join => [F32, Bf16, U8].map(Probe::Join).into(),
         Kernel::Arithmetic => vec![Probe::Gemm(Product { split_k: 2, ..Product::FP8 })],
         Kernel::Cast => {
             [(F32, E4M3), (F64, Bf16), (F16, Format::E5m2Fnuz.into()), (E4M3, F16), (Bf16, F32)]
@@ -122,14 +123,16 @@ pub(super) fn of(kernel: Kernel) -> Vec<Probe> {
         Kernel::GemmPack => [(shallow.types, F32), (shallow.types, U8), ([F16, F32], F32)]
             .map(|(types, dtype)| Probe::Gemm(Product { types, scales: (SPANS, dtype), ..shallow }))
             .into(),
+        // Only where K is split does the epilogue leave the last step to it.
         Kernel::GemmInteger => vec![
-            product(Products::Paired, (SPANS, F32)),
-            product(Products::BuiltFma, (Block::Row, F32)),
+            product(Products::Paired, (SPANS, F32), 2),
+            product(Products::BuiltFma, (Block::Row, F32), 2),
         ],
-        Kernel::GemmNative(variant, _) if variant.power_of_two_scales => {
-            [(Block::Row, F32), (SPANS, U8)].map(|scales| product(variant.products, scales)).into()
-        }
-        Kernel::GemmNative(variant, _) => vec![product(variant.products, (SPANS, F32))],
+        Kernel::GemmNative(variant, _) if variant.power_of_two_scales => vec![
+            product(variant.products, (Block::Row, F32), 1),
+            product(variant.products, (SPANS, U8), 2),
+        ],
+        Kernel::GemmNative(variant, _) => vec![product(variant.products, (SPANS, F32), 2)],
         Kernel::GemmTensorPack => [on_tensor_cores(true), on_tensor_cores(false)].concat(),
         Kernel::GemmTensorCore { paired } => on_tensor_cores(paired),
         Kernel::GemmTensorFloats => [Accumulate::Hopper, Accumulate::Ada]
@@ -154,12 +157,13 @@ pub(super) fn of(kernel: Kernel) -> Vec<Probe> {
             [F32, Bf16].map(|dtype| Probe::Loss(Stage::Gradient, dtype, [32, 131])).into()
         }
         Kernel::Layer(formula) => {
-            // Lines long enough for a second pass.
+            // Lines long enough for a team.
             let layer = |(per, dtype)| Probe::Layer(formula, per, dtype, [48, 72]);
             let on_bytes = matches!(formula, Formula::Fused(_)).then_some((Per::Row, F16));
             [(Per::Row, F32), (Per::Column, Bf16)].into_iter().chain(on_bytes).map(layer).collect()
         }
-        Kernel::AttentionPack => vec![attention(F32, Accumulate::F32, false)],
+        Kernel::Passes(passes) => [F32, Bf16].map(|dtype| Probe::Passes(passes, dtype)).into(),
+        Kernel::AttentionPack => [F32, Bf16].map(|it| attention(it, Accumulate::F32, false)).into(),
         Kernel::Attention(AttentionVariant { is_backward, chains: Chains::TensorCore }) => {
             vec![
                 attention(F16, Accumulate::Ada, is_backward),

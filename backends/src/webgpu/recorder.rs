@@ -94,34 +94,42 @@ impl Recorder<'_> {
         views: &[View],
         args: &[u32],
     ) -> Result<()> {
-        let out = &views[0].layout;
+        self.map_with(&Launch { kernel, extent, views, args }, 0.0)
+    }
+
+    /// The same, with so much more work at each position than the kernel is known for.
+    pub fn map_with(&mut self, launch: &Launch<'_>, more_work: f64) -> Result<()> {
+        let (out, extent) = (&launch.views[0].layout, launch.extent);
         let per_word = 4 / out.element_bytes;
-        let launch = Launch { kernel, extent, views, args };
         let corner = out.first(&Region { origin: [0; 4], extent });
         let row_steps = (0..3).filter(|&axis| extent[axis] > 1).map(|axis| out.strides[axis]);
         let starts_words = row_steps.chain([corner]).all(|step| step.is_multiple_of(per_word));
         let slack = if starts_words { 0 } else { per_word - 1 };
-        self.planned(&launch, Grid { run: [1, 1, 1, per_word], slack })
+        self.planned(launch, Grid { slack, ..Grid::of([1, 1, 1, per_word]) }, more_work)
     }
 
     /// Runs a kernel whose invocations each visit `run` rows and columns.
     pub fn visit(&mut self, launch: &Launch<'_>, [rows, cols]: [usize; 2]) -> Result<()> {
-        self.planned(launch, Grid { run: [1, 1, rows, cols], slack: 0 })
+        self.planned(launch, Grid::of([1, 1, rows, cols]), 0.0)
     }
 
-    fn planned(&mut self, launch: &Launch<'_>, grid: Grid) -> Result<()> {
+    /// Runs a kernel in as many dispatches as the limits ask for.
+    pub fn planned(&mut self, launch: &Launch<'_>, grid: Grid, more_work: f64) -> Result<()> {
         if launch.extent.contains(&0) {
             return Ok(());
         }
         let layouts: Vec<_> = launch.views.iter().map(|view| view.layout).collect();
         let work = budget::of_position(self.gpu.choose(launch.kernel)?);
+        let positions = Region { origin: [0; 4], extent: launch.extent }.positions();
+        let speed = self.gpu.speed_for(positions as f64 * work as f64);
+        let work = speed.of_elements(work) + more_work;
         let limits = Limits {
             binding_bytes: self.context.binding_bytes,
-            positions: budget::SUBMISSION / work,
+            positions: (budget::SUBMISSION / work) as u64,
         };
         for region in plan(launch.extent, grid, &layouts, limits) {
             let groups = Groups::Known(grid.groups(region.extent).1);
-            self.dispatch(launch, &region, grid, groups, region.positions() * work)?;
+            self.dispatch(launch, &region, grid, groups, region.positions() as f64 * work)?;
         }
         Ok(())
     }
@@ -133,7 +141,7 @@ impl Recorder<'_> {
         region: &Region,
         grid: Grid,
         groups: Groups,
-        work: u64,
+        work: f64,
     ) -> Result<()> {
         let variant = self.gpu.choose(launch.kernel)?;
         // A value that 32 bits cannot hold belongs to an axis of length 1, where it does not matter.
@@ -141,7 +149,7 @@ impl Recorder<'_> {
         let mut params = Params::zeroed();
         params.origin = narrow(region.origin);
         params.extent = narrow(region.extent);
-        params.run = narrow(grid.run);
+        params.run = narrow(grid.share());
         params.log2_lanes = grid.groups(region.extent).0;
         params.args[..launch.args.len()].copy_from_slice(launch.args);
 

@@ -4,7 +4,6 @@
 //! Fills and small uploads are dispatches too. So each step hands on the baton of `launch/entry.wgsl`, and
 //! a submission is one pass, which takes a handful of the 4,096 command buffers that Metal allows.
 
-use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 use std::sync::Arc;
@@ -19,16 +18,16 @@ use super::admission::Variant;
 use super::budget;
 use super::context::{Context, STORAGE, Wait, buffer_size};
 use super::dispatch::{Dispatch, Groups};
+use super::flight::Flight;
+use super::gemm::Bounds;
 use super::inbox::{self, Inbox};
 use super::pipelines::BATON_FORMAT;
-use super::pool::{self, Lease, Pool, Window};
+use super::pool::{Lease, Pool, Window};
 
 pub(super) const STATUS_BYTES: usize = STATUS_WORDS as usize * 4;
 
-/// The host waits at either of these, so that a loop that never reads cannot fill the device: a
-/// dropped buffer lives until the work that uses it has run.
-const SUBMISSIONS_IN_FLIGHT: usize = 8;
-const NEW_BYTES_BETWEEN_WAITS: u64 = 1 << 30;
+/// About what the host holds for a dispatch until it has run: its `Params`, its bind group and its commands.
+const DISPATCH_BYTES: usize = 8 << 10;
 
 /// What a device has been asked for since it was opened. Trials count only as pipelines.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -51,28 +50,30 @@ pub struct Counts {
 struct Backlog {
     /// Each with the offset of its `Params` in the inbox.
     dispatches: Vec<(Dispatch, usize)>,
-    work: u64,
-    has_large_upload: bool,
+    work: f64,
+    /// The bytes of the uploads that go round the inbox.
+    large_uploads: usize,
 }
 
 pub(super) struct Stream {
     context: Arc<Context>,
     pub pool: Pool,
     pub inbox: Inbox,
-    /// The words 0 and 1.0, which stand in for optional inputs.
+    /// The words 0, 1.0 and 0, which stand in for optional inputs.
     pub constants: Lease,
     /// What all tensors without elements share.
     pub nothing: Lease,
     /// Where kernels record a bad label or scale, and where the baton is read.
     pub status: Lease,
+    /// Those of the last GEMM.
+    pub bounds: Option<Bounds>,
     baton: wgpu::TextureView,
     /// What the baton will hold once all dispatches so far have run.
     ticket: u32,
     /// Drawn at random. A new staging buffer may hold what another stream left there, at the same ticket.
     mark: u32,
     backlog: Backlog,
-    in_flight: VecDeque<wgpu::SubmissionIndex>,
-    new_bytes_since_wait: u64,
+    in_flight: Flight<wgpu::SubmissionIndex>,
     counts: Counts,
     pub traffic: Traffic,
     failure: Option<Error>,
@@ -80,7 +81,7 @@ pub(super) struct Stream {
 
 impl Stream {
     pub fn new(context: Arc<Context>) -> Result<Self> {
-        let (pool, words) = (Pool::default(), [0, 1.0f32.to_bits()]);
+        let (pool, words) = (Pool::default(), [0, 1.0f32.to_bits(), 0]);
         let lease = |bytes, usage| {
             context.create_buffer(bytes, usage).map(|buffer| pool.lease(vec![buffer]))
         };
@@ -110,12 +111,12 @@ impl Stream {
             constants,
             nothing,
             status,
+            bounds: None,
             baton,
             ticket: 0,
             mark: RandomState::new().hash_one(()) as u32,
             backlog: Backlog::default(),
-            in_flight: VecDeque::new(),
-            new_bytes_since_wait: 0,
+            in_flight: Flight::new(),
             counts: Counts::default(),
             traffic: Traffic::default(),
             failure: None,
@@ -145,11 +146,10 @@ impl Stream {
         if let Some(buffer) = self.pool.take(buffer_size(bytes), usage) {
             return Ok(buffer);
         }
-        if self.new_bytes_since_wait >= NEW_BYTES_BETWEEN_WAITS {
+        if self.pool.has_dropped_much() {
             self.drain()?;
         }
         let buffer = self.with_room(|context| context.create_buffer(bytes, usage))?;
-        self.new_bytes_since_wait += pool::counted(buffer.size());
         self.counts.new_buffers += 1;
         Ok(buffer)
     }
@@ -181,7 +181,7 @@ impl Stream {
     pub fn write(&mut self, words: &[u8], to: &Window) -> Result<()> {
         // wgpu writes before the next submission's dispatches, which may use the buffer's old contents.
         self.submit()?;
-        self.backlog.has_large_upload = true;
+        self.backlog.large_uploads += words.len();
         self.context
             .call(|| self.context.queue.write_buffer(&to.buffer, to.bytes.start as u64, words))
     }
@@ -197,7 +197,7 @@ impl Stream {
     }
 
     /// Accounts for work that is about to be added, after submitting what it does not fit beside.
-    pub fn reserve(&mut self, work: u64) -> Result<()> {
+    pub fn reserve(&mut self, work: f64) -> Result<()> {
         if self.backlog.work + work > budget::SUBMISSION {
             self.submit()?;
         }
@@ -210,7 +210,7 @@ impl Stream {
         kernel: Kernel,
         dispatch: Dispatch,
         params: Params,
-        work: u64,
+        work: f64,
     ) -> Result<()> {
         self.make_room(size_of::<Params>())?;
         self.reserve(work)?;
@@ -229,7 +229,7 @@ impl Stream {
 
     /// Hands what has gathered to the device, without waiting for it.
     pub fn submit(&mut self) -> Result<()> {
-        let is_idle = self.inbox.is_sent() && !self.backlog.has_large_upload;
+        let is_idle = self.inbox.unsent_bytes() == 0 && self.backlog.large_uploads == 0;
         if is_idle { Ok(()) } else { self.submit_with(|_| ()).map(drop) }
     }
 
@@ -246,7 +246,8 @@ impl Stream {
         );
 
         let Context { device, queue, .. } = &*self.context;
-        let dispatches = std::mem::take(&mut self.backlog).dispatches;
+        let Backlog { dispatches, large_uploads, .. } = std::mem::take(&mut self.backlog);
+        let held = large_uploads + self.inbox.unsent_bytes() + dispatches.len() * DISPATCH_BYTES;
         let submitted = self.context.call(|| {
             self.inbox.send(queue);
             let mut encoder = device.create_command_encoder(&Default::default());
@@ -270,23 +271,21 @@ impl Stream {
             other => self.give_up(self.context.lost(&other.to_string())),
         })?;
 
-        self.in_flight.extend(index);
-        let is_full = self.in_flight.len() > SUBMISSIONS_IN_FLIGHT;
-        self.traffic.waits += u64::from(is_full);
-        let oldest = if is_full { self.in_flight.pop_front() } else { None };
-        self.context.poll(oldest.map_or(Wait::No, Wait::For)).map(|()| self.ticket ^ self.mark)
+        let awaited = index.into_iter().find_map(|index| self.in_flight.add(index, held));
+        self.traffic.waits += u64::from(awaited.is_some());
+        self.context.poll(awaited.map_or(Wait::No, Wait::For)).map(|()| self.ticket ^ self.mark)
     }
 
     /// Before a wait for all that is in flight.
     pub fn begin_wait(&mut self) {
-        self.in_flight.clear();
+        self.in_flight = Flight::new();
+        self.pool.forget_dropped();
         self.traffic.waits += 1;
     }
 
     /// Submits, and waits until all of it has run.
     pub fn drain(&mut self) -> Result<()> {
         self.submit()?;
-        self.new_bytes_since_wait = 0;
         self.begin_wait();
         self.context.poll(Wait::ForAll)
     }

@@ -15,7 +15,7 @@ use super::pool::{Lease, Window};
 use super::recorder::Recorder;
 use super::stream::STATUS_BYTES;
 
-/// Large tensors move in pieces, so that staging never doubles their memory.
+/// Large tensors move in pieces, so that staging stays bounded.
 const CHUNK_BYTES: usize = 32 << 20;
 /// A larger upload is worth a submission of its own.
 const LARGEST_POSTED_UPLOAD: usize = 64 << 10;
@@ -29,9 +29,6 @@ impl Recorder<'_> {
         let large = if bytes.len() > LARGEST_POSTED_UPLOAD { bytes.len() & !3 } else { 0 };
         let (mut words, rest) = bytes.split_at(large);
         for first in (start..start + large).step_by(CHUNK_BYTES) {
-            if first > start {
-                self.stream.drain()?;
-            }
             for window in to.windows(first..(first + CHUNK_BYTES).min(start + large)) {
                 let (now, later) = words.split_at(window.bytes.len());
                 self.stream.write(now, &window)?;

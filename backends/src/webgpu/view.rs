@@ -7,7 +7,7 @@ use super::plan::Layout;
 use super::pool::Lease;
 
 /// Elements of a buffer, laid over the positions of an op. It starts out flat: along the last axis.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub(super) struct View {
     pub buffer: Lease,
     pub dtype: DType,
@@ -79,9 +79,9 @@ impl View {
         self.with(|layout| layout.reach = reach)
     }
 
-    /// Everything in the buffer, for a kernel that does its own indexing.
+    /// All of the buffer from its first element on, for a kernel that does its own indexing.
     pub fn whole(&self) -> Self {
-        self.scalar().reaching(self.buffer.bytes() / self.dtype.size() - 1)
+        self.scalar().reaching(self.buffer.bytes() / self.dtype.size() - self.layout.offset - 1)
     }
 
     /// A matrix with an octet at each position, if it starts with a whole one.

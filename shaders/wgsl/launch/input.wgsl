@@ -20,6 +20,10 @@ fn NAME_at(at: vec4u) -> u32 {
     return NAME_get(NAME_offset(at));
 }
 
+fn NAME_block_offset(at: vec4u) -> u32 {
+    return block_offset_of(params.views[SLOT], at);
+}
+
 fn NAME_of_block(at: vec4u) -> u32 {
-    return NAME_get(block_offset_of(params.views[SLOT], at));
+    return NAME_get(NAME_block_offset(at));
 }

@@ -103,6 +103,30 @@ fn a_warm_step_on_wgpu_is_one_submission_and_makes_no_buffer_or_pipeline() {
     }
 }
 
+#[cfg(feature = "wgpu")]
+#[test]
+fn a_default_mxfp8_step_on_wgpu_takes_at_most_300_dispatches_and_has_the_bits_of_cpu() {
+    use samebits_backends::webgpu::{Options, TileShape, WebGpu, adapters};
+    let run = |device: &Device| {
+        let config = Config::parse(&[("recipe".into(), "mxfp8".into())].into()).unwrap();
+        let mut trainer = Trainer::new(device, config, Text::generated()).unwrap();
+        trainer.step().unwrap();
+        let before = device.traffic().launches;
+        trainer.step().unwrap();
+        (device.traffic().launches - before, trainer.snapshot().unwrap().digest())
+    };
+    let (adapter, (_, expected)) = (&pollster::block_on(adapters())[0], run(&common::cpu()));
+    // The two shapes for GPUs differ only within a kernel.
+    for &tiles in TileShape::ALL.iter().filter(|&&it| it != TileShape::Staged || common::full()) {
+        let mut options = Options::default();
+        (options.tiles, options.speed) = (Some(tiles), Some(1.0));
+        let (launches, digest) =
+            run(&Device::from_backend(pollster::block_on(WebGpu::open(adapter, options)).unwrap()));
+        assert!(launches <= 300, "{tiles}: {launches} dispatches");
+        assert_eq!(digest, expected, "{tiles}");
+    }
+}
+
 #[test]
 fn a_run_that_moves_from_backend_to_backend_has_that_digest_too() {
     let (devices, folder) = (common::every_backend(), tempfile::tempdir().unwrap());

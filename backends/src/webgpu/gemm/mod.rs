@@ -1,6 +1,7 @@
 //! GEMM, as launches. D is cut into tiles and K into steps; each step is packed, then multiplied.
 
 mod f32_profile;
+mod packing;
 mod tensor_core;
 
 use std::ops::Range;
@@ -9,9 +10,11 @@ use samebits_core::op::{Gemm, GemmOperand};
 use samebits_core::{DType, Result, Tiling};
 use samebits_shaders::Kernel;
 
+pub(super) use self::packing::Bounds;
 use super::budget::Summing;
-use super::plan::{Layout, MAX_GROUPS};
-use super::recorder::Recorder;
+use super::plan::{BINDING_ALIGNMENT, Layout, MAX_GROUPS};
+use super::recorder::{Launch, Recorder};
+use super::speed::Speed;
 use super::view::View;
 
 /// The side of a workgroup's tile in the native kernel.
@@ -32,6 +35,11 @@ fn is_paired(op: &Gemm<'_>, summing: Summing) -> bool {
     })
 }
 
+/// Values of k in a packed line of the `f32` profile.
+fn per_line(op: &Gemm<'_>) -> usize {
+    1 + usize::from(is_paired(op, Summing::Integer))
+}
+
 /// Floats from one packed line to the next. Odd multiples of 8 keep lines off one cache set.
 fn pitch(rows: usize) -> usize {
     rows.next_multiple_of(8) | 8
@@ -40,8 +48,9 @@ fn pitch(rows: usize) -> usize {
 /// The size of a tile of D, and of a step along K.
 #[derive(Clone, Copy)]
 struct Cuts {
-    /// The kernel that they are made for.
+    /// The kernel and the adapter that they are made for.
     summing: Summing,
+    speed: Speed,
     items: usize,
     rows: usize,
     cols: usize,
@@ -49,8 +58,8 @@ struct Cuts {
 }
 
 impl Cuts {
-    fn new(op: &Gemm<'_>, summing: Summing, room: usize) -> Self {
-        let (mut rows, mut cols, products) = (op.m, op.n, summing.products_in_a_dispatch());
+    fn new(op: &Gemm<'_>, summing: Summing, speed: Speed, room: usize) -> Self {
+        let (mut rows, mut cols, products) = (op.m, op.n, summing.products_in_a_dispatch(speed));
         let per_item =
             |rows: usize, cols: usize| (rows * pitch(cols)).max(LONG_SPAN * pitch(rows.max(cols)));
         while per_item(rows, cols) > room || rows * cols > products / LONG_SPAN {
@@ -61,7 +70,7 @@ impl Cuts {
         let items = items.min(op.batch).min(MAX_GROUPS);
         let depth = (room / (items * pitch(rows.max(cols)))).min(products / (items * rows * cols));
         let depth = depth.clamp(LONG_SPAN, LONGEST_STEP) / LONG_SPAN * LONG_SPAN;
-        Self { summing, items, rows, cols, depth: depth.min(op.part()) }
+        Self { summing, speed, items, rows, cols, depth: depth.min(op.part()) }
     }
 }
 
@@ -73,7 +82,14 @@ struct Side {
     pitch: usize,
     packed: View,
     spread_scale: View,
-    bounds: View,
+}
+
+/// What the integer code needs to finish a step along K.
+struct Repair {
+    views: [View; 3],
+    args: Vec<u32>,
+    /// That of each output.
+    work: f64,
 }
 
 /// The part of a side that a tile needs.
@@ -96,13 +112,11 @@ impl Recorder<'_> {
             Some(rule) => self.summing_on_tensor_core(op, rule)?,
             None => self.summing_in_f32(op)?,
         };
-        let cuts = Cuts::new(op, summing, SCRATCH_FLOATS.min(self.context.binding_bytes / 4));
-        // One buffer has the bounds of both, so that one launch clears them.
-        let [of_a, of_b] = [cuts.rows, cuts.cols].map(|rows| 2 * cuts.items * pitch(rows));
-        let bounds = self.scratch(DType::F32, of_a + of_b)?;
-        let a = self.side(op, &op.a, op.a.tiling(op.m, op.k)?, (cuts, cuts.rows), &bounds)?;
-        let b =
-            self.side(op, &op.b, op.b.tiling(op.n, op.k)?, (cuts, cuts.cols), &bounds.skip(of_a))?;
+        let products = op.out.len as f64 * op.k as f64;
+        let speed = self.gpu.speed_for(products * summing.work(1) as f64);
+        let cuts = Cuts::new(op, summing, speed, self.gemm_room());
+        let a = self.side(op, &op.a, op.a.tiling(op.m, op.k)?, (cuts, cuts.rows))?;
+        let b = self.side(op, &op.b, op.b.tiling(op.n, op.k)?, (cuts, cuts.cols))?;
         let len = cuts.items * cuts.rows * b.pitch;
         let totals = self.scratch(DType::F32, len)?;
         if op.k == 0 {
@@ -119,13 +133,13 @@ impl Recorder<'_> {
                     Slice { side: &a, items: items.clone(), rows },
                     Slice { side: &b, items: items.clone(), rows: cols },
                 ];
-                let mut result = totals.clone();
+                let (mut result, mut repair) = (totals.clone(), None);
                 for part in ranges(0..op.k, op.part()) {
                     match op.tensor_core() {
                         Some(rule) => {
                             self.sum_on_tensor_core(op, rule, cuts, &tile, part.clone(), &totals)?
                         }
-                        None => self.sum_in_f32(op, cuts, &tile, part.clone(), &totals)?,
+                        None => repair = self.sum_in_f32(op, cuts, &tile, part.clone(), &totals)?,
                     }
                     if sums_len > 0 {
                         let so_far = if part.start == 0 { self.zero() } else { result };
@@ -134,10 +148,15 @@ impl Recorder<'_> {
                         sums.swap(0, 1);
                     }
                 }
-                self.finish(op, &tile, &result)?;
+                self.finish(op, &tile, &result, repair)?;
             }
         }
         Ok(())
+    }
+
+    /// The floats of a scratch buffer. A binding holds them, and the scales that follow.
+    fn gemm_room(&self) -> usize {
+        SCRATCH_FLOATS.min(self.context.binding_bytes / 4 / 8 * 7)
     }
 
     fn side(
@@ -146,7 +165,6 @@ impl Recorder<'_> {
         operand: &GemmOperand<'_>,
         tiling: Tiling,
         (cuts, rows): (Cuts, usize),
-        bounds: &View,
     ) -> Result<Side> {
         let reorder = |[item, row, k]: [usize; 3]| [0, item, k, row];
         let spans_per_block = tiling.block_cols.div_ceil(op.span());
@@ -157,33 +175,33 @@ impl Recorder<'_> {
             None => self.one(),
         };
         let pitch = pitch(rows);
-        let mut lines = |lines: usize| {
-            let scratch = self.scratch(DType::F32, cuts.items * lines * pitch)?;
-            Ok::<_, samebits_core::Error>(scratch.strided([0, lines * pitch, pitch, 1]))
+        let per_line = if is_paired(op, cuts.summing) { 2 } else { 1 };
+        let [values, scales] = [per_line, SHORT_SPAN].map(|depth| cuts.depth / depth * pitch);
+        let (packed, spread_scale) = if op.tensor_core().is_some() {
+            let mut scratch = |len| self.scratch(DType::F32, cuts.items * len);
+            (scratch(values)?, scratch(scales)?)
+        } else {
+            // One buffer, since the launch that packs both operands has no bindings to spare.
+            let start = (cuts.items * values).next_multiple_of(BINDING_ALIGNMENT / 4);
+            let both = self.scratch(DType::F32, start + cuts.items * scales)?;
+            (both.clone(), both.skip(start))
         };
         Ok(Side {
             values: View::of(operand.values)?.strided(reorder(operand.value_strides(&tiling))),
             scale,
             pitch,
-            packed: lines(cuts.depth / if is_paired(op, cuts.summing) { 2 } else { 1 })?,
-            spread_scale: lines(cuts.depth / SHORT_SPAN)?,
-            bounds: bounds.strided([0, 2 * pitch, 0, 1]).reaching(pitch),
+            packed: packed.strided([0, values, pitch, 1]),
+            spread_scale: spread_scale.strided([0, scales, pitch, 1]),
         })
     }
 
-    /// Makes the packed lines of a slice that follow the first `count` zeros, up to a multiple of `stage`.
-    fn pad_lines(&mut self, slice: &Slice<'_>, count: usize, stage: usize) -> Result<()> {
-        let extent =
-            [1, slice.items.len(), count.next_multiple_of(stage) - count, slice.rows.len()];
-        self.map(
-            Kernel::Copy,
-            extent,
-            &[slice.side.packed.from([0, 0, count, 0]), self.zero()],
-            &[],
-        )
-    }
-
-    fn finish(&mut self, op: &Gemm<'_>, tile: &[Slice<'_>; 2], totals: &View) -> Result<()> {
+    fn finish(
+        &mut self,
+        op: &Gemm<'_>,
+        tile: &[Slice<'_>; 2],
+        totals: &View,
+        repair: Option<Repair>,
+    ) -> Result<()> {
         let [Slice { side: a, items, rows }, Slice { side: b, rows: cols, .. }] = tile;
         let corner = [0, items.start, rows.start, cols.start];
         let extent = [1, items.len(), rows.len(), cols.len()];
@@ -192,19 +210,22 @@ impl Recorder<'_> {
             totals.strided([0, rows.len() * b.pitch, b.pitch, 1]),
         ];
         let bias = op.bias.map(View::of).transpose()?.map(|bias| bias.from(corner));
-        if op.has_blocks() {
-            views.push(bias.unwrap_or_else(|| self.zero()));
-            return self.map(Kernel::GemmBias, extent, &views, &[]);
-        }
-        let kernel = if bias.is_some() { Kernel::GemmScaleAndBias } else { Kernel::GemmScale };
-        views.extend(bias);
-        for (side, axis) in [(a, 2), (b, 3)] {
+        let kernel = match &bias {
+            _ if op.has_blocks() => Kernel::GemmBias,
+            Some(_) => Kernel::GemmScaleAndBias,
+            None => Kernel::GemmScale,
+        };
+        views.extend(bias.or_else(|| op.has_blocks().then(|| self.zero())));
+        for (side, axis) in [(a, 2), (b, 3)].into_iter().filter(|_| !op.has_blocks()) {
             // One scale for each row, or one for all.
             let Layout { strides: [_, item, _, row], repeats, .. } = side.scale.layout;
             let mut strides = [0, item, 0, 0];
             strides[axis] = if repeats[3] == 1 { row } else { 0 };
             views.push(side.scale.repeating([1, 1]).strided(strides).from(corner));
         }
-        self.map(kernel, extent, &views, &[])
+        let none = || Repair { views: [(); 3].map(|()| self.zero()), args: Vec::new(), work: 0.0 };
+        let repair = repair.unwrap_or_else(none);
+        views.extend(repair.views);
+        self.map_with(&Launch { kernel, extent, views: &views, args: &repair.args }, repair.work)
     }
 }

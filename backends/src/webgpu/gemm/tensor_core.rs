@@ -53,8 +53,7 @@ impl Recorder<'_> {
         }
         let views =
             &[&a.packed, &b.packed, &a.spread_scale, &b.spread_scale, totals].map(View::whole);
-        let (region, grid) =
-            (Region { origin: [0; 4], extent }, Grid { run: [1, 1, 4, 4], slack: 0 });
+        let (region, grid) = (Region { origin: [0; 4], extent }, Grid::of([1, 1, 4, 4]));
         let (kernel, groups, stage) = match cuts.summing {
             Summing::TensorFloats => {
                 let [x, y] = [cols, rows].map(|side| side.len().div_ceil(FLOAT_GROUP_SIDE));
@@ -85,9 +84,18 @@ impl Recorder<'_> {
             let launch =
                 Launch { kernel, extent, views, args: &[&chip[..], &sizes, &flags].concat() };
             let work = cuts.summing.work(region.positions() * k.len() as u64);
+            let work = cuts.speed.of_products(work);
             self.dispatch(&launch, &region, grid, Groups::Known(groups), work)?;
         }
         Ok(())
+    }
+
+    /// Makes the packed lines of a slice that follow the first `count` zeros, up to a multiple of `stage`.
+    fn pad_lines(&mut self, slice: &Slice<'_>, count: usize, stage: usize) -> Result<()> {
+        let extent =
+            [1, slice.items.len(), count.next_multiple_of(stage) - count, slice.rows.len()];
+        let views = [slice.side.packed.from([0, 0, count, 0]), self.zero()];
+        self.map(Kernel::Copy, extent, &views, &[])
     }
 
     /// Writes the scales of some spans, or ones if they do not apply there.

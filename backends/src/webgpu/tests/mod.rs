@@ -232,42 +232,77 @@ fn threads_that_share_the_pool_and_the_stream_get_their_own_results() {
 }
 
 #[test]
-fn the_pool_keeps_no_more_than_its_bound() {
+fn a_loop_of_new_sizes_that_never_reads_fills_neither_the_pool_nor_the_device() {
     let gpu = open();
-    let fifth = pool::KEPT_BYTES as usize / 5;
-    (0..12).for_each(|index| drop(gpu.allocate(fifth - 4 * index).unwrap()));
+    let fifth = pool::LEAST_SLACK as usize / 5;
+    let waits_after = |buffers: std::ops::Range<usize>| {
+        buffers.for_each(|index| drop(gpu.allocate(fifth - 4 * index).unwrap()));
+        gpu.traffic().waits
+    };
+    assert_eq!(waits_after(0..8), 0);
+    // What it has dropped is freed only once the device has caught up.
+    assert_eq!(waits_after(8..16), 1);
     let kept = gpu.counts().unwrap().kept_bytes;
-    assert!(kept > 4 * fifth as u64 && kept <= pool::KEPT_BYTES, "{kept}");
+    assert!((4..7).contains(&(kept / fifth as u64)), "{kept}");
 }
 
-/// The submissions that a product of zeros has caused when it returns.
-fn submissions_of_a_product(options: Options, [m, n, k]: [usize; 3]) -> u64 {
+#[test]
+fn a_warm_step_that_frees_more_than_the_slack_reuses_all_and_its_memory_goes_with_the_model() {
+    // No dispatch uses these, so the driver never touches their pages.
+    let (gpu, unit) = (open(), pool::LEAST_SLACK as usize / 8);
+    let several = |count, bytes| Vec::from_iter((0..count).map(|_| gpu.allocate(bytes).unwrap()));
+    let weights = several(6, unit);
+    let step = || [unit - 4, unit - 8].map(|bytes| several(10, bytes).len());
+    step();
+    let before = gpu.counts().unwrap().new_buffers;
+    step();
+    assert_eq!((gpu.counts().unwrap().new_buffers, gpu.traffic().waits), (before, 0));
+    drop(weights);
+    assert!(gpu.counts().unwrap().kept_bytes < 11 * unit as u64);
+}
+
+/// The submissions that a product has caused when it returns.
+fn submissions_of_a_product(options: Options, shape: [usize; 3]) -> u64 {
     let gpu = open_with(options, |_| ());
-    let (values, mut out) = (gpu.allocate(m.max(n) * k).unwrap(), gpu.allocate(4 * m * n).unwrap());
-    let operand = |rows: usize| op::GemmOperand {
-        values: samebits_core::Input { len: rows * k, ..values.input(Format::E4m3.into()) },
-        transposed: false,
-        batched: false,
-        block: Block::Tensor,
-        scale: None,
-        scale_batched: false,
-    };
-    let op = op::Gemm {
-        batch: 1,
-        m,
-        n,
-        k,
-        a: operand(m),
-        b: operand(n),
-        bias: None,
-        accumulate: Default::default(),
-        fast: false,
-        c: None,
-        split_k: 1,
-        out: out.output(DType::F32),
-    };
-    gpu.gemm(op.checked(gpu.id).unwrap()).unwrap();
+    gpu.multiply_anything(shape).unwrap();
     gpu.counts().unwrap().submissions
+}
+
+#[test]
+fn a_faster_adapter_gets_a_product_in_fewer_dispatches_and_submissions() {
+    let counts = [0.0625, 0.25, 16.0].map(|speed| {
+        let gpu = open_with(Options { speed: Some(speed), ..Options::default() }, |_| ());
+        gpu.multiply_anything([8; 3]).unwrap();
+        let before = gpu.traffic().launches;
+        gpu.multiply_anything([1024, 1024, 384]).unwrap();
+        (gpu.traffic().launches - before, gpu.counts().unwrap().submissions)
+    });
+    assert!(counts.is_sorted_by(|slow, fast| slow.0 > fast.0 && slow.1 > fast.1), "{counts:?}");
+    assert_eq!(counts[2], (3, 0));
+}
+
+#[test]
+fn a_gpu_is_timed_for_its_first_large_op_and_aside_from_its_stream() {
+    let mut context =
+        block_on(Context::open(&block_on(adapters())[0], Options::default())).unwrap();
+    context.info.software_adapter = false;
+    let gpu = WebGpu::with(context, Options::default()).unwrap();
+    gpu.multiply_anything([64; 3]).unwrap();
+    assert_eq!(gpu.speed.get(), None);
+    gpu.multiply_anything([256, 256, 384]).unwrap();
+    // A failure to measure would give just the assumed speed.
+    assert!(gpu.speed.get().is_some_and(|&speed| speed != Speed::ASSUMED));
+    assert_eq!((gpu.traffic().waits, gpu.counts().unwrap().submissions), (0, 0));
+}
+
+#[test]
+fn products_are_right_after_the_floor_of_their_bounds_has_run_out() {
+    let gpu = open();
+    let floor = gpu.record(|recorder| recorder.fresh_bounds()).unwrap().floor;
+    gpu.stream().unwrap().bounds.iter_mut().for_each(|it| it.floor = floor.wrapping_sub(1536));
+    let probes = probes::of(Kernel::GemmPack);
+    assert_eq!(block_on(crate::trial::Probe::compare_all(&probes, &gpu)), Ok(Ok(())));
+    assert_eq!(gpu.stream().unwrap().bounds.as_ref().unwrap().floor, 512);
 }
 
 #[test]
@@ -288,8 +323,8 @@ fn work_that_would_overrun_the_budget_goes_into_the_next_submission() {
         gpu.counts().unwrap().submissions
     };
     let _queued = upload(&gpu, &[1.0]).unwrap();
-    assert_eq!(submissions_after(budget::SUBMISSION - budget::INTEGER_STEP), 0);
-    assert_eq!(submissions_after(1), 1);
+    assert_eq!(submissions_after(budget::SUBMISSION - budget::INTEGER_STEP as f64), 0);
+    assert_eq!(submissions_after(1.0), 1);
 }
 
 #[test]

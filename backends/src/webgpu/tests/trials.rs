@@ -151,6 +151,14 @@ fn a_driver_that_rounds_where_it_should_truncate_gets_the_integer_rule() {
 }
 
 #[test]
+fn passes_whose_one_kernel_is_wrong_run_one_by_one() {
+    let is_passes = |variant: &Variant| matches!(variant.kernel, Kernel::Passes(_));
+    let kernels = Vec::from_iter(Variant::all().filter(is_passes).map(|variant| variant.kernel));
+    assert!(!kernels.is_empty());
+    assert_refuses(kernels, &rewriting(|source| source.replace("divisors[1]", "divisors[0]")));
+}
+
+#[test]
 fn a_driver_that_does_not_fuse_is_not_tried_again_at_the_next_start() {
     let folder = tempfile::tempdir().unwrap();
     let is_tried = [(); 2].map(|()| {

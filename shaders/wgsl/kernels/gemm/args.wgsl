@@ -1,4 +1,4 @@
-// What the two kernels that multiply share. Buffers are [item][line][pitch] of 32-bit values.
+// What the kernels that multiply share. Buffers are [item][line][pitch] of 32-bit values.
 
 struct Args {
     // The workgroups of the integer kernel.
@@ -21,6 +21,15 @@ struct Args {
     depth_limit: u32,
     // Where the bounds of B start, after those of A.
     bounds_b: u32,
+    // What packing has added to each bound. Those of earlier products lie below it, so none need be cleared.
+    floor: u32,
+    // Where the scales of each operand start, after its values.
+    scales_a: u32,
+    scales_b: u32,
+}
+
+fn above_floor(stored: vec4u) -> vec4u {
+    return max(stored, vec4u(params.args.floor)) - params.args.floor;
 }
 
 // Leaves 37 binades for the sum of any number of products.

@@ -129,10 +129,10 @@ fn store_row(item: u32, row: u32, col: u32, value: vec4f, depths: vec4u, heights
 }
 
 fn store(item: u32, row: u32, col: u32, block: mat4x4f) -> bool {
-    let depths = bounds[in_a(2u * item, row)];
-    let heights = bounds[in_a(2u * item + 1u, row)];
-    let col_depths = bounds[params.args.bounds_b / 4u + in_b(2u * item, col)];
-    let col_heights = bounds[params.args.bounds_b / 4u + in_b(2u * item + 1u, col)];
+    let depths = above_floor(bounds[in_a(2u * item, row)]);
+    let heights = above_floor(bounds[in_a(2u * item + 1u, row)]);
+    let col_depths = above_floor(bounds[params.args.bounds_b / 4u + in_b(2u * item, col)]);
+    let col_heights = above_floor(bounds[params.args.bounds_b / 4u + in_b(2u * item + 1u, col)]);
     return any(vec4(
         store_row(item, 4u * row, col, block[0], depths.x + col_depths, heights.x + col_heights),
         store_row(item, 4u * row + 1u, col, block[1], depths.y + col_depths, heights.y + col_heights),

@@ -1,11 +1,15 @@
 // What printed formulas call.
 
 struct Args {
-    parameters: array<vec4u, 2>,
-    divisor: u32,
+    // Two vectors for each pass.
+    parameters: array<vec4u, 8>,
+    divisors: vec4u,
     // The second and third sides of the whole box.
     planes: u32,
     rows: u32,
+    // The invocations that share a line, and whether that is a column.
+    team: u32,
+    per_column: u32,
 }
 
 // An integer that orders as the floats do, and is 0 for both zeros.
