@@ -23,7 +23,7 @@ const FUNCTIONS: &str = "cuInit cuGetErrorString cuDeviceGetCount cuDeviceGet cu
     cuMemGetInfo_v2 cuMemAlloc_v2 cuMemFree_v2 cuMemPoolCreate cuMemPoolDestroy \
     cuMemPoolSetAttribute cuMemPoolTrimTo cuMemAllocFromPoolAsync cuMemFreeAsync cuMemsetD8Async \
     cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2 cuModuleLoadData \
-    cuModuleGetFunction cuModuleUnload cuFuncSetAttribute cuLaunchKernel cuTensorMapEncodeTiled \
+    cuModuleGetFunction cuModuleUnload cuFuncSetAttribute cuLaunchKernelEx cuTensorMapEncodeTiled \
     cuEventCreate cuEventRecord cuEventDestroy_v2 cuStreamWaitEvent cuDeviceGetUuid_v2";
 
 /// A CUDA device.

@@ -28,6 +28,15 @@ pub(super) fn ensure_fits_a_grid(variant: &Variant, blocks: usize) -> Result<()>
     Ok(())
 }
 
+/// The thread blocks of a launch.
+#[derive(Clone, Copy)]
+pub(super) struct Blocks {
+    pub count: usize,
+    /// How many run as a cluster, unless the kernel itself says so.
+    pub cluster: usize,
+    pub shared_bytes: usize,
+}
+
 struct Module {
     handle: sys::CUmodule,
     function: sys::CUfunction,
@@ -122,28 +131,35 @@ impl Modules {
         self.get(variant, |module| module.digest)
     }
 
-    fn launch<A: Field>(&self, kernel: &Kernel<A>, blocks: usize, mut args: A) -> Result<()> {
-        let variant = kernel.variant();
-        let function = self.get(variant, |module| module.function)?;
-        let [blocks, threads, shared] =
-            [blocks, variant.threads, variant.shared_bytes].map(|count| count as u32);
-        let (mut parameters, stream) = ([(&raw mut args).cast()], self.context.stream);
+    fn launch<A: Field>(&self, kernel: &Kernel<A>, blocks: Blocks, mut args: A) -> Result<()> {
+        let function = self.get(kernel.variant(), |module| module.function)?;
+        let mut cluster = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+            pad: [0; _],
+            value: sys::CUlaunchAttributeValue { pad: [0; _] },
+        };
+        cluster.value.clusterDim = sys::CUlaunchAttributeValue_union__bindgen_ty_1 {
+            x: blocks.cluster as u32,
+            y: 1,
+            z: 1,
+        };
+        let config = sys::CUlaunchConfig {
+            gridDimX: blocks.count as u32,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: kernel.variant().threads as u32,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: blocks.shared_bytes as u32,
+            hStream: self.context.stream,
+            attrs: &mut cluster,
+            numAttrs: (blocks.cluster > 1).into(),
+        };
+        let mut parameters = [(&raw mut args).cast()];
         // SAFETY: a `Kernel<A>` has one parameter, of `A`'s layout, which the driver copies before it
         // returns. Its module is loaded as long as `self` lives, and it can reach no host memory.
         self.context.call("launch a kernel", || unsafe {
-            sys::cuLaunchKernel(
-                function,
-                blocks,
-                1,
-                1,
-                threads,
-                1,
-                1,
-                shared,
-                stream,
-                parameters.as_mut_ptr(),
-                null_mut(),
-            )
+            sys::cuLaunchKernelEx(&config, function, parameters.as_mut_ptr(), null_mut())
         })
     }
 }
@@ -156,8 +172,18 @@ impl Cuda {
         blocks: usize,
         args: A,
     ) -> Result<()> {
-        ensure_fits_a_grid(kernel.variant(), blocks)?;
-        if blocks == 0 {
+        let shared_bytes = kernel.variant().shared_bytes;
+        self.launch_blocks(kernel, Blocks { count: blocks, cluster: 1, shared_bytes }, args)
+    }
+
+    pub(super) fn launch_blocks<A: Field>(
+        &self,
+        kernel: &Kernel<A>,
+        blocks: Blocks,
+        args: A,
+    ) -> Result<()> {
+        ensure_fits_a_grid(kernel.variant(), blocks.count)?;
+        if blocks.count == 0 {
             return Ok(());
         }
         self.admit(kernel.variant())?;
