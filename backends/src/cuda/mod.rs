@@ -48,6 +48,8 @@ const CACHE_VARIABLE: &str = "SAMEBITS_CUDA_CACHE";
 pub struct Options {
     /// Never use the tensor cores.
     pub emulating_only: bool,
+    /// Never run `wgmma` in clusters, nor store its results through the copy engine.
+    pub plain_wgmma: bool,
     /// Whether `wgmma` takes its wide tile wherever it has one; by default, where that is faster.
     pub wide_tiles: Option<bool>,
     /// A limit on the scratch of a split K below the default, so that small products reach it too.
@@ -59,11 +61,12 @@ impl Options {
     pub fn from_env() -> Result<Self> {
         let value = std::env::var_os("SAMEBITS_CUDA_GEMM").unwrap_or_default();
         ensure!(
-            ["", "native", "emulating"].iter().any(|known| value == *known),
+            ["", "native", "plain", "emulating"].iter().any(|known| value == *known),
             Option,
-            "SAMEBITS_CUDA_GEMM is {value:?}; expected native or emulating"
+            "SAMEBITS_CUDA_GEMM is {value:?}; expected native, plain or emulating"
         );
-        Ok(Self { emulating_only: value == "emulating", ..Self::default() })
+        let (emulating_only, plain_wgmma) = (value == "emulating", value == "plain");
+        Ok(Self { emulating_only, plain_wgmma, ..Self::default() })
     }
 }
 
