@@ -41,10 +41,8 @@ shared_constants! {
     RULE_RECIPROCAL: u32 = 4;
     /// A panel of f32 values.
     PACK_FLOATS: u32 = 0;
-    /// A panel of the source's own bits.
-    PACK_BITS: u32 = 1;
     /// A panel of exponents, signs and significands.
-    PACK_FACTORS: u32 = 2;
+    PACK_FACTORS: u32 = 1;
     /// The side of a tile of `gemm_pack`.
     PACK_TILE: usize = 32;
     /// Elements that a thread of `cast` takes.

@@ -14,15 +14,17 @@ pub const F32_TILE: usize = 128;
 pub const EMULATE_TILE: usize = 64;
 /// The rows of a tile of either tensor-core kernel, and the columns of a narrow one.
 pub const TENSOR_TILE: usize = 128;
-/// The bytes of K in a stage of [`Wgmma`].
+/// The bytes in a row of every box that [`Wgmma`] copies.
 pub const WGMMA_ROW_BYTES: usize = 128;
+/// The rows of a box of its results.
+pub const WGMMA_OUTPUT_ROWS: usize = 16;
 
 const E4M3: DType = DType::Fp8(Format::E4m3);
 const E5M2: DType = DType::Fp8(Format::E5m2);
 const TYPES: [[DType; 2]; 6] =
     [[E4M3; 2], [E4M3, E5M2], [E5M2, E4M3], [E5M2; 2], [DType::Bf16; 2], [DType::F16; 2]];
 
-/// Makes a panel from an operand or its scales.
+/// Makes panels from the operands and their scales.
 pub fn pack() -> Kernel<PackArgs> {
     plain("gemm_pack")
 }
@@ -80,7 +82,8 @@ impl Mma {
     pub fn kernel(self) -> Kernel<MmaArgs> {
         const STAGES: usize = 4;
         let stage = 2 * TENSOR_TILE * (64 + 2 * size_of::<f32>());
-        with_types(Kernel::new("gemm_mma", THREADS, STAGES * stage), self.types)
+        let margins = 3 * TENSOR_TILE * size_of::<f32>();
+        with_types(Kernel::new("gemm_mma", THREADS, STAGES * stage + margins), self.types)
             .number("BLOCK_SCALED", self.block_scaled)
             .number("TILE", TENSOR_TILE)
             .number("STAGES", STAGES)
@@ -110,11 +113,6 @@ impl Spans {
         }
     }
 
-    /// The spans that begin in a stage.
-    pub fn per_stage(self) -> usize {
-        self.span().map_or(1, |span| 128 / span)
-    }
-
     /// Whether each span has its own scales.
     pub fn are_scaled(self) -> bool {
         !matches!(self, Self::Chain | Self::Plain)
@@ -122,7 +120,7 @@ impl Spans {
 
     /// Whether there is a wide kernel. Short spans wait for their folds, not for memory.
     pub fn can_be_wide(self) -> bool {
-        self.per_stage() == 1
+        self.span().is_none_or(|span| span == 128)
     }
 }
 
@@ -160,13 +158,9 @@ impl Wgmma {
         if self.wide { 4 } else { 6 }
     }
 
-    /// The kernel.
+    /// It takes all the shared memory that a thread block of sm_90 can have.
     pub fn kernel(self) -> Kernel<WgmmaArgs> {
-        const BARRIERS: usize = 2 * size_of::<u64>();
-        const ALIGNMENT: usize = 1024;
-        let per_row = WGMMA_ROW_BYTES + self.spans.per_stage() * size_of::<f32>();
-        let stage = (TENSOR_TILE + self.tile_cols()) * per_row + BARRIERS;
-        let kernel = Kernel::new("gemm_wgmma", 3 * 128, self.stages() * stage + ALIGNMENT);
+        let kernel = Kernel::new("gemm_wgmma", 3 * 128, 227 << 10);
         with_types(kernel, self.types)
             .number("TILE_COLS", self.tile_cols())
             .number("STAGES", self.stages())

@@ -110,11 +110,11 @@ impl Listing {
                     has("UTMALDG") && self.count("USETMAXREG") == 2,
                     "the copy engine, and registers handed over",
                 );
-                // The emulator does not see a missing fence between a load and the copy over it.
                 expect(
-                    self.count("FENCE.VIEW.ASYNC") > 2 || self.setting("SCALED") == "0",
-                    "a fence after the scales are read",
+                    has("UTMALDG.3D.MULTICAST") && has("UCGABAR_WAIT"),
+                    "multicast, in a cluster",
                 );
+                expect(has("STSM") && has("UTMASTG"), "stores through the copy engine");
                 // Where ptxas gives up and serialises them, every one ends a group.
                 let ends = self
                     .instructions
@@ -128,7 +128,10 @@ impl Listing {
                     "one wait for each span",
                 );
             }
-            "gemm_mma" => expect(has("LDGSTS") && has("LDSM"), "asynchronous copies and ldmatrix"),
+            "gemm_mma" => {
+                expect(has("LDGSTS") && has("LDSM"), "asynchronous copies and ldmatrix");
+                expect(has("LDSM.16.MT88") != is_fp8, "transposing loads for 16-bit types");
+            }
             "gemm_f32" => expect(self.count("FFMA") >= 16 * 64, "fused products"),
             "quantize_blocks" | "quantize_columns" | "quantize_given" => {
                 expect(has("LDG.E.128") && has("STG.E.128"), "16-byte accesses");

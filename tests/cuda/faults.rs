@@ -80,7 +80,13 @@ fn a_card_that_is_wrong_in_a_corner_is_slow_only_there() {
 
             let ran = emulated(&folder, sm, &defect, EVAL);
             assert_right(&folder, &ran);
-            assert_eq!(last_launch(&folder).0, kernel, "{first:X} and {rest:X} on sm_{sm}");
+            // Both are launched. In the one that is ruled out, the only block loads one word.
+            let log = String::from_utf8(folder.read("launches")).unwrap();
+            for name in [native, "gemm_emulate"] {
+                let launch = log.lines().rfind(|line| line.starts_with(name)).unwrap();
+                let is_idle = launch.contains(" read=4 ");
+                assert_eq!(is_idle, name != kernel, "{first:X} and {rest:X} on sm_{sm}: {launch}");
+            }
             assert!(ran.err.contains(") on tiny values, because it gave"), "{}", ran.err);
             assert!(!ran.err.contains("on zeros"), "{}", ran.err);
         }

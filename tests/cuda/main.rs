@@ -10,6 +10,7 @@ mod commands;
 mod disassembly;
 mod faults;
 mod offsets;
+mod products;
 mod setup;
 
 use std::path::PathBuf;
@@ -61,9 +62,9 @@ fn assert_right(folder: &Folder, ran: &Ran) {
 fn last_launch(folder: &Folder) -> (String, Vec<String>) {
     let log = std::fs::read_to_string(folder.path("launches")).unwrap();
     let (kernel, counts) = log.lines().last().unwrap().split_once(' ').unwrap();
-    let used = counts
-        .split(' ')
-        .filter_map(|count| count.split_once('='))
-        .filter(|(name, count)| *count != "0" && !["read", "loaded"].contains(name));
+    let used =
+        counts.split(' ').filter_map(|count| count.split_once('=')).filter(|(name, count)| {
+            *count != "0" && !["read", "loaded", "multicast", "bulk_store"].contains(name)
+        });
     (kernel.into(), used.map(|(name, _)| name.into()).collect())
 }

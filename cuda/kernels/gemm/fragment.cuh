@@ -15,6 +15,12 @@ struct Fragment {
     static INLINE u32 row_of(int i) { return lane_row() + i / 2 % 2 * 8; }
     static INLINE u32 col_of(int i) { return lane_col() + i / 4 * 8 + i % 2; }
 
+    // The value for the column of the i-th sum. Pairs are loaded as a u64, because a float2 would
+    // be loaded in two halves.
+    static INLINE float of_column(const float* values, int i) {
+        return float_of(*reinterpret_cast<const u64*>(values + col_of(i - i % 2)) >> (i % 2 * 32));
+    }
+
     // `top` and `left` count from the tile's corner.
     INLINE void start_from_c(const Product& product, const Tile& tile, u32 top, u32 left) {
         UNROLL
@@ -34,10 +40,7 @@ struct Fragment {
         const float rows[2] = {of_rows[lane_row()], of_rows[lane_row() + 8]};
         UNROLL
         for (int i = 0; i < SUMS; ++i) {
-            // As a u64, because a float2 would be loaded in two halves.
-            const u64 pair =
-                ONE_COLUMN_SCALE ? 0 : *reinterpret_cast<const u64*>(of_cols + col_of(i - i % 2));
-            const float of_col = ONE_COLUMN_SCALE ? *of_cols : float_of(pair >> (i % 2 * 32));
+            const float of_col = ONE_COLUMN_SCALE ? *of_cols : of_column(of_cols, i);
             sums[i] = fmaf(span.sums[i], rows[i / 2 % 2] * of_col, sums[i]);
         }
     }

@@ -4,35 +4,62 @@
 #include "gemm/epilogue.cuh"
 #include "gemm/fragment.cuh"
 
+// What the rows and the columns of a tile need to be finished, as f32 in shared memory.
+template <int TILE_WIDTH>
+struct alignas(8) Margins {
+    static constexpr int ROWS = 128;
+    float scale_a[ROWS], scale_b[TILE_WIDTH], bias[TILE_WIDTH];
+
+    // For thread `index` of FETCHERS.
+    template <int FETCHERS>
+    INLINE void fetch(const Product& product, const Tile& tile, u32 index) {
+        const Epilogue& epilogue = product.epilogue;
+        const RowSeries rows = {tile.top + index, FETCHERS, product.m},
+                        cols = {tile.left + index, FETCHERS, product.n};
+        Fetched<ROWS / FETCHERS> of_rows;
+        Fetched<TILE_WIDTH / FETCHERS> of_cols, biases;
+        of_rows.load(epilogue.scale_a, tile.item, 0, rows, 1.0f);
+        of_cols.load(epilogue.scale_b, tile.item, 0, cols, 1.0f);
+        biases.load(epilogue.bias, tile.item, 0, cols, 0.0f);
+        of_rows.store(epilogue.scale_a, scale_a + index, FETCHERS);
+        of_cols.store(epilogue.scale_b, scale_b + index, FETCHERS);
+        biases.store(epilogue.bias, bias + index, FETCHERS);
+    }
+
+    // Turns totals into outputs. `top` and `left` count from the tile's corner.
+    template <int COLS>
+    INLINE void apply(Fragment<COLS>& totals, const Product& product, u32 top, u32 left) const {
+        float (&y)[COLS / 2] = totals.sums;
+        const float rows[2] = {scale_a[top + lane_row()], scale_a[top + lane_row() + 8]};
+        if (product.epilogue.scale_b.strides[1] == 0 && !product.epilogue.bias.values) {
+            const float scale = scale_b[0];
+            // With +0 for a bias, the sign of a zero total makes no difference.
+            UNROLL
+            for (int i = 0; i < COLS / 2; ++i) y[i] = fmaf(y[i], rows[i / 2 % 2] * scale, 0.0f);
+            return;
+        }
+        UNROLL
+        for (int i = 0; i < COLS / 2; ++i) {
+            y[i] = finished(y[i], rows[i / 2 % 2], totals.of_column(scale_b + left, i),
+                            totals.of_column(bias + left, i));
+        }
+    }
+};
+
+// Calls work(type) with the type of D.
+template <class Work>
+INLINE void with_output_type(const Product& product, Work work) {
+    if (product.epilogue.kind == KIND_F32) work(F32());
+    else if (product.epilogue.kind == KIND_BF16) work(Bf16());
+    else work(F16());
+}
+
 template <int COLS>
 struct FragmentOutput {
     static constexpr int SUMS = COLS / 2;
     const Product& product;
-    float (&y)[SUMS];
-    OutputRow rows[2];
-    u32 item, left;
-
-    INLINE void scale_and_add_bias() {
-        const Epilogue& epilogue = product.epilogue;
-        const u8* scales =
-            epilogue.scale_b.values + sizeof(float) * item * epilogue.scale_b.item_stride;
-        if (epilogue.scale_b.line_stride == 0 && !epilogue.bias) {
-            const float scale = read<float>(scales, 0);
-            // With +0 for a bias, the sign of a zero total makes no difference.
-            UNROLL
-            for (int i = 0; i < SUMS; ++i) y[i] = fmaf(y[i], rows[i / 2 % 2].scale * scale, 0.0f);
-            return;
-        }
-        UNROLL
-        for (int i = 0; i < SUMS; ++i) {
-            if (i / 2 % 2 == 1) continue;
-            const u32 col = min(left + Fragment<COLS>::col_of(i), product.n - 1);
-            const float scale = read<float>(scales, col * epilogue.scale_b.line_stride);
-            const float bias = epilogue.bias ? read<float>(epilogue.bias, col) : 0.0f;
-            y[i] = finished(y[i], rows[0].scale, scale, bias);
-            y[i + 2] = finished(y[i + 2], rows[1].scale, scale, bias);
-        }
-    }
+    const float (&y)[SUMS];
+    u32 plane, top, left;
 
     // Where a row has its column `col`, and how many columns it has from there on.
     struct Run {
@@ -40,9 +67,11 @@ struct FragmentOutput {
         i32 count;
     };
 
-    INLINE Run run(int row, u32 col, u32 bytes) const {
-        const i32 count = rows[row].exists ? i32(product.n - (left + col)) : 0;
-        return {product.epilogue.out + (rows[row].start + left + col) * bytes, count};
+    INLINE Run run(int half, u32 col, u32 bytes) const {
+        const u32 row = top + lane_row() + 8 * half;
+        const i32 count = row < product.m ? i32(product.n - (left + col)) : 0;
+        return {product.epilogue.out + (row_start(product, plane, row) + left + col) * bytes,
+                count};
     }
 
     // Four lanes fill a sector of 32 bytes.
@@ -88,39 +117,15 @@ struct FragmentOutput {
             if (col < to.count) at<Bits>(to.first, col) = narrow<T, 1>({y[i]}).get(0);
         }
     }
-
-    template <class T>
-    INLINE void store() const {
-        if (u64(product.epilogue.out) % 8 != 0 || product.n % (8 / T::BYTES) != 0)
-            store_singly<T>();
-        else if constexpr (is_same<T, F32>) store_f32_pairs();
-        else store_quads<T>();
-    }
 };
 
-// Turns the totals into outputs. `top` and `left` count from the tile's corner.
-template <int COLS>
-INLINE void finish(Fragment<COLS>& totals, const Product& product, const Tile& tile, u32 top,
-                   u32 left) {
-    top += tile.top, left += tile.left;
-    if (top >= product.m || left >= product.n) return;
-    const OutputRow upper(product, tile.plane, tile.item, top + lane_row());
-    const OutputRow lower(product, tile.plane, tile.item, top + lane_row() + 8);
-    FragmentOutput<COLS> output = {product, totals.sums, {upper, lower}, tile.item, left};
-    output.scale_and_add_bias();
-    if (product.epilogue.kind == KIND_F32) output.template store<F32>();
-    else if (product.epilogue.kind == KIND_BF16) output.template store<Bf16>();
-    else output.template store<F16>();
-}
-
-// Fetches what the epilogue of a tile will read while its products are still being summed.
-INLINE void prefetch_epilogue(const Product& product, const Tile& tile, u32 row, u32 col) {
-    const Epilogue& epilogue = product.epilogue;
-    row = min(tile.top + row, product.m - 1), col = min(tile.left + col, product.n - 1);
-    const auto prefetch = [](const u8* floats, u64 index) {
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(floats + sizeof(float) * index));
-    };
-    prefetch(epilogue.scale_a.values, scale_index(epilogue.scale_a, tile.item, row));
-    prefetch(epilogue.scale_b.values, scale_index(epilogue.scale_b, tile.item, col));
-    if (epilogue.bias) prefetch(epilogue.bias, col);
+// From registers to D, from whose corner `top` and `left` count.
+template <class T, int COLS>
+INLINE void store_directly(const Fragment<COLS>& y, const Product& product, u32 plane, u32 top,
+                           u32 left) {
+    const FragmentOutput<COLS> output = {product, y.sums, plane, top, left};
+    if (u64(product.epilogue.out) % 8 != 0 || product.n % (8 / T::BYTES) != 0)
+        output.template store_singly<T>();
+    else if constexpr (is_same<T, F32>) output.store_f32_pairs();
+    else output.template store_quads<T>();
 }

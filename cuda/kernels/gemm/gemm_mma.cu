@@ -4,6 +4,7 @@
 // A thread block takes 128 x 128 outputs and 64 bytes of K a stage. Its eight warps take 64 x 32
 // each.
 #include "gemm/async_copy.cuh"
+#include "gemm/condition.cuh"
 #include "gemm/fragment_output.cuh"
 
 constexpr int WARP_ROWS = 64, WARP_COLS = 32;
@@ -12,21 +13,41 @@ constexpr int SLICES = 2, SLICE_LEN = 32 / ELEMENT_BYTES, STAGE_LEN = SLICES * S
 static_assert(THREADS == 256 && TILE == 128);
 
 struct Stage {
-    uint4 pieces[2][TILE][2 * SLICES];
+    uint4 pieces[2][TILE * 2 * SLICES];
     float scales[SLICES][2][TILE];
 
-    // Swizzled, so that the eight rows of an ldmatrix cover all banks.
+    // 16 bytes of a row. Swizzled, so that the eight rows of an ldmatrix cover all banks.
     INLINE uint4* piece(int side, u32 row, u32 index) {
-        return &pieces[side][row][index ^ (row / 2 % 4)];
+        return &pieces[side][row * 2 * SLICES + (index ^ (row / 2 % 4))];
+    }
+
+    // Of a transposed operand: one element of each of eight rows.
+    INLINE uint4* transposed_piece(int side, u32 k, u32 index) {
+        return &pieces[side][k * (TILE / 8) + (index ^ (k % 8))];
     }
 };
-static_assert(STAGES * sizeof(Stage) == SHARED_BYTES);
 
-INLINE void load_matrices(u32* words, const uint4* row) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "r"(shared_address(row))
-                 : "memory");
+struct Shared {
+    Stage stages[STAGES];
+    Margins<TILE> margins;
+};
+static_assert(sizeof(Shared) == SHARED_BYTES);
+
+INLINE bool is_transposed(const Rows& rows) { return ELEMENT_BYTES == 2 && rows.is_transposed; }
+
+#define LOAD_MATRICES(layout, line)                                                           \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" layout ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])             \
+                 : "r"(shared_address(line))                                                  \
+                 : "memory")
+
+// Each eight lanes name a matrix: the eight rows from `top`, and piece `index` of those.
+INLINE void load_matrices(u32* words, const MmaArgs& args, Stage& stage, int side, u32 top,
+                          u32 index) {
+    const u32 line = threadIdx.x % 8;
+    if (is_transposed(args.operands[side]))
+        LOAD_MATRICES(".trans", stage.transposed_piece(side, 8 * index + line, top / 8));
+    else LOAD_MATRICES("", stage.piece(side, top + line, index));
 }
 
 #if BLOCK_SCALED
@@ -57,13 +78,14 @@ INLINE void mma(float* sums, const u32* a, const u32* b, u32 scale_a, u32 scale_
 using Strip = Fragment<WARP_COLS>;
 constexpr int STRIPS = WARP_ROWS / 16;
 
-INLINE void add_slice(Strip (&span)[STRIPS], Stage& stage, int slice, u32 top, u32 left) {
+INLINE void add_slice(Strip (&span)[STRIPS], const MmaArgs& args, Stage& stage, int slice, u32 top,
+                      u32 left) {
     const u32 lane = threadIdx.x % 32;
     u32 b[WARP_COLS / 4];
     UNROLL
     for (int col = 0; col < WARP_COLS; col += 16) {
-        load_matrices(&b[col / 4], stage.piece(1, left + col + lane / 16 * 8 + lane % 8,
-                                               2 * slice + lane / 8 % 2));
+        load_matrices(&b[col / 4], args, stage, 1, left + col + lane / 16 * 8,
+                      2 * slice + lane / 8 % 2);
     }
     // Of each four lanes, the first two give the scales of a row and of the row 8 below, and the
     // first gives that of a column.
@@ -75,7 +97,7 @@ INLINE void add_slice(Strip (&span)[STRIPS], Stage& stage, int slice, u32 top, u
     UNROLL
     for (int i = 0; i < STRIPS; ++i) {
         u32 a[4];
-        load_matrices(a, stage.piece(0, top + 16 * i + lane % 16, 2 * slice + lane / 16));
+        load_matrices(a, args, stage, 0, top + 16 * i + lane / 8 % 2 * 8, 2 * slice + lane / 16);
         const u32 scale_a =
             BLOCK_SCALED ? bits_of(stage.scales[slice][0][top + 16 * i + lane % 2 * 8 + lane_row()])
                          : 0;
@@ -85,55 +107,99 @@ INLINE void add_slice(Strip (&span)[STRIPS], Stage& stage, int slice, u32 top, u
     }
 }
 
-LARGE_KERNEL gemm_mma(PARAMETER MmaArgs args) {
-    extern __shared__ uint4 shared[];
-    Stage* stages = reinterpret_cast<Stage*>(shared);
+// Starts copying one side of the stage that begins at `k`.
+INLINE void copy_side(Stage& stage, const MmaArgs& args, const Tile& tile, int side, u32 k) {
+    const Rows& rows = args.operands[side];
     const Product& product = args.product;
+    const u32 corner = side == 0 ? tile.top : tile.left, count = side == 0 ? product.m : product.n;
+    const auto copy = [&](uint4* to, u32 line, u32 lines, u32 first, u32 len) {
+        const u64 offset =
+            tile.item * rows.item_bytes + line * rows.row_bytes + u64(first) * ELEMENT_BYTES;
+        const u32 bytes = count_before<16 / ELEMENT_BYTES>(first, len) * ELEMENT_BYTES;
+        copy_16(to, rows.values, offset, line < lines ? bytes : 0);
+    };
+    UNROLL
+    for (int pass = 0; pass < TILE * 2 * SLICES; pass += THREADS) {
+        if (is_transposed(rows)) {
+            const u32 line = (pass + threadIdx.x) / (TILE / 8), index = threadIdx.x % (TILE / 8);
+            copy(stage.transposed_piece(side, line, index), k + line, product.k, corner + 8 * index,
+                 count);
+        } else {
+            const u32 row = (pass + threadIdx.x) / 4, index = threadIdx.x % 4;
+            copy(stage.piece(side, row, index), corner + row, count, k + index * 16 / ELEMENT_BYTES,
+                 product.k);
+        }
+    }
+}
+
+// A thread's two scales of a stage. They are loaded before one step's products and stored after
+// them, for the next step. Neighbouring threads take the two slices, which are neighbours in a
+// grid.
+struct NextScales {
+    Fetched<1> sides[2];
+
+    static INLINE u32 slice() { return threadIdx.x % SLICES; }
+    static INLINE u32 row() { return threadIdx.x / SLICES; }
+
+    // A span beyond K sums to +0, so any finite scale will do.
+    INLINE void load(const MmaArgs& args, const Tile& tile, u32 k) {
+        const u32 line = (k + slice() * SLICE_LEN) >> args.log2_span;
+        if (line << args.log2_span >= tile.k_end) return;
+        sides[0].load(args.scales[0], tile.item, line, {tile.top + row(), 0, args.product.m}, 1.0f);
+        sides[1].load(args.scales[1], tile.item, line, {tile.left + row(), 0, args.product.n},
+                      1.0f);
+    }
+
+    INLINE void store(const MmaArgs& args, Stage& stage) const {
+        UNROLL
+        for (int side = 0; side < 2; ++side) {
+            const Fetched<1>& fetched = sides[side];
+            stage.scales[slice()][side][row()] =
+                BLOCK_SCALED ? float_of(fetched.bits[0]) : fetched.widen(args.scales[side])[0];
+        }
+    }
+};
+
+LARGE_KERNEL gemm_mma(PARAMETER MmaArgs args) {
+    extern __shared__ uint4 memory[];
+    Shared& shared = *reinterpret_cast<Shared*>(memory);
+    const Product& product = args.product;
+    if (is_ruled_out(product.condition)) return;
     const Tile tile(product, blockIdx.x, TILE, TILE);
     const u32 warp = threadIdx.x / 32, top = warp / 4 * WARP_ROWS, left = warp % 4 * WARP_COLS;
-    const bool has_scales = ELEMENT_BYTES == 1 && args.scales[0].words;
+    const bool has_scales = ELEMENT_BYTES == 1 && args.has_scales;
 
+    if (has_scales) {
+        NextScales first;
+        first.load(args, tile, tile.k_begin);
+        first.store(args, shared.stages[0]);
+    }
+    if (threadIdx.x < TILE) shared.margins.fetch<TILE>(product, tile, threadIdx.x);
     Strip totals[STRIPS], span[STRIPS];
     if (!BLOCK_SCALED && product.c) {
         UNROLL
         for (int i = 0; i < STRIPS; ++i) span[i].start_from_c(product, tile, top + 16 * i, left);
     }
-    prefetch_epilogue(product, tile, threadIdx.x % TILE, threadIdx.x % TILE);
 
     const auto fill = [&](u32 stage, u32 step) {
-        const u32 k = tile.k_begin + step * STAGE_LEN, piece = threadIdx.x % 4;
-        const u32 first = k + piece * 16 / ELEMENT_BYTES;
-        const u32 bytes = count_before<16 / ELEMENT_BYTES>(first, product.k) * ELEMENT_BYTES;
         UNROLL
-        for (int side = 0; side < 2; ++side) {
-            const Rows& rows = args.operands[side];
-            const u32 corner = side == 0 ? tile.top : tile.left;
-            UNROLL
-            for (int pass = 0; pass < TILE; pass += THREADS / 4) {
-                const u32 row = pass + threadIdx.x / 4;
-                const u64 offset = tile.item * rows.item_bytes + (corner + row) * rows.row_bytes +
-                                   u64(first) * ELEMENT_BYTES;
-                const bool exists = corner + row < (side == 0 ? product.m : product.n);
-                copy_16(stages[stage].piece(side, row, piece), rows.values, offset,
-                        exists ? bytes : 0);
-            }
-            if (has_scales && warp < SLICES) {
-                const u32 quad = threadIdx.x % 32 * 4,
-                          line = (k + warp * SLICE_LEN) >> args.log2_span;
-                copy_from_panel(&stages[stage].scales[warp][side][quad], args.scales[side],
-                                tile.item, line, corner + quad);
-            }
-        }
+        for (int side = 0; side < 2; ++side)
+            copy_side(shared.stages[stage], args, tile, side, tile.k_begin + step * STAGE_LEN);
     };
     const u32 steps = (tile.k_end - tile.k_begin + STAGE_LEN - 1) / STAGE_LEN;
+    const auto ends_a_span = [&](u32 done) {
+        return done == steps * STAGE_LEN || (done & args.span_mask) == 0;
+    };
     pipeline(steps, fill, [&](u32 stage, u32 step) {
+        const bool needs_next =
+            has_scales && step + 1 < steps && (BLOCK_SCALED || ends_a_span((step + 2) * STAGE_LEN));
+        NextScales next;
+        if (needs_next) next.load(args, tile, tile.k_begin + (step + 1) * STAGE_LEN);
         UNROLL
         for (int slice = 0; slice < SLICES; ++slice) {
-            add_slice(span, stages[stage], slice, top, left);
-            const u32 done = step * STAGE_LEN + (slice + 1) * SLICE_LEN;
-            if (BLOCK_SCALED || (done < steps * STAGE_LEN && (done & args.span_mask) != 0))
-                continue;
-            const auto& scales = stages[stage].scales[slice];
+            add_slice(span, args, shared.stages[stage], slice, top, left);
+            if (BLOCK_SCALED || !ends_a_span(step * STAGE_LEN + (slice + 1) * SLICE_LEN)) continue;
+            const auto& scales = shared.stages[stage].scales[slice];
             if (has_scales) {
                 UNROLL
                 for (int i = 0; i < STRIPS; ++i) {
@@ -147,8 +213,16 @@ LARGE_KERNEL gemm_mma(PARAMETER MmaArgs args) {
             UNROLL
             for (int i = 0; i < STRIPS; ++i) span[i] = {};
         }
+        if (needs_next) next.store(args, shared.stages[(stage + 1) % STAGES]);
     });
     UNROLL
-    for (int i = 0; i < STRIPS; ++i)
-        finish((BLOCK_SCALED ? span : totals)[i], product, tile, top + 16 * i, left);
+    for (int i = 0; i < STRIPS; ++i) {
+        Strip& y = (BLOCK_SCALED ? span : totals)[i];
+        const u32 first_row = tile.top + top + 16 * i;
+        if (first_row >= product.m || tile.left + left >= product.n) break;
+        shared.margins.apply(y, product, top + 16 * i, left);
+        with_output_type(product, [&](auto type) {
+            store_directly<decltype(type)>(y, product, tile.plane, first_row, tile.left + left);
+        });
+    }
 }

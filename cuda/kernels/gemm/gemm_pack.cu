@@ -1,40 +1,41 @@
-// Makes a panel, [K, rows] of 32-bit words, from an operand or from a grid of scales.
+// Makes the panels of a product, each [K, rows] of 32-bit words, from its operands and its grids of
+// scales.
+#include "gemm/condition.cuh"
 #include "gemm/factor.cuh"
+#include "gemm/strided.cuh"
 
 constexpr int SIDE = PACK_TILE;
 static_assert(SIDE == 32);
 
-INLINE u64 index_in(const Strided& source, u32 item, u32 row, u32 line) {
-    return item * source.strides[0] + (row / source.rows_per_element) * source.strides[1] +
-           (line / source.lines_per_element) * source.strides[2];
-}
-
-INLINE u32 word_at(const PackArgs& args, u32 item, u32 row, u32 line) {
-    const u64 index = index_in(args.source, item, row, line);
-    if (args.form == PACK_FLOATS) return bits_of(read_float(args.source.values, index, args.from));
-    const u32 code = read_bits(args.source.values, index, args.from);
-    if (args.form == PACK_BITS) return code;
-    const Strided& scales = args.scales_in_factors;
+INLINE u32 word_at(const Packing& job, u32 item, u32 row, u32 line) {
+    const u64 index = index_in(job.source, item, row, line);
+    if (job.form == PACK_FLOATS)
+        return bits_of(job.source.values ? read_float(job.source.values, index, job.from) : 1.0f);
+    const Strided& scales = job.scales_in_factors;
     const u32 scale =
         scales.values ? read<u8>(scales.values, index_in(scales, item, row, line)) : 127;
-    return factor_of(args.from, code, scale) - ZERO_FACTOR;
+    return factor_of(job.from, read_bits(job.source.values, index, job.from), scale) - ZERO_FACTOR;
 }
 
 KERNEL gemm_pack(PARAMETER PackArgs args) {
     __shared__ u32 tile[SIDE][SIDE + 1];
-    const Panel& out = args.out;
+    if (is_ruled_out(args.condition)) return;
+    u32 which = 0, block = blockIdx.x;
+    ROLLED
+    while (block >= args.jobs[which].tiles) block -= args.jobs[which++].tiles;
+    const Packing job = args.jobs[which];
+    const Panel& out = job.out;
     const u32 across = (out.width + SIDE - 1) / SIDE, down = (out.lines + SIDE - 1) / SIDE;
-    const u32 first_row = blockIdx.x % across * SIDE,
-              first_line = blockIdx.x / across % down * SIDE;
-    const u32 item = blockIdx.x / across / down, lane = threadIdx.x % SIDE;
+    const u32 first_row = block % across * SIDE, first_line = block / across % down * SIDE;
+    const u32 item = block / across / down, lane = threadIdx.x % SIDE;
 
     // Lanes run along whichever side is contiguous in the source.
-    const bool along_k = args.source.strides[1] != 1;
+    const bool along_k = job.source.strides[1] != 1;
     ROLLED
     for (u32 step = threadIdx.x / SIDE; step < SIDE; step += THREADS / SIDE) {
         const u32 row = along_k ? step : lane, line = along_k ? lane : step;
-        const bool exists = first_row + row < args.rows && first_line + line < out.lines;
-        tile[line][row] = exists ? word_at(args, item, first_row + row, first_line + line) : 0;
+        const bool exists = first_row + row < job.rows && first_line + line < out.lines;
+        tile[line][row] = exists ? word_at(job, item, first_row + row, first_line + line) : 0;
     }
     __syncthreads();
     ROLLED

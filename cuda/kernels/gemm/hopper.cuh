@@ -1,4 +1,4 @@
-// The instructions of sm_90a: transaction barriers, the tensor copy engine, and wgmma.
+// The instructions of sm_90a: transaction barriers, clusters, the tensor copy engine, and wgmma.
 #pragma once
 #include "gemm/async_copy.cuh"
 #include "gemm/fragment.cuh"
@@ -15,6 +15,16 @@ struct Barrier {
     INLINE void arrive() {
         asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this))
                      : "memory");
+    }
+
+    // Arrives at the barrier that has this address in another block of the cluster.
+    INLINE void arrive_in(u32 block) {
+        asm volatile(
+            "{ .reg .u32 there;\n"
+            "mapa.shared::cluster.u32 there, %0, %1;\n"
+            "mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(shared_address(this)),
+            "r"(block)
+            : "memory");
     }
 
     // The phase also waits for so many bytes of copies.
@@ -34,7 +44,8 @@ struct Barrier {
                      "@done bra over;\n"
                      "mov.u32 ticks, 0;\n"
                      "tick: mov.u32 before, %%clock_hi;\n"
-                     "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+                     "again:\n"
+                     "mbarrier.try_wait.parity.acquire.cta.shared::cta.b64 done, [%0], %1;\n"
                      "@done bra over;\n"
                      "mov.u32 now, %%clock_hi;\n"
                      "setp.ne.u32 late, now, before;\n"
@@ -47,7 +58,19 @@ struct Barrier {
                      "r"(parity)
                      : "memory");
     }
+
+    INLINE void wait_without_limit(u32 parity) {
+        asm volatile("{ .reg .pred done;\n"
+                     "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+                     "@!done bra again; }" ::"r"(shared_address(this)),
+                     "r"(parity)
+                     : "memory");
+    }
 };
+
+INLINE void sync_cluster() {
+    asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
+}
 
 // Orders this thread's own use of shared memory with that of the copy engine.
 INLINE void fence_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -66,11 +89,45 @@ INLINE void copy_box(void* to, const TensorMap& map, u32 x, u32 y, u32 z, Barrie
                  : "memory");
 }
 
-// Describes rows of 128 bytes under the 128-byte swizzle, so that groups of eight lie 1024 bytes
-// apart. Addresses and offsets count 16 bytes.
+// The same for both blocks of a pair. Each gets the box, and hears of it, at these addresses.
+INLINE void multicast_box(void* to, const TensorMap& map, u32 x, u32 y, u32 z, Barrier& done) {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
+        "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(&done)), "h"(u16(0b11))
+        : "memory");
+}
+
+// Starts writing the part of the box at (x, y, z) that lies inside the tensor.
+INLINE void store_box(const TensorMap& map, u32 x, u32 y, u32 z, const void* from) {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(
+            &map),
+        "r"(x), "r"(y), "r"(z), "r"(shared_address(from))
+        : "memory");
+}
+
+INLINE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+template <int STILL_READING>
+INLINE void wait_until_stores_have_read() {
+    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(STILL_READING) : "memory");
+}
+
+INLINE void prefetch_map(const TensorMap& map) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// Whether A and B are transposed, so that a line of 128 bytes runs along the rows and not along K.
+template <bool A, bool B>
+struct Layouts {};
+
+// Describes lines of 128 bytes under the 128-byte swizzle, so that groups of eight lie 1024 bytes
+// apart. Transposed, the next 64 rows come after 64 lines. Addresses and offsets count 16 bytes.
+template <bool IS_TRANSPOSED>
 INLINE u64 descriptor(const void* first) {
-    return u64(shared_address(first) >> 4 & 0x3FFF) | 1ull << 16 | u64(1024 >> 4) << 32 |
-           1ull << 62;
+    constexpr u64 LEADING = IS_TRANSPOSED ? 64 * 128 >> 4 : 1, STRIDE = 1024 >> 4;
+    return u64(shared_address(first) >> 4 & 0x3FFF) | LEADING << 16 | STRIDE << 32 | 1ull << 62;
 }
 
 #define SUMS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
@@ -90,29 +147,29 @@ INLINE u64 descriptor(const void* first) {
 
 #if ELEMENT_BYTES == 1
 #define WGMMA_DEPTH "k32"
-#define WGMMA_LAYOUTS
+#define WGMMA_LAYOUTS(operands)
 #else
 #define WGMMA_DEPTH "k16"
-#define WGMMA_LAYOUTS ", 0, 0"
+#define WGMMA_LAYOUTS(operands) ", " operands
 #endif
 #define WGMMA_TYPES ".f32." STRING(TYPE_A) "." STRING(TYPE_B)
-#define WGMMA(cols, sums, descriptors, keep)                                                     \
+#define WGMMA(cols, sums, descriptors, keep, layouts)                                            \
     "{ .reg .pred keep;\nsetp.ne.b32 keep, " keep ", 0;\n"                                       \
     "wgmma.mma_async.sync.aligned.m64n" cols WGMMA_DEPTH WGMMA_TYPES " {" sums "}, " descriptors \
-    ", keep, 1, 1" WGMMA_LAYOUTS "; }"
+    ", keep, 1, 1" WGMMA_LAYOUTS(layouts) "; }"
 
 // Starts adding 32 bytes of K, for 64 rows, to the sums. Without `keep`, they start from +0.
-template <int COLS>
+template <bool A, bool B, int COLS>
 INLINE void wgmma(Fragment<COLS>& fragment, u64 a, u64 b, bool keep) {
     float* d = fragment.sums;
     if constexpr (COLS == 128) {
-        asm volatile(WGMMA("128", FIRST_64, "%64, %65", "%66")
+        asm volatile(WGMMA("128", FIRST_64, "%64, %65", "%66", "%67, %68")
                      : SUMS_64(0)
-                     : "l"(a), "l"(b), "r"(u32(keep)));
+                     : "l"(a), "l"(b), "r"(u32(keep)), "n"(int(A)), "n"(int(B)));
     } else {
-        asm volatile(WGMMA("256", FIRST_64 ", " SECOND_64, "%128, %129", "%130")
+        asm volatile(WGMMA("256", FIRST_64 ", " SECOND_64, "%128, %129", "%130", "%131, %132")
                      : SUMS_64(0), SUMS_64(64)
-                     : "l"(a), "l"(b), "r"(u32(keep)));
+                     : "l"(a), "l"(b), "r"(u32(keep)), "n"(int(A)), "n"(int(B)));
     }
 }
 

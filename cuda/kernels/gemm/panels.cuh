@@ -3,6 +3,7 @@
 // 16 x 16 threads owns OWN x OWN outputs, in groups of four that lie 64 apart.
 #pragma once
 #include "gemm/async_copy.cuh"
+#include "gemm/condition.cuh"
 #include "gemm/epilogue.cuh"
 #include "gemm/tile.cuh"
 
@@ -47,6 +48,7 @@ INLINE void multiply_panels(const PanelGemmArgs& args, AddStage add_stage) {
     extern __shared__ uint4 shared[];
     Stage* stages = reinterpret_cast<Stage*>(shared);
     const Product& product = args.product;
+    if (is_ruled_out(product.condition)) return;
     const Tile tile(product, blockIdx.x, TILE, TILE);
     const bool is_scaled = args.scales[0].words;
 
@@ -85,13 +87,18 @@ INLINE void multiply_panels(const PanelGemmArgs& args, AddStage add_stage) {
         FOR_EACH_OUTPUT(i, j) span[i][j] = 0.0f;
     });
 
+    Floats<4> row_scales[OWN / 4];
+    UNROLL
+    for (int i = 0; i < OWN; i += 4) {
+        row_scales[i / 4] = read_neighbours<4>(product.epilogue.scale_a, tile.item,
+                                               tile.top + owned(0, i), product.m, 1.0f);
+    }
     UNROLL
     for (int j = 0; j < OWN; j += 4) {
         const OutputColumns columns(product, tile.item, tile.left + owned(1, j));
         UNROLL
         for (int i = 0; i < OWN; ++i) {
-            const OutputRow row(product, tile.plane, tile.item, tile.top + owned(0, i));
-            columns.finish(row,
+            columns.finish(tile.plane, tile.top + owned(0, i), row_scales[i / 4][i % 4],
                            {totals[i][j], totals[i][j + 1], totals[i][j + 2], totals[i][j + 3]});
         }
     }

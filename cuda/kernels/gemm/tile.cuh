@@ -8,16 +8,18 @@ struct Tile {
     u32 item, top, left, k_begin, k_end;
 
     // Tiles go down bands of a few rows, so that those which run together share operands in the
-    // cache.
-    INLINE Tile(const Product& product, u32 index, u32 rows, u32 cols) {
-        constexpr u32 BAND = 16;
-        const u32 down = (product.m + rows - 1) / rows, across = (product.n + cols - 1) / cols;
+    // cache. An index may stand for a stack of tiles, of which this is number `in_stack`.
+    INLINE Tile(const Product& product, u32 index, u32 rows, u32 cols, u32 log2_stack = 0,
+                u32 in_stack = 0) {
+        const u32 band = 16 >> log2_stack, across = (product.n + cols - 1) / cols;
+        const u32 down = ((product.m - 1) / rows >> log2_stack) + 1;
         plane = index / (down * across), item = plane % product.batch;
         const u32 in_plane = index % (down * across);
-        const u32 band_top = in_plane / (BAND * across) * BAND,
-                  in_band = in_plane % (BAND * across);
-        const u32 band_rows = min(BAND, down - band_top);
-        top = (band_top + in_band % band_rows) * rows, left = in_band / band_rows * cols;
+        const u32 band_top = in_plane / (band * across) * band,
+                  in_band = in_plane % (band * across);
+        const u32 band_rows = min(band, down - band_top);
+        top = (((band_top + in_band % band_rows) << log2_stack) + in_stack) * rows;
+        left = in_band / band_rows * cols;
         k_begin = (product.first_part + plane / product.batch) * product.part_len;
         k_end = k_begin + min(product.part_len, product.k - k_begin);
     }

@@ -5,21 +5,33 @@ use crate::fields::shared_structs;
 use crate::{Address, TensorMap};
 
 shared_structs! {
-    /// f32 scales for the rows or the columns of D. `line_stride` is 0 or 1.
-    struct LineScales { values: Address, item_stride: u64, line_stride: u32, }
-
-    /// How totals become D. The bias is f32.
-    struct Epilogue {
-        out: Address,
-        bias: Address,
-        scale_a: LineScales,
-        scale_b: LineScales,
+    /// An operand, a bias, or a grid of scales in which an element serves several rows and lines. It
+    /// may have no `values`.
+    struct Strided {
+        values: Address,
+        /// Over items, rows and K. That over rows fits 32 bits.
+        strides: [u64; 3],
+        rows_per_element: Divisor,
+        lines_per_element: Divisor,
         kind: u32,
+    }
+
+    /// How totals become D. The rows of `scale_b` and of the bias are its columns.
+    struct Epilogue { out: Address, bias: Strided, scale_a: Strided, scale_b: Strided, kind: u32, }
+
+    /// Whether a launch does anything. Without `classes` it does.
+    struct Condition {
+        /// The word of `gemm_classify`.
+        classes: Address,
+        admitted: u32,
+        /// Whether it is for operands that have other classes than those, or for all others.
+        is_fallback: bool,
     }
 
     /// What every GEMM kernel knows. `c` is f32.
     struct Product {
         epilogue: Epilogue,
+        condition: Condition,
         c: Address,
         c_stride: u64,
         batch: u32,
@@ -34,24 +46,19 @@ shared_structs! {
     /// 32-bit words, \[items, lines, width\]. The width is a multiple of 4.
     struct Panel { words: Address, item_stride: u64, lines: u32, width: u32, }
 
-    /// An operand, or a grid of scales in which an element serves several rows and lines.
-    struct Strided {
-        values: Address,
-        /// Over items, rows and K.
-        strides: [u64; 3],
-        rows_per_element: Divisor,
-        lines_per_element: Divisor,
-    }
-
-    /// Of `gemm_pack`.
-    struct PackArgs {
+    /// The making of one panel. Scales without `values` are ones.
+    struct Packing {
         source: Strided,
         scales_in_factors: Strided,
         out: Panel,
         rows: u32,
         form: u32,
         from: Encoding,
+        tiles: u32,
     }
+
+    /// Of `gemm_pack`, whose thread blocks take the tiles of one job after another.
+    struct PackArgs { jobs: [Packing; 4], condition: Condition, }
 
     /// Of `gemm_f32` and `gemm_emulate`.
     struct PanelGemmArgs {
@@ -65,25 +72,36 @@ shared_structs! {
         unit: TensorCore,
     }
 
-    /// An operand whose rows run along K, and start on multiples of 16 bytes.
-    struct Rows { values: Address, item_bytes: u64, row_bytes: u64, }
+    /// An operand whose rows start on multiples of 16 bytes. They run along K, unless it is transposed.
+    struct Rows { values: Address, item_bytes: u64, row_bytes: u64, is_transposed: bool, }
 
-    /// Of `gemm_mma`. Scales and spans are as in [`PanelGemmArgs`].
+    /// Of `gemm_mma`. Spans are as in [`PanelGemmArgs`].
     struct MmaArgs {
         product: Product,
         operands: [Rows; 2],
-        scales: [Panel; 2],
+        /// A line for each span.
+        scales: [Strided; 2],
+        has_scales: bool,
         log2_span: u32,
         span_mask: u32,
     }
 
+    /// What a kernel must know of an operand's tensor map.
+    struct MappedOperand { box_rows: u32, is_batched: bool, is_transposed: bool, }
+
     /// Of `gemm_wgmma`.
     struct WgmmaArgs {
-        /// A, B, and the panels of their scales.
-        maps: [TensorMap; 4],
+        /// A, B and, with `stores_boxes`, D.
+        maps: [TensorMap; 3],
         product: Product,
-        tiles: u32,
-        is_batched: [bool; 4],
+        operands: [MappedOperand; 2],
+        /// A line for each span.
+        scales: [Strided; 2],
+        /// The tiles, or the pairs of them.
+        turns: u32,
+        /// Whether it is launched in clusters of two thread blocks.
+        is_paired: bool,
+        stores_boxes: bool,
     }
 
     /// Of `gemm_classify`.

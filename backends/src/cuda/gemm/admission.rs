@@ -1,5 +1,6 @@
 //! A tensor-core kernel is used only for the classes of input on which it has matched the reference on
 //! this card. The emulating kernel takes all others, so the user may lose speed but never bits.
+//! One that fails only in clusters, or on transposed operands, runs in its plain form.
 
 use std::collections::HashMap;
 use std::sync::{Mutex, Once};
@@ -9,8 +10,10 @@ use samebits_core::op::Gemm;
 use samebits_core::{Accumulate, DType, Format, Result, TensorCore};
 use samebits_cuda::gemm::{TensorKernel, classify};
 
+use super::Abilities;
 use super::classes::Classes;
-use super::trial::{Scope, Trial};
+use super::operands::is_transposed_half;
+use super::trial::{Aspect, Scope, Trial};
 use crate::cuda::Cuda;
 use crate::retrial::{Refusal, Retrial};
 
@@ -29,31 +32,59 @@ impl Default for TensorCores {
 }
 
 impl Cuda {
-    /// Only a kernel that has failed a class has its operands looked at.
-    pub(super) fn admits(&self, kernel: TensorKernel, op: &Gemm<'_>) -> Result<bool> {
-        let is_admitted = match self.scope(Trial { kernel, with_c: op.c.is_some() })?.admitted {
-            Classes::ALL => true,
-            Classes::NONE => false,
-            some => self.try_classifier()?.is_ok() && some.include(self.classes_in(op)?),
-        };
-        if is_admitted {
-            self.admission.allow(&kernel.variant());
+    /// The classes of input on which the kernel may run this product.
+    pub(super) fn admitted(&self, kernel: TensorKernel, op: &Gemm<'_>) -> Result<Classes> {
+        let aspect = if op.c.is_some() { Aspect::WithC } else { Aspect::Plain };
+        let admitted = self.scope(Trial { kernel, aspect })?.admitted;
+        if admitted == Classes::NONE || admitted != Classes::ALL && self.try_classifier()?.is_err()
+        {
+            return Ok(Classes::NONE);
         }
-        Ok(is_admitted)
+        self.admission.allow(&kernel.variant());
+        Ok(admitted)
     }
 
-    fn scope(&self, trial: Trial) -> Result<Scope> {
+    /// A `c` is rare, and is tried in the plain form only.
+    pub(super) fn abilities(&self, kernel: TensorKernel, op: &Gemm<'_>) -> Result<Abilities> {
+        if op.c.is_some() {
+            return Ok(Abilities::default());
+        }
+        let has_transposed = [op.a, op.b].iter().any(is_transposed_half);
+        Ok(Abilities {
+            clusters: self.may_use_clusters(kernel)?,
+            transposes: has_transposed
+                && self.passes_trial(Trial { kernel, aspect: Aspect::Transposes })?,
+        })
+    }
+
+    fn may_use_clusters(&self, kernel: TensorKernel) -> Result<bool> {
+        Ok(!self.options.plain_wgmma
+            && self.passes_trial(Trial { kernel, aspect: Aspect::Clusters })?)
+    }
+
+    fn passes_trial(&self, trial: Trial) -> Result<bool> {
+        Ok(trial.exists() && self.scope(trial)?.admitted != Classes::NONE)
+    }
+
+    fn scope(&self, trial @ Trial { kernel, aspect }: Trial) -> Result<Scope> {
+        let classes = match aspect.is_arithmetic() {
+            true => Classes::ALL,
+            false => self.scope(Trial { kernel, aspect: Aspect::Plain })?.admitted,
+        };
+        if classes == Classes::NONE {
+            return Ok(Scope { admitted: classes, refusals: Vec::new() });
+        }
+        let clusters = aspect == Aspect::Transposes && self.may_use_clusters(kernel)?;
         // Held throughout, so that each kernel is tried, and warned of, once.
         let mut scopes = lock(&self.tensor_cores.scopes);
         if let Some(scope) = scopes.get(&trial) {
             return Ok(scope.clone());
         }
-        let scope = trial.judge(self)?;
+        let scope = trial.judge(self, classes, clusters)?;
+        let slower = if aspect.is_arithmetic() { "emulating kernel" } else { "plain form" };
         for Refusal { kernel, reason, .. } in &scope.refusals {
             let name = &self.card.info().name;
-            log::warn!(
-                "{name}: using the slower emulating kernel in place of {kernel}, because {reason}"
-            );
+            log::warn!("{name}: using the slower {slower} in place of {kernel}, because {reason}");
         }
         Ok(scopes.entry(trial).or_insert(scope).clone())
     }
@@ -96,14 +127,20 @@ impl Cuda {
         if let Some(kernel) =
             TensorKernel::all(target).into_iter().find(|kernel| kernel.types() == [dtype; 2])
         {
-            self.scope(Trial { kernel, with_c: false })?;
+            self.scope(Trial { kernel, aspect: Aspect::Plain })?;
+            self.may_use_clusters(kernel)?;
         }
         let scopes = lock(&self.tensor_cores.scopes);
         let of_kind =
             scopes.iter().filter(|(trial, _)| trial.kernel.types()[0].size() == dtype.size());
-        let all_have = |classes| of_kind.clone().all(|(_, scope)| scope.admitted == classes);
+        let (of_sums, others): (Vec<_>, Vec<_>) =
+            of_kind.partition(|(trial, _)| trial.aspect.is_arithmetic());
+        let all_have = |classes| of_sums.iter().all(|(_, scope)| scope.admitted == classes);
         Ok(if all_have(Classes::ALL) {
-            format!("tensor cores, {instruction}")
+            let is_plain = others.iter().any(|(_, scope)| scope.admitted == Classes::NONE);
+            let note =
+                if is_plain { ", in its plain form where another failed its trial" } else { "" };
+            format!("tensor cores, {instruction}{note}")
         } else if all_have(Classes::NONE) {
             format!("emulating kernel: {instruction} failed its trial")
         } else {

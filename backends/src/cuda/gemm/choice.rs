@@ -6,6 +6,7 @@ use samebits_cuda::Instruction;
 use samebits_cuda::gemm::{Mma, Spans, TENSOR_TILE, TensorKernel, Wgmma};
 
 use super::Method;
+use super::classes::Classes;
 use crate::cuda::Cuda;
 
 /// Multiply-adds from which the `f32` profile is worth a word about the tensor cores.
@@ -13,25 +14,43 @@ const HINT_FROM: usize = 1 << 27;
 /// The time of a wide tile, in tenths of a narrow one's. It is twice the work on 1.5 times the bytes.
 const WIDE_TILE_TENTHS: usize = 17;
 
+pub(super) enum Choice {
+    Settled(Method),
+    /// For a kernel that has failed its trial on some classes of input. The card chooses.
+    ByClasses {
+        native: Method,
+        admitted: Classes,
+        fallback: Method,
+    },
+}
+
 /// The tiles of one part of K.
 pub(super) fn tiles(op: &Gemm<'_>, [rows, cols]: [usize; 2]) -> usize {
     op.batch * op.m.div_ceil(rows) * op.n.div_ceil(cols)
 }
 
 impl Cuda {
-    pub(super) fn choose_method(&self, op: &Gemm<'_>) -> Result<Method> {
+    pub(super) fn choose(&self, op: &Gemm<'_>) -> Result<Choice> {
         let Some(rule) = op.tensor_core() else {
             self.hint_at_tensor_cores(op);
-            return Ok(Method::F32);
+            return Ok(Choice::Settled(Method::F32));
         };
-        match self.native_kernel(op, rule)? {
-            Some(kernel) if op.k > 0 && self.admits(kernel, op)? => {
-                return Ok(Method::Native(kernel));
-            }
-            None if !self.options.emulating_only => self.tell_of_emulation(op),
-            _ => {}
+        let (kernel, fallback) = (self.native_kernel(op, rule)?, Method::Emulating(rule));
+        if kernel.is_none() && !self.options.emulating_only {
+            self.tell_of_emulation(op);
         }
-        Ok(Method::Emulating(rule))
+        let Some(kernel) = kernel.filter(|_| op.k > 0) else {
+            return Ok(Choice::Settled(fallback));
+        };
+        let admitted = self.admitted(kernel, op)?;
+        if admitted == Classes::NONE {
+            return Ok(Choice::Settled(fallback));
+        }
+        let native = Method::Native(kernel, self.abilities(kernel, op)?);
+        Ok(match admitted {
+            Classes::ALL => Choice::Settled(native),
+            _ => Choice::ByClasses { native, admitted, fallback },
+        })
     }
 
     fn native_kernel(&self, op: &Gemm<'_>, rule: TensorCore) -> Result<Option<TensorKernel>> {

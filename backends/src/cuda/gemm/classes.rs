@@ -10,6 +10,7 @@ use samebits_cuda::gemm as kernels;
 use samebits_cuda::kernels::THREADS;
 
 use super::trial::upload;
+use crate::cuda::context::Memory;
 use crate::cuda::{Cuda, address};
 use crate::trial::Verdict;
 
@@ -72,10 +73,6 @@ impl Classes {
         Self(self.0 | 1 << class as u32)
     }
 
-    pub fn include(self, others: Self) -> bool {
-        others.0 & !self.0 == 0
-    }
-
     /// An element as it is, if it is of these classes, or else one at their nearest edge. So a row of
     /// small values stays small. The ordinary class must be among them.
     pub fn confine(self, random: &mut Random, dtype: DType, bits: u32) -> u32 {
@@ -98,8 +95,8 @@ impl Classes {
 }
 
 impl Cuda {
-    /// The classes of all that enters the tensor cores. This waits for the card.
-    pub(super) fn classes_in(&self, op: &Gemm<'_>) -> Result<Classes> {
+    /// The classes of all that enters the tensor cores, as a word on the card.
+    pub(super) fn classes_in(&self, op: &Gemm<'_>) -> Result<Memory> {
         let scales =
             [op.a.scale, op.b.scale].map(|scale| scale.filter(|_| op.scales_in_products()));
         let inputs = [Some(op.a.values), Some(op.b.values), op.c].into_iter().chain(scales);
@@ -119,8 +116,12 @@ impl Cuda {
                         let mut bits = [Class::Ordinary.codes(dtype).start; LEN];
                         bits[random.below(LEN)] = edge | random.pick(&[0, !magnitude_mask(dtype)]);
                         let x = upload(twin, dtype, bits.into_iter())?;
-                        let found = twin.classes_of([x.input(dtype)].into_iter())?;
-                        if found != Classes::NONE.with(Class::Ordinary).with(class) {
+                        let (word, mut found) =
+                            (twin.classes_of([x.input(dtype)].into_iter())?, [0; _]);
+                        twin.context.download(word.address, &mut found)?;
+                        if Classes(u32::from_le_bytes(found))
+                            != Classes::NONE.with(Class::Ordinary).with(class)
+                        {
                             return Ok(Err(format!("it mistakes {class} in {dtype}")));
                         }
                     }
@@ -133,9 +134,9 @@ impl Cuda {
         Ok(verdict.inspect(|()| self.admission.allow(kernel.variant())))
     }
 
-    fn classes_of<'a>(&self, inputs: impl Iterator<Item = Input<'a>>) -> Result<Classes> {
-        let (found, mut bytes) = (self.context.allocate(size_of::<u32>())?, [0; size_of::<u32>()]);
-        self.context.clear(found.address, bytes.len())?;
+    fn classes_of<'a>(&self, inputs: impl Iterator<Item = Input<'a>>) -> Result<Memory> {
+        let found = self.context.allocate(size_of::<u32>())?;
+        self.context.clear(found.address, size_of::<u32>())?;
         for x in inputs {
             let args = ClassifyArgs {
                 x: address(x)?,
@@ -148,7 +149,6 @@ impl Cuda {
             let most = BLOCKS_PER_MULTIPROCESSOR * self.card.multiprocessors;
             self.launch(&kernels::classify(), x.len.div_ceil(THREADS).min(most), args)?;
         }
-        self.context.download(found.address, &mut bytes)?;
-        Ok(Classes(u32::from_le_bytes(bytes)))
+        Ok(found)
     }
 }

@@ -1,9 +1,9 @@
-//! Brings the operands of a GEMM, and their scales, into the layouts that the kernels read.
+//! Describes the operands of a GEMM to the kernels, and copies those that they cannot read in place.
 
 use samebits_core::op::{Gemm, GemmOperand, product};
-use samebits_core::{Block, DType, Input, Result, Tiling};
-use samebits_cuda::args::{Divisor, LineScales, PackArgs, Panel, Rows, Strided};
-use samebits_cuda::constants::{PACK_BITS, PACK_FLOATS, PACK_TILE};
+use samebits_core::{Input, Result, Tiling};
+use samebits_cuda::args::{Condition, Divisor, Encoding, PackArgs, Packing, Panel, Rows, Strided};
+use samebits_cuda::constants::{PACK_FLOATS, PACK_TILE};
 use samebits_cuda::{Address, gemm as kernels};
 
 use crate::cuda::context::Memory;
@@ -13,58 +13,89 @@ use crate::cuda::{Cuda, address};
 /// What vector loads and the copy engine need of a row's address.
 const ROW_ALIGNMENT: usize = 16;
 
+/// Whether they can take every row.
+pub(super) fn is_aligned(first: Address, row_bytes: usize) -> bool {
+    first.0.is_multiple_of(ROW_ALIGNMENT as u64) && row_bytes.is_multiple_of(ROW_ALIGNMENT)
+}
+
+/// Whether the tensor cores could read it as it is stored. They take no transposed FP8.
+pub(super) fn is_transposed_half(side: &GemmOperand<'_>) -> bool {
+    side.transposed && side.values.dtype.size() == 2
+}
+
+fn strided(x: Input<'_>, strides: [usize; 3], [rows, lines]: [usize; 2]) -> Result<Strided> {
+    Ok(Strided {
+        values: address(x)?,
+        strides: strides.map(|stride| stride as u64),
+        rows_per_element: Divisor::new(rows),
+        lines_per_element: Divisor::new(lines),
+        kind: Encoding::from(x.dtype).kind,
+    })
+}
+
+#[derive(Clone, Copy)]
+struct Side<'a> {
+    operand: GemmOperand<'a>,
+    tiling: Tiling,
+}
+
+impl Side<'_> {
+    /// Its scales, as seen in lines of `line_len` elements of K.
+    fn scales(&self, line_len: usize) -> Result<Strided> {
+        let Self { operand, tiling } = self;
+        let Some(scale) = operand.scale else { return Ok(Strided::default()) };
+        let [item, row, line] = operand.scale_strides(tiling);
+        // A stride of 0 tells a kernel that all rows have one scale.
+        let strides = [item, if tiling.grid_rows > 1 { row } else { 0 }, line];
+        strided(scale, strides, [tiling.block_rows, tiling.block_cols.div_ceil(line_len)])
+    }
+}
+
 /// It owns the copies that it makes, so it must outlive the launches that read them.
 pub(super) struct Operands<'a> {
     cuda: &'a Cuda,
     op: &'a Gemm<'a>,
+    sides: [Side<'a>; 2],
     scratch: Vec<Memory>,
 }
 
-fn strided(values: Address, strides: [usize; 3], [rows, lines]: [usize; 2]) -> Strided {
-    Strided {
-        values,
-        strides: strides.map(|stride| stride as u64),
-        rows_per_element: Divisor::new(rows),
-        lines_per_element: Divisor::new(lines),
-    }
-}
-
 impl<'a> Operands<'a> {
-    pub fn new(cuda: &'a Cuda, op: &'a Gemm<'a>) -> Self {
-        Self { cuda, op, scratch: Vec::new() }
-    }
-
-    pub fn as_f32(&mut self, x: Option<Input<'_>>) -> Result<Address> {
-        self.cuda.as_f32(x, &mut self.scratch)
-    }
-
-    fn each_side<T>(
-        &mut self,
-        mut prepare: impl FnMut(&mut Self, &GemmOperand<'_>, &Tiling) -> Result<T>,
-    ) -> Result<[T; 2]> {
-        let Gemm { a, b, m, n, k, .. } = *self.op;
-        Ok([prepare(self, &a, &a.tiling(m, k)?)?, prepare(self, &b, &b.tiling(n, k)?)?])
-    }
-
-    /// The scales as seen in lines of `line_len` elements of K, and their type.
-    fn scale_grid(
-        &self,
-        side: &GemmOperand<'_>,
-        tiling: &Tiling,
-        line_len: usize,
-    ) -> Result<(Strided, DType)> {
-        let Some(scale) = side.scale else {
-            return Ok((strided(self.cuda.one.address, [0; 3], [1; 2]), DType::F32));
+    pub fn new(cuda: &'a Cuda, op: &'a Gemm<'a>) -> Result<Self> {
+        let side = |operand: GemmOperand<'a>, rows| {
+            operand.tiling(rows, op.k).map(|tiling| Side { operand, tiling })
         };
-        let repeats = [tiling.block_rows, tiling.block_cols.div_ceil(line_len)];
-        Ok((strided(address(scale)?, side.scale_strides(tiling), repeats), scale.dtype))
+        Ok(Self { cuda, op, sides: [side(op.a, op.m)?, side(op.b, op.n)?], scratch: Vec::new() })
     }
 
-    /// `args` needs no `out`.
-    fn pack(&mut self, args: PackArgs, lines: usize) -> Result<Panel> {
-        let is_batched = args.source.strides[0] > 0 || args.scales_in_factors.strides[0] > 0;
+    /// As f32.
+    pub fn c(&mut self) -> Result<Address> {
+        self.cuda.as_f32(self.op.c, &mut self.scratch)
+    }
+
+    pub fn bias(&self) -> Result<Strided> {
+        self.op.bias.map_or(Ok(Strided::default()), |bias| strided(bias, [0, 1, 0], [1; 2]))
+    }
+
+    fn scales_if(&self, apply: bool, line_len: usize) -> Result<[Strided; 2]> {
+        let [a, b] = self.sides;
+        Ok(if apply { [a.scales(line_len)?, b.scales(line_len)?] } else { Default::default() })
+    }
+
+    /// The scales that are applied once, at the end.
+    pub fn final_scales(&self) -> Result<[Strided; 2]> {
+        self.scales_if(!self.op.has_blocks(), 1)
+    }
+
+    /// The others, with a line for each span.
+    pub fn span_scales(&self) -> Result<[Strided; 2]> {
+        self.scales_if(self.op.has_blocks(), self.op.span())
+    }
+
+    /// Gives a job its panel.
+    fn with_room(&mut self, job: Packing, lines: usize) -> Result<(Packing, usize)> {
+        let is_batched = job.source.strides[0] > 0 || job.scales_in_factors.strides[0] > 0;
         let items = if is_batched { self.op.batch } else { 1 };
-        let width = (args.rows as usize).next_multiple_of(ROW_ALIGNMENT / size_of::<u32>());
+        let width = (job.rows as usize).next_multiple_of(ROW_ALIGNMENT / size_of::<u32>());
         let bytes = product(&[items, lines, width, size_of::<u32>()]);
         let out = Panel {
             words: self.cuda.scratch(bytes, &mut self.scratch)?,
@@ -73,100 +104,74 @@ impl<'a> Operands<'a> {
             width: width as u32,
         };
         let tiles = items * lines.div_ceil(PACK_TILE) * width.div_ceil(PACK_TILE);
-        self.cuda.launch(&kernels::pack(), tiles, PackArgs { out, ..args })?;
-        Ok(out)
+        Ok((Packing { out, tiles: tiles as u32, ..job }, tiles))
     }
 
-    fn pack_scales(
-        &mut self,
-        side: &GemmOperand<'_>,
-        tiling: &Tiling,
-        line_len: usize,
-        form: u32,
-    ) -> Result<Panel> {
-        let (source, dtype) = self.scale_grid(side, tiling, line_len)?;
-        let args = PackArgs {
-            source,
-            rows: tiling.rows as u32,
-            form,
-            from: dtype.into(),
-            ..PackArgs::default()
-        };
-        self.pack(args, tiling.cols.div_ceil(line_len).max(1))
-    }
-
-    /// The f32 scales that are applied once, at the end.
-    pub fn line_scales(&mut self) -> Result<[LineScales; 2]> {
-        self.each_side(|this, side, tiling| match side.scale.filter(|_| !this.op.has_blocks()) {
-            None => Ok(LineScales { values: this.cuda.one.address, ..LineScales::default() }),
-            Some(scale) if scale.dtype == DType::F32 => Ok(LineScales {
-                values: address(scale)?,
-                item_stride: side.scale_strides(tiling)[0] as u64,
-                line_stride: (side.block == Block::Row).into(),
-            }),
-            Some(_) => {
-                let panel = this.pack_scales(side, tiling, tiling.block_cols, PACK_FLOATS)?;
-                Ok(LineScales {
-                    values: panel.words,
-                    item_stride: panel.item_stride,
-                    line_stride: 1,
-                })
-            }
-        })
-    }
-
-    /// A line of scales for each span: as the bytes that an instruction takes, or else as f32 if spans
-    /// are scaled as they are folded.
-    pub fn span_scales(&mut self, as_bytes: bool) -> Result<[Panel; 2]> {
-        if !as_bytes && !self.op.folds_scales() {
-            return Ok(Default::default());
-        }
-        let (span, form) = (self.op.span(), if as_bytes { PACK_BITS } else { PACK_FLOATS });
-        self.each_side(|this, side, tiling| this.pack_scales(side, tiling, span, form))
-    }
-
-    /// The values as panels, in the given form.
-    pub fn panels(&mut self, form: u32) -> Result<[Panel; 2]> {
-        self.each_side(|this, side, tiling| {
-            let args = PackArgs {
-                source: strided(address(side.values)?, side.value_strides(tiling), [1; 2]),
-                scales_in_factors: match this.op.scales_in_products() {
-                    true => this.scale_grid(side, tiling, 1)?.0,
-                    false => Strided::default(),
-                },
-                out: Panel::default(),
+    /// Panels of the values in the given form, and of the scales that spans are folded with.
+    pub fn panels(&mut self, form: u32, condition: Condition) -> Result<[[Panel; 2]; 2]> {
+        let (op, mut jobs, mut tiles) = (self.op, [[Packing::default(); 2]; 2], 0);
+        let (in_factors, of_spans) =
+            (self.scales_if(op.scales_in_products(), 1)?, self.span_scales()?);
+        for (index, Side { operand, tiling }) in self.sides.into_iter().enumerate() {
+            let values = Packing {
+                source: strided(operand.values, operand.value_strides(&tiling), [1; 2])?,
+                scales_in_factors: in_factors[index],
                 rows: tiling.rows as u32,
                 form,
-                from: side.values.dtype.into(),
+                from: operand.values.dtype.into(),
+                ..Packing::default()
             };
-            this.pack(args, tiling.cols)
-        })
+            let scales = op.folds_scales().then(|| Packing {
+                source: of_spans[index],
+                rows: values.rows,
+                form: PACK_FLOATS,
+                from: operand.scale.map(|scale| scale.dtype.into()).unwrap_or_default(),
+                ..Packing::default()
+            });
+            let wanted = [Some((values, op.k)), scales.map(|job| (job, op.k.div_ceil(op.span())))];
+            for (kind, (job, lines)) in wanted.into_iter().flatten().enumerate() {
+                let (job, count) = self.with_room(job, lines)?;
+                (jobs[kind][index], tiles) = (job, tiles + count);
+            }
+        }
+        let [[a, b], [scales_a, scales_b]] = jobs;
+        let args = PackArgs { jobs: [scales_b, scales_a, b, a], condition };
+        self.cuda.launch(&kernels::pack(), tiles, args)?;
+        Ok(jobs.map(|pair| pair.map(|job| job.out)))
     }
 
-    /// The values in aligned rows along K. Most operands are that already, and are not copied.
-    pub fn rows(&mut self) -> Result<[Rows; 2]> {
-        self.each_side(|this, side, tiling @ &Tiling { rows, cols: k, .. }| {
-            let (size, first) = (side.values.dtype.size(), address(side.values)?);
-            let row_bytes = (k * size).next_multiple_of(ROW_ALIGNMENT);
-            let item_bytes = if side.batched { rows * row_bytes } else { 0 };
-            let at = |values| Rows {
-                values,
-                item_bytes: item_bytes as u64,
-                row_bytes: row_bytes as u64,
-            };
-            if !side.transposed
-                && row_bytes == k * size
-                && first.0.is_multiple_of(ROW_ALIGNMENT as u64)
-            {
-                return Ok(at(first));
-            }
-            let items = if side.batched { this.op.batch } else { 1 };
-            let copy = this.cuda.scratch(items * rows * row_bytes, &mut this.scratch)?;
-            let [item, row, step] = side.value_strides(tiling);
-            let from = Place { first, strides: [0, item, row, step] };
-            let to = Place { first: copy, strides: [0, item_bytes / size, row_bytes / size, 1] };
-            this.cuda.copy_box([1, items, rows, k], size, from, to)?;
-            Ok(at(copy))
-        })
+    /// The values in aligned rows. Most operands are that already, and are not copied.
+    pub fn rows(&mut self, may_be_transposed: bool) -> Result<[Rows; 2]> {
+        let [a, b] = self.sides;
+        Ok([self.rows_of(a, may_be_transposed)?, self.rows_of(b, may_be_transposed)?])
+    }
+
+    fn rows_of(
+        &mut self,
+        Side { operand, tiling }: Side<'_>,
+        may_be_transposed: bool,
+    ) -> Result<Rows> {
+        let Tiling { rows, cols: k, .. } = tiling;
+        let (size, first) = (operand.values.dtype.size(), address(operand.values)?);
+        let described = |values, lines: usize, row_bytes: usize, is_transposed| Rows {
+            values,
+            item_bytes: if operand.batched { (lines * row_bytes) as u64 } else { 0 },
+            row_bytes: row_bytes as u64,
+            is_transposed,
+        };
+        if !operand.transposed && is_aligned(first, k * size) {
+            return Ok(described(first, rows, k * size, false));
+        }
+        if may_be_transposed && is_transposed_half(&operand) && is_aligned(first, rows * size) {
+            return Ok(described(first, k, rows * size, true));
+        }
+        let items = if operand.batched { self.op.batch } else { 1 };
+        let row_bytes = (k * size).next_multiple_of(ROW_ALIGNMENT);
+        let copy = self.cuda.scratch(items * rows * row_bytes, &mut self.scratch)?;
+        let [item, row, step] = operand.value_strides(&tiling);
+        let from = Place { first, strides: [0, item, row, step] };
+        let to = Place { first: copy, strides: [0, rows * row_bytes / size, row_bytes / size, 1] };
+        self.cuda.copy_box([1, items, rows, k], size, from, to)?;
+        Ok(described(copy, rows, row_bytes, false))
     }
 }
