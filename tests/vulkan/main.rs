@@ -83,10 +83,10 @@ fn a_sound_gpu_is_chosen_and_starts_again_with_no_trial_and_then_no_lost_work_go
     let on_wgpu = format!("{TRAIN} --backend wgpu --save state");
     for fault in [
         "dispatches 1",
-        "dispatches 600",
+        "dispatches 200",
         "dispatch 1",
-        "dispatch 333",
-        "dispatch 700",
+        "dispatch 111",
+        "dispatch 300",
         "submission 2",
     ] {
         run(&folder, fault, &on_wgpu).assert_refused(&["the device was lost", DROPPED]);
