@@ -94,20 +94,31 @@ def written(op: Op, target: Tensor, result: Tensor) -> Tensor:
     return target.copy_(result)
 
 
-def _variant(op: Op, original: Op) -> Kernel:
+def written_to_outs(op: Op, inner: Kernel) -> Kernel:
+    """The kernel of an op with `out`, from that of the op without."""
     outs = keys.outs_of(op)
+
+    def kernel(*arguments: Any, **keywords: Any) -> Any:
+        targets = [keywords.pop(name) for name in outs]
+        results = tensors_in(inner(*arguments, **keywords))
+        found = tuple(written(op, *pair) for pair in zip(targets, results, strict=False))
+        return found if outs[1:] else found[0]
+
+    return kernel
+
+
+def _variant(op: Op, original: Op) -> Kernel:
+    outs, to_outs = keys.outs_of(op), written_to_outs(op, original)
 
     def variant(*arguments: Any, **keywords: Any) -> Any:
         tensors = list(tensors_in(*arguments, *keywords.values()))
         if oddity(tensors) or any(each.is_meta for each in tensors):
             return unlisted(op, *arguments, **keywords)
         if outs:
-            targets = [keywords.pop(name) for name in outs]
-            if "dtype" in _names(op) and keywords.get("dtype") is None and is_inexact(targets[0]):
-                keywords["dtype"] = targets[0].dtype
-            results = tensors_in(original(*arguments, **keywords))
-            found = tuple(written(op, *pair) for pair in zip(targets, results, strict=False))
-            return found if outs[1:] else found[0]
+            target = keywords[outs[0]]
+            if "dtype" in _names(op) and keywords.get("dtype") is None and is_inexact(target):
+                keywords["dtype"] = target.dtype
+            return to_outs(*arguments, **keywords)
         first, *rest = arguments
         # Autograd may save the input, which is about to change.
         is_kept = _is_in_place(original) or (first.requires_grad and torch.is_grad_enabled())

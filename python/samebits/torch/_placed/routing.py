@@ -14,7 +14,7 @@ from ..._errors import Unsupported
 from .._exact import autocast, compose, keys, scope
 from .._exact.keys import Op, library
 from .._exact.refusal import is_inexact, pass_on, tensors_in
-from .._exact.routing import kind_of, original_of, twin_of, written
+from .._exact.routing import kind_of, original_of, twin_of, written, written_to_outs
 from . import creation, indexing, integers, memory, moves, ordering, table
 
 __all__ = ["creation", "indexing", "integers", "moves", "ordering", "register"]
@@ -76,16 +76,6 @@ def _listed(op: Op, entry: table.Entry) -> Kernel:
     return kernel
 
 
-def _written_to_outs(op: Op, inner: Kernel) -> Kernel:
-    def kernel(*arguments: Any, **keywords: Any) -> Any:
-        targets = [keywords.pop(name) for name in keys.outs_of(op)]
-        results = tensors_in(inner(*arguments, **keywords))
-        found = tuple(written(op, *pair) for pair in zip(targets, results, strict=True))
-        return found if found[1:] else found[0]
-
-    return kernel
-
-
 def _in_place(op: Op, inner: Kernel) -> Kernel:
     return lambda first, *rest, **keywords: written(op, first, inner(first, *rest, **keywords))
 
@@ -117,7 +107,7 @@ def _kernel(op: Op) -> Kernel | None:
     original = original_of(op)
     if keys.outs_of(op):
         inner = original and _kernel(original)
-        return inner and _written_to_outs(op, inner)
+        return inner and written_to_outs(op, inner)
     if name.endswith("_"):
         inner = original and _own_kernel(original)
         return inner and _in_place(op, inner)
