@@ -215,6 +215,13 @@ def grown(x):
     return x.add_(1), view
 
 
+def grown_from_nothing(x):
+    empty = x.new_empty(0)
+    alias = empty.detach()
+    torch.neg(x, out=empty)
+    return alias.resize_(2, 4).add_(1), empty
+
+
 def packed(x):
     return torch.nn.utils.rnn.pack_padded_sequence(x[..., None], [4, 4, 2, 1])
 
@@ -223,6 +230,7 @@ def packed(x):
     "function",
     [
         grown,
+        grown_from_nothing,
         lambda x: [it.clamp(-129, 256) for it in (x.abs().byte(), x.char())],
         lambda x: [x.T.flip(0).is_contiguous(), x.to(torch.float8_e5m2).view(torch.uint8)],
         lambda x: torch.nn.functional.dropout(x.repeat(20, 20)),

@@ -48,8 +48,9 @@ def resize_(self: Tensor, size: list[int], memory_format: Any) -> Tensor:
         self.storage_offset(),
     )
     if (needed := memory.size_of(size, strides, self.dtype, int(first))) > storage.nbytes():
-        # An empty one has no views, and so needs no recent PyTorch.
-        storage = memory.resize(storage, needed) if storage.nbytes() else memory.storage(needed)
+        # An older PyTorch can still fill an empty `out`, though its aliases then stay behind.
+        is_replaced = not (storage.nbytes() or memory.can_resize(storage))
+        storage = memory.storage(needed) if is_replaced else memory.resize(storage, needed)
     keys.on_cpu(aten.set_.source_Storage_storage_offset)(self, storage, first, size, strides)
     return self
 

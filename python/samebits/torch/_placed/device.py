@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,8 @@ from . import guard, memory, routing
 _C: Any = torch._C
 _UNUSED = "privateuseone"
 """The name of PyTorch's one spare device type, until a library takes it."""
+_up_to_date = weakref.WeakSet[torch.optim.Optimizer]()
+"""The optimizers whose state has followed since a parameter last moved."""
 
 
 def _synchronize(device: object = None) -> None:
@@ -94,6 +97,7 @@ def _same_parameters(
         if not (old.is_meta or new.is_meta):
             _C._swap_tensor_impl(old, new)
             module._parameters[name] = old
+            _up_to_date.clear()
             # To set them is to attach them.
             for hooks in "_backward_hooks", "_post_accumulate_grad_hooks":
                 if getattr(old, hooks) is not None:
@@ -103,10 +107,13 @@ def _same_parameters(
 
 def _follow_parameters(optimizer: torch.optim.Optimizer, *step: Any) -> None:
     """State that was made before its parameter moved. A count of steps stays on the host."""
+    if optimizer in _up_to_date:
+        return
     for parameter, state in optimizer.state.items():
         for name, each in state.items() if isinstance(state, dict) else ():
             if isinstance(each, Tensor) and each.ndim and is_placed(each) != is_placed(parameter):
                 state[name] = each.to(parameter.device)
+    _up_to_date.add(optimizer)
 
 
 def _no_accelerator(usual: Callable[..., Any], *given: Any, **named: Any) -> Any:

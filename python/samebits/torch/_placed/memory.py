@@ -40,9 +40,13 @@ def storage(size: int) -> torch.UntypedStorage:
     return made
 
 
+def can_resize(storage: torch.UntypedStorage) -> bool:
+    return hasattr(storage, "_swap_data_ptr_")
+
+
 def resize(old: Any, size: int) -> Any:
-    """In place, so that every view of the storage follows."""
-    if not hasattr(old, "_swap_data_ptr_"):
+    """In place, so that every view of the storage follows, even of an empty one."""
+    if not can_resize(old):
         raise Unsupported(f"with PyTorch {torch.__version__}, placed memory cannot be resized")
     resized, kept = storage(size), min(size, old.nbytes())
     window = "u8", [kept], [1], 0
