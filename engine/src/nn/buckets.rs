@@ -15,6 +15,9 @@ const CAPACITY: usize = 1 << 21;
 /// Members are whole multiples of so many elements, so each starts where kernels can load vectors.
 const ALIGNMENT: usize = 8;
 
+/// A parameter, after what its user knows it by.
+pub(super) type Member<'a, T> = (T, &'a mut Parameter);
+
 /// On the host a launch costs next to nothing, and a join would be one more pass over memory.
 fn is_small(Parameter { value, .. }: &Parameter) -> bool {
     (1..=LARGEST_MEMBER).contains(&value.len())
@@ -25,26 +28,20 @@ fn is_small(Parameter { value, .. }: &Parameter) -> bool {
 /// Deals `members` into buckets. Those of a bucket agree in device, types and `kind`, and equal shapes are
 /// neighbours.
 pub(super) fn buckets<T, K: PartialEq>(
-    mut members: Vec<T>,
-    parameter: impl Fn(&T) -> &Parameter,
+    mut members: Vec<Member<'_, T>>,
     kind: impl Fn(&T) -> K,
-) -> Vec<Vec<T>> {
-    members.sort_by_key(|member| {
-        let parameter = parameter(member);
-        is_small(parameter).then(|| parameter.value.as_matrix())
-    });
-    let belong_together = |a: &T, b: &T| {
-        let types = |it| [&parameter(it).value, parameter(it).exact()].map(Tensor::dtype);
-        parameter(a).value.is_on(parameter(b).value.device())
-            && types(a) == types(b)
-            && kind(a) == kind(b)
+) -> Vec<Vec<Member<'_, T>>> {
+    members.sort_by_cached_key(|(_, it)| is_small(it).then(|| it.value.as_matrix()));
+    let belong_together = |(label, a): &Member<'_, T>, (other, b): &Member<'_, T>| {
+        let types = |it: &Parameter| [&it.value, it.exact()].map(Tensor::dtype);
+        a.value.is_on(b.value.device()) && types(a) == types(b) && kind(label) == kind(other)
     };
-    let mut buckets = Vec::<Vec<T>>::new();
+    let mut buckets = Vec::<Vec<_>>::new();
     // The number of each bucket that has room, and its elements.
     let mut open = Vec::<(usize, usize)>::new();
     for member in members {
-        let len = parameter(&member).value.len();
-        if is_small(parameter(&member)) {
+        let len = member.1.value.len();
+        if is_small(member.1) {
             let place = open.iter().position(|&(it, _)| belong_together(&buckets[it][0], &member));
             match place.map(|place| open.swap_remove(place)) {
                 Some((number, filled)) if filled + len <= CAPACITY => {
@@ -70,9 +67,11 @@ pub(super) fn join<'a>(pieces: impl IntoIterator<Item = &'a Tensor>) -> Result<T
     }
 }
 
-/// The inverse of [`join`], for members of these shapes.
-pub(super) fn split(joined: &Tensor, shapes: &[Vec<usize>]) -> Result<Vec<Tensor>> {
-    let mut first = 0;
-    let piece = |shape: &Vec<usize>| joined.slice(first, shape).inspect(|it| first += it.len());
-    shapes.iter().map(piece).collect()
+/// The inverse of [`join`].
+pub(super) fn split<T>(joined: Tensor, bucket: &[Member<'_, T>]) -> Result<Vec<Tensor>> {
+    if bucket.len() == 1 {
+        return Ok(vec![joined]);
+    }
+    let (shapes, mut first) = (bucket.iter().map(|(_, member)| member.value.shape()), 0);
+    shapes.map(|shape| joined.slice(first, shape).inspect(|piece| first += piece.len())).collect()
 }

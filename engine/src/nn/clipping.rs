@@ -3,8 +3,8 @@
 use samebits_core::op::Per;
 use samebits_core::{DType, Function, Result, ensure};
 
-use super::buckets::{buckets, join, split};
-use super::{Parameter, State};
+use super::State;
+use super::buckets::{Member, buckets, join, split};
 use crate::Tensor;
 use crate::ops::terms::Terms;
 
@@ -12,7 +12,7 @@ use crate::ops::terms::Terms;
 const EPSILON: f32 = 1e-6;
 
 /// Parameters that have gradients, each with its place among all of those.
-struct Bucket<'a>(Vec<(usize, &'a mut Parameter)>);
+struct Bucket<'a>(Vec<Member<'a, usize>>);
 
 impl State<'_> {
     /// Scales all gradients so that their joint 2-norm is at most `max_norm`, and gives the norm that
@@ -30,12 +30,11 @@ impl State<'_> {
             Option,
             "there are no gradients to clip; run a backward pass first"
         );
-        let mut buckets =
-            Vec::from_iter(buckets(members, |member| member.1, |_| ()).into_iter().map(Bucket));
+        let mut buckets = Vec::from_iter(buckets(members, |_| ()).into_iter().map(Bucket));
         let mut squares = Vec::new();
         for bucket in &mut buckets {
             // The old gradients go as each bucket is joined, so only one is ever held twice.
-            bucket.set_gradients(&join(bucket.gradients())?)?;
+            bucket.set_gradients(join(bucket.gradients())?)?;
             squares.extend(bucket.sums_of_squares()?);
         }
         let squares = in_order(Tensor::concatenate(&squares, 0)?, &buckets)?;
@@ -47,7 +46,7 @@ impl State<'_> {
         for bucket in &mut buckets {
             let joined = join(bucket.gradients())?;
             let clipped = Terms::of(Function::Product, &joined).scalar(&factor);
-            bucket.set_gradients(&clipped.store_like(&joined)?)?;
+            bucket.set_gradients(clipped.store_like(&joined)?)?;
         }
         Ok(norm)
     }
@@ -58,9 +57,9 @@ impl Bucket<'_> {
         self.0.iter().filter_map(|(_, parameter)| parameter.gradient())
     }
 
-    fn set_gradients(&mut self, joined: &Tensor) -> Result<()> {
-        let shapes = Vec::from_iter(self.gradients().map(|gradient| gradient.shape().to_vec()));
-        for ((_, parameter), gradient) in self.0.iter_mut().zip(split(joined, &shapes)?) {
+    fn set_gradients(&mut self, joined: Tensor) -> Result<()> {
+        let gradients = split(joined, &self.0)?;
+        for ((_, parameter), gradient) in self.0.iter_mut().zip(gradients) {
             parameter.gradient = Some(gradient);
         }
         Ok(())

@@ -5,13 +5,12 @@ use std::collections::BTreeMap;
 use samebits_core::op::ensure_dtype;
 use samebits_core::{DType, Error, Function, Result, ensure};
 
-use super::buckets::{buckets, join, split};
-use super::parameter::as_type;
+use super::buckets::{Member, buckets, join, split};
 use super::{Parameter, State};
 use crate::ops::copy::Strided;
 use crate::ops::terms::Terms;
 use crate::setters::setters;
-use crate::{Device, Tensor, math};
+use crate::{Device, Tensor, convert, math};
 
 const SUFFIXES: [&str; 3] = [".exp_avg", ".exp_avg_sq", ".step"];
 
@@ -127,7 +126,7 @@ impl AdamW {
         members.retain(|(_, parameter)| parameter.gradient.is_some());
         // Parameters almost always agree on their step, and then share one upload.
         let mut latest: Option<(u64, Tensor)> = None;
-        for bucket in buckets(members, |member| member.1, |member| self.steps_of(&member.0)) {
+        for bucket in buckets(members, |name| self.steps_of(name)) {
             let (earlier, device) =
                 (self.steps_of(&bucket[0].0).unwrap_or(0), bucket[0].1.value.device());
             let (_, schedule) = match latest.take() {
@@ -144,11 +143,7 @@ impl AdamW {
     }
 
     /// After an error, nothing has changed.
-    fn step_bucket(
-        &mut self,
-        bucket: Vec<(String, &mut Parameter)>,
-        schedule: &Tensor,
-    ) -> Result<()> {
+    fn step_bucket(&mut self, bucket: Vec<Member<'_, String>>, schedule: &Tensor) -> Result<()> {
         let parameters = || bucket.iter().map(|(_, parameter)| &**parameter);
         let old = || bucket.iter().filter_map(|(name, _)| self.moments.get(name));
         let joined = self.steps_of(&bucket[0].0).map(|steps| -> Result<Moments> {
@@ -161,16 +156,17 @@ impl AdamW {
             joined.transpose()?.as_ref(),
             schedule,
         )?;
-        let dtype = bucket[0].1.value.dtype();
-        let shapes = Vec::from_iter(parameters().map(|it| it.value.shape().to_vec()));
-        let (values, masters) =
-            (split(&as_type(weight.clone(), dtype)?, &shapes)?, split(&weight, &shapes)?);
-        let moments = split(&first, &shapes)?.into_iter().zip(split(&second, &shapes)?);
-        for (((name, parameter), (value, master)), (first, second)) in
-            bucket.into_iter().zip(values.into_iter().zip(masters)).zip(moments)
+        let (value, master) = match bucket[0].1.value.dtype() {
+            DType::F32 => (weight, None),
+            dtype => (convert(&weight, dtype)?, Some(weight)),
+        };
+        let mut masters = master.map_or(Ok(Vec::new()), |it| split(it, &bucket))?.into_iter();
+        let values = split(value, &bucket)?;
+        let moments = split(first, &bucket)?.into_iter().zip(split(second, &bucket)?);
+        for (((name, parameter), value), (first, second)) in
+            bucket.into_iter().zip(values).zip(moments)
         {
-            let (master, changes) =
-                ((dtype != DType::F32).then_some(master), parameter.changes + 1);
+            let (master, changes) = (masters.next(), parameter.changes + 1);
             *parameter = Parameter { value, gradient: None, master, changes };
             self.moments.insert(name, Moments { first, second, steps });
         }
