@@ -127,6 +127,20 @@ fn a_default_mxfp8_step_on_wgpu_takes_at_most_300_dispatches_and_has_the_bits_of
     }
 }
 
+/// The batch puts the tokens of attention far apart, and the bucket of the parameters lies in several buffers.
+#[cfg(feature = "wgpu")]
+#[test]
+fn a_run_whose_tensors_are_larger_than_a_binding_has_the_digest_of_cpu() {
+    use samebits_backends::webgpu::{Options, WebGpu, adapters};
+    let mut options = Options::default();
+    options.binding_bytes = Some(64 << 10);
+    let adapter = &pollster::block_on(adapters())[0];
+    let gpu = Device::from_backend(pollster::block_on(WebGpu::open(adapter, options)).unwrap());
+    let flags = "--recipe mxfp8 --hidden 64 --sequence 6 --batch 40";
+    let [found, expected] = [gpu, common::cpu()].map(|it| until(start(&it, flags), 2).digest());
+    assert_eq!(found, expected);
+}
+
 #[test]
 fn a_run_that_moves_from_backend_to_backend_has_that_digest_too() {
     let (devices, folder) = (common::every_backend(), tempfile::tempdir().unwrap());
