@@ -89,6 +89,9 @@ impl Kernel {
             Self::GemmPack => ["a", "b"]
                 .map(|side| wgsl!("kernels/gemm/pack_side").replace("SIDE", side))
                 .concat(),
+            Self::AttentionPack => ["first", "second"]
+                .map(|name| wgsl!("kernels/attention/widen").replace("NAME", name))
+                .concat(),
             Self::PlainCopy(shape) => {
                 size("INVOCATIONS", shape.invocations) + &size("VECTORS", shape.vectors)
             }
