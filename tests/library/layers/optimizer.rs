@@ -146,3 +146,25 @@ fn parameters_that_a_gpu_steps_together_get_the_bits_that_each_gets_alone() {
         assert_eq!(mixed_run(&device), expected, "{device:?}");
     }
 }
+
+#[test]
+fn small_parameters_that_overflow_a_bucket_and_a_large_one_are_all_stepped() {
+    let run = |device: &Device| {
+        let rows = [512, 512, 512, 513, 512, 512, 512, 512, 512, 1, 512];
+        let values = bell(device, 0, DType::F32, &[600, 512]);
+        let mut parameters = Vec::from_iter(rows.into_iter().enumerate().map(|(index, rows)| {
+            let mut parameter = Parameter::new(values.narrow(0, 0, rows).unwrap()).unwrap();
+            parameter.set_gradient(values.narrow(0, index, rows).ok()).unwrap();
+            parameter
+        }));
+        let mut state = state_of(&mut parameters);
+        let norm = state.clip_gradients(1.0).unwrap();
+        AdamW::default().step(state).unwrap();
+        let tensors = parameters.iter().map(Parameter::value).chain([&norm]);
+        Vec::from_iter(tensors.map(|tensor| tensor.to_bytes().unwrap()))
+    };
+    let expected = run(&cpu());
+    for device in &every_backend()[2..] {
+        assert!(run(device) == expected, "{device:?}");
+    }
+}
