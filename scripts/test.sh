@@ -212,6 +212,8 @@ test_python() {
     # PyTorch brings a newer NVRTC than the emulator reads.
     SAMEBITS_CUDA_LIBRARIES="$(scripts/cuda-sdk.sh)/nvidia/cu13/lib" SAMEBITS_EMULATED_SM=90,90 \
       scripts/cuda-emulated.sh "${pytest[@]}" python/tests/{emulated_cuda,cuda_tensors}.py
+    SAMEBITS_CUDA_LIBRARIES="$(scripts/cuda-sdk.sh)/nvidia/cu13/lib" SAMEBITS_EMULATED_HOST_MEMORY=1 \
+      scripts/cuda-emulated.sh "${pytest[@]}" python/tests/cuda_graphs.py
   fi
 
   if [ "${SAMEBITS_FULL:-}" = 1 ]; then

@@ -93,8 +93,18 @@ pub trait Backend: Any + Send + Sync {
         None
     }
 
+    /// Its kernels that each do the work of several others, if it has such.
+    fn fused(&self) -> Option<&dyn Fused> {
+        None
+    }
+
     /// A buffer with unspecified contents.
     fn allocate(&self, bytes: usize) -> Result<Buffer>;
+
+    /// A buffer of zeros, if that takes no kernel.
+    fn zeroed(&self, _bytes: usize) -> Result<Option<Buffer>> {
+        Ok(None)
+    }
 
     /// Copies from the host.
     fn upload(&self, op: Checked<op::Upload<'_>>) -> Result<()>;
@@ -166,4 +176,17 @@ pub trait Backend: Any + Send + Sync {
 
     /// Runs one pass of a tensor's statistics.
     fn statistics(&self, op: Checked<op::Statistics<'_>>) -> Result<()>;
+}
+
+/// Ops that the engine can also compose of those of [`Backend`], with the same bits. Each gives whether it has
+/// queued the work, and writes nothing if it has not.
+pub trait Fused {
+    /// Quantizes a layer's input, weight or gradient in one pass.
+    fn quantize_copies(&self, op: Checked<op::QuantizeCopies<'_>>) -> Result<bool>;
+
+    /// Updates the histories of delayed scaling.
+    fn rescale(&self, op: Checked<op::Rescale<'_>>) -> Result<bool>;
+
+    /// Steps parameters.
+    fn adam(&self, op: Checked<op::Adam<'_>>) -> Result<bool>;
 }

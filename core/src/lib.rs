@@ -28,7 +28,7 @@ pub mod statistics_math;
 mod tensor_core;
 mod threefry;
 
-pub use backend::{Backend, DeviceInfo, Pending, Traffic};
+pub use backend::{Backend, DeviceInfo, Fused, Pending, Traffic};
 pub use block::{Block, Rectangle, Tiling};
 pub use dtype::{DType, Format};
 pub use encoding::{CANONICAL_NAN, Encoding, Overflow};

@@ -65,6 +65,20 @@ shared_constants! {
     FOLD_COLUMNS: usize = 4096;
     /// The terms of a column that a thread of `fold_columns` combines.
     FOLD_ROWS: usize = 32;
+    /// The elements of a tile of `quantize_copies`.
+    TILE_ELEMENTS: usize = 128 * 128;
+    /// Among its counters, the tensor's amax so far.
+    COUNTER_OF_AMAX: usize = 0;
+    /// The count of all thread blocks.
+    COUNTER_OF_BLOCKS: usize = 1;
+    /// The first of those for each strip of columns.
+    COUNTER_OF_STRIPS: usize = 2;
+    /// The elements that a thread block of `adam` steps.
+    ADAM_BLOCK: usize = 4096;
+    /// The most tensors that share a history.
+    MAX_SLOTS: usize = samebits_core::op::MAX_SLOTS;
+    /// The words that a call gives a formula.
+    FORMULA_PARAMETERS: usize = samebits_core::formula::PARAMETERS;
     /// The totals that a run of `statistics` has of each field.
     STATISTICS_LANES: usize = statistics_math::LANES;
     /// The elements of that run.

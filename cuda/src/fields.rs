@@ -10,7 +10,7 @@ pub trait Field: Copy {
 
 /// A place in device memory, or 0 for none.
 #[repr(transparent)]
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
 pub struct Address(pub u64);
 
 impl Address {

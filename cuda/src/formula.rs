@@ -30,29 +30,43 @@ fn expression(step: Step, [a, b, c]: [String; 3]) -> String {
     }
 }
 
-/// The macros by which `layers/terms.cuh` knows its formula.
-pub(crate) fn macros(formula: Formula<'_>) -> String {
+fn specialization((index, formula): (usize, Formula<'_>)) -> String {
     let instructions = formula.program().instructions();
     let declare = |(index, instruction): (usize, &Instruction)| {
         let value = match *instruction {
             Instruction::Input(input) => format!("bits_of(inputs[{input}][lane])"),
-            Instruction::Parameter(which) => format!("terms.parameters[{which}]"),
+            Instruction::Parameter(which) => format!("parameters[{which}]"),
             Instruction::Random => "random".into(),
             Instruction::Constant(bits) => format!("{bits:#X}u"),
             Instruction::Step(step, from) => expression(step, from.map(|at| format!("v{at}"))),
         };
-        format!("\\\n    const u32 v{index} = {value}; ")
+        format!("        const u32 v{index} = {value};\n")
     };
     let values: String = instructions.iter().enumerate().map(declare).collect();
     let facts = [
         ("INPUTS", formula.inputs()),
         ("RANDOM", formula.is_random().into()),
         ("FUSED", matches!(formula, Formula::Fused(_)).into()),
+        ("FOLDS", formula.combine().is_some().into()),
         ("TAKES_MAX", (formula.combine() == Some(Combine::Max)).into()),
     ];
-    let (facts, last) = (
-        facts.map(|(name, value)| format!("#define {name} {value}\n")).concat(),
-        instructions.len() - 1,
-    );
-    format!("{facts}#define FORMULA {values}\\\n    return float_of(v{last})\n")
+    let facts = facts.map(|(name, value)| format!("{name} = {value}")).join(", ");
+    let last = instructions.len() - 1;
+    format!(
+        "
+template <> struct Formula<{index}> {{
+    static constexpr int {facts};
+    template <class Inputs>
+    static INLINE float at(const Parameters& parameters, const Inputs& inputs, int lane, u32 random) {{
+{values}        return float_of(v{last});
+    }}
+}};"
+    )
+}
+
+/// The macros by which `layers/formula.cuh` knows them.
+pub(crate) fn macros(formulas: &[Formula<'_>]) -> String {
+    let text: String = formulas.iter().copied().enumerate().map(specialization).collect();
+    let (count, text) = (formulas.len(), text.replace('\n', " \\\n"));
+    format!("#define FORMULA_COUNT {count}\n#define FORMULAS{text}\n")
 }

@@ -1,7 +1,7 @@
 //! Every kernel but the GEMMs and attention, and the list of all variants.
 
 use samebits_core::op::{FLOATS, Per};
-use samebits_core::{DType, Format, Formula};
+use samebits_core::{DType, Format, Formula, Function};
 
 use crate::args::*;
 use crate::attention::Chains;
@@ -11,6 +11,21 @@ use crate::{Field, Kernel, Target, Variant, gemm};
 pub const THREADS: usize = 256;
 /// The runs of 16 elements that a thread of [`quantize_blocks`] can hold.
 pub const BLOCK_CHUNKS: [usize; 2] = [1, 4];
+
+/// The passes of LayerNorm.
+const LAYER_NORM: &[Function] =
+    &[Function::Sum, Function::Variance, Function::InverseRoot, Function::Normalize];
+const RMS_NORM: &[Function] = LAYER_NORM.split_at(1).1;
+/// What [`passes`] takes: the two norms, and their gradients.
+pub const PASSES: [&[Function]; 4] = [
+    LAYER_NORM,
+    RMS_NORM,
+    &[Function::NormDot, Function::Dot, Function::NormGradient],
+    &[Function::NormDot, Function::NormGradient],
+];
+/// What can come before [`quantize_copies`]: nothing, a norm or an activation.
+pub const BEFORE_QUANTIZING: [&[Function]; 5] =
+    [&[], LAYER_NORM, RMS_NORM, &[Function::Swish], &[Function::Rectify]];
 
 pub(crate) fn plain<A: Field>(entry: &'static str) -> Kernel<A> {
     Kernel::new(entry, THREADS, 0)
@@ -38,6 +53,11 @@ fn quantizing<A: Field>(entry: &'static str, dtype: DType, converts: bool) -> Ke
 /// Converts between floating-point types.
 pub fn cast(from: DType, to: DType) -> Kernel<CastArgs> {
     plain("cast").name("From", type_name(from)).name("To", type_name(to))
+}
+
+/// Writes the bytes that it is launched with.
+pub fn put() -> Kernel<PutArgs> {
+    plain("put")
 }
 
 /// Copies any strided box.
@@ -73,6 +93,19 @@ pub fn quantize_blocks(dtype: DType, converts: bool, chunks: usize) -> Kernel<Qu
 /// Quantizes, in one pass, blocks of one column.
 pub fn quantize_columns(dtype: DType, converts: bool) -> Kernel<QuantizeColumnsArgs> {
     quantizing("quantize_columns", dtype, converts)
+}
+
+/// Makes a layer's E4M3 or E5M2 copies of what one of [`BEFORE_QUANTIZING`] gives.
+pub fn quantize_copies(before: &'static [Function], target: Target) -> Kernel<QuantizeCopiesArgs> {
+    const STATIC_SHARED_BYTES: usize = 20 << 10;
+    let slab = if before.is_empty() { 0 } else { target.shared_bytes() - STATIC_SHARED_BYTES };
+    let kernel = Kernel::new("quantize_copies", THREADS, slab);
+    kernel.functions(before).number("CONVERTS_FP8", target.converts_fp8())
+}
+
+/// Updates many histories of delayed scaling.
+pub fn rescale() -> Kernel<RescaleArgs> {
+    plain("rescale").functions(&[Function::Finite, Function::NextScale])
 }
 
 /// Multiplies codes by their scales.
@@ -118,6 +151,16 @@ pub fn map(formula: Formula<'static>) -> Kernel<MapArgs> {
 /// Combines them, some at a time.
 pub fn fold(formula: Formula<'static>, per: Per) -> Kernel<FoldTermsArgs> {
     plain(if per == Per::Row { "fold_rows" } else { "fold_columns" }).formula(formula)
+}
+
+/// Runs one of [`PASSES`].
+pub fn passes(functions: &'static [Function]) -> Kernel<PassesArgs> {
+    plain("passes").functions(functions)
+}
+
+/// Steps many parameters.
+pub fn adam() -> Kernel<AdamArgs> {
+    plain("adam").functions(&[Function::Blend, Function::SecondMoment, Function::AdamStep])
 }
 
 /// Reads the elements that indices name.
@@ -180,6 +223,9 @@ pub fn all(target: Target) -> Vec<Variant> {
         gemm::pack(),
         gemm::fold()
     );
+    PASSES.into_iter().for_each(|functions| add!(passes(functions)));
+    BEFORE_QUANTIZING.into_iter().for_each(|before| add!(quantize_copies(before, target)));
+    add!(put(), rescale(), adam());
     add!(statistics(5), statistics(2), statistics(3), block_range());
     Chains::all(target).for_each(|chains| add!(chains.kernel(false), chains.kernel(true)));
     add!(gemm::f32_profile());

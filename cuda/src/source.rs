@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::LazyLock;
 
-use samebits_core::Formula;
+use samebits_core::{Formula, Function};
 
 use crate::{Field, args, constants, fields, formula};
 
@@ -15,11 +15,13 @@ macro_rules! files {
 const FILES: &[(&str, &str)] = files![
     "cast.cu",
     "copy.cu",
+    "put.cu",
     "transpose.cu",
     "attention/attend.cu",
     "attention/attend_back.cu",
     "attention/products.cuh",
     "attention/task.cuh",
+    "common/arrival.cuh",
     "common/basics.cuh",
     "common/chunk.cuh",
     "common/convert.cuh",
@@ -48,11 +50,15 @@ const FILES: &[(&str, &str)] = files![
     "indexed/gather.cu",
     "indexed/indices.cuh",
     "indexed/scatter.cu",
+    "layers/adam.cu",
     "layers/combine.cuh",
     "layers/fold_columns.cu",
     "layers/fold_rows.cu",
+    "layers/formula.cuh",
     "layers/map.cu",
+    "layers/passes.cu",
     "layers/quads.cuh",
+    "layers/slab.cuh",
     "layers/terms.cuh",
     "layers/threefry.cuh",
     "loss/loss_gradient.cu",
@@ -68,15 +74,19 @@ const FILES: &[(&str, &str)] = files![
     "scaling/patch.cuh",
     "scaling/quantize_blocks.cu",
     "scaling/quantize_columns.cu",
+    "scaling/quantize_copies.cu",
     "scaling/quantize_given.cu",
+    "scaling/rescale.cu",
     "scaling/scale_rule.cuh",
     "scaling/scales.cu",
+    "scaling/tile.cuh",
     "statistics/block_range.cu",
     "statistics/statistics.cu",
 ];
 
 static HOST_HEADER: LazyLock<String> = LazyLock::new(|| {
-    let structs = [args::declarations(), args::gemm::declarations()].concat();
+    let structs =
+        [args::declarations(), args::fused::declarations(), args::gemm::declarations()].concat();
     ["#pragma once\n", &constants::declarations(), fields::TENSOR_MAP, &structs].concat()
 });
 
@@ -102,10 +112,12 @@ pub struct Variant {
     pub entry: &'static str,
     /// Threads in a block.
     pub threads: usize,
-    /// Dynamic shared memory.
+    /// Dynamic shared memory, or the most that a launch may ask for.
     pub shared_bytes: usize,
     /// What it computes, if it is a map or a fold.
     pub formula: Option<Formula<'static>>,
+    /// Or else the formulas that it fuses.
+    pub functions: &'static [Function],
     macros: Vec<(&'static str, Value)>,
 }
 
@@ -149,7 +161,8 @@ impl<A: Field> Kernel<A> {
         debug_assert!(
             file_of(entry).1.contains(&format!(" {entry}(PARAMETER {} args)", A::cuda_name()))
         );
-        let variant = Variant { entry, threads, shared_bytes, formula: None, macros: Vec::new() };
+        let (formula, functions, macros) = (None, &[][..], Vec::new());
+        let variant = Variant { entry, threads, shared_bytes, formula, functions, macros };
         Self { variant, args: PhantomData }
     }
 
@@ -168,6 +181,11 @@ impl<A: Field> Kernel<A> {
         self
     }
 
+    pub(crate) fn functions(mut self, functions: &'static [Function]) -> Self {
+        self.variant.functions = functions;
+        self
+    }
+
     /// Which module it is.
     pub fn variant(&self) -> &Variant {
         &self.variant
@@ -175,6 +193,10 @@ impl<A: Field> Kernel<A> {
 }
 
 impl Variant {
+    fn formulas(&self) -> impl Iterator<Item = Formula<'static>> {
+        self.formula.into_iter().chain(self.functions.iter().copied().map(Formula::Named))
+    }
+
     /// Its program, with only the files that it needs, so that no other decides its cache key.
     pub fn source(&self) -> Source {
         let mut headers = vec![file_of(self.entry), ("host.cuh", HOST_HEADER.as_str())];
@@ -190,7 +212,7 @@ impl Variant {
         let macros = launch.iter().chain(&self.macros);
         let mut text: String =
             macros.map(|(name, value)| format!("#define {name} {value}\n")).collect();
-        text.extend(self.formula.map(formula::macros));
+        text += &formula::macros(&Vec::from_iter(self.formulas()));
         text += &format!("#include \"{}\"\n", headers[0].0);
         Source { text, headers }
     }
@@ -199,7 +221,7 @@ impl Variant {
 impl fmt::Display for Variant {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.entry)?;
-        self.formula.iter().try_for_each(|formula| write!(f, " {formula:?}"))?;
+        self.formulas().try_for_each(|formula| write!(f, " {formula:?}"))?;
         self.macros.iter().try_for_each(|(name, value)| write!(f, " {name}={value}"))
     }
 }

@@ -26,7 +26,22 @@ impl Target {
         self.0 >= 89
     }
 
-    /// Whether it does for this format.
+    /// Whether thread blocks can run as a cluster, and wait for each other.
+    pub fn has_clusters(self) -> bool {
+        self.0 >= 90
+    }
+
+    /// The most shared memory that a thread block can have.
+    pub fn shared_bytes(self) -> usize {
+        match self.0 {
+            ..80 => 64 << 10,
+            80 | 87 => 163 << 10,
+            90..=119 => 227 << 10,
+            _ => 99 << 10,
+        }
+    }
+
+    /// Whether it converts this format.
     pub fn converts_to(self, format: Format) -> bool {
         self.converts_fp8() && matches!(format, Format::E4m3 | Format::E5m2)
     }

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _backend, _native
+from . import _backend, _cards, _native
 from ._errors import BadType, Error, Unsupported
 
 _HOST, _CUDA = (1, 3, 11), (2, 13)
@@ -49,6 +49,11 @@ def is_placed(array: Any) -> bool:
     return placed is not None and _is(array, "torch", "Tensor") and array.device.type == PLACED
 
 
+def is_queued(tensor: Any) -> bool:
+    """Whether a look at a PyTorch tensor is a wait. Its errors then come with a later call."""
+    return _card(tensor) is not None or is_placed(tensor)
+
+
 def _place(array: Any) -> tuple[int, int] | None:
     """DLPack's kind of memory and its index, or `None` if the array must go through NumPy."""
     if isinstance(array, np.ndarray):
@@ -68,9 +73,7 @@ def _place(array: Any) -> tuple[int, int] | None:
 
 def _card(array: Any) -> int | None:
     if _is(array, "torch", "Tensor"):
-        return (
-            array.device.index if array.is_cuda and not sys.modules["torch"].version.hip else None
-        )
+        return _cards.of(array) if array.is_cuda else None
     place = _place(array)
     return int(place[1]) if place and place[0] in _CUDA else None
 
@@ -127,9 +130,8 @@ def _from_torch(tensor: Any) -> tuple[object, str | None]:
     if tensor.element_size() == 1 and (dtype := _BY_BITS.get(str(tensor.dtype)[6:])):
         tensor = tensor.view(torch.uint8)
     if not tensor.is_cpu:
-        if (card := _card(tensor)) is not None:
-            with torch.cuda.device(card):
-                return tensor.__dlpack__(stream=_stream(card)), dtype
+        if _cards.of(tensor) is not None:
+            return _cards.lend(tensor), dtype
         tensor = tensor.cpu()
     try:
         return torch.utils.dlpack.to_dlpack(tensor), dtype
@@ -200,11 +202,9 @@ class Call:
         if self._is_placed:
             return placed.new(tensor.on(placed.backend))
         if self._is_torch:
-            # On the host, a capsule is quicker, and has no stream to agree on.
-            exported = tensor.export(card, False)
-            result = sys.modules["torch"].from_dlpack(
-                exported.__dlpack__() if card is None else exported
-            )
+            if card is not None:
+                return _cards.adopt(tensor, card, first.device)
+            result = sys.modules["torch"].from_dlpack(tensor.export(None, False).__dlpack__())
             return result if first.is_cpu else result.to(first.device)
         if card is None and _is(first, "jax", "Array"):
             return sys.modules["jax"].numpy.asarray(to_numpy(tensor))

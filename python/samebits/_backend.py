@@ -65,6 +65,11 @@ def choose(backend: str | None = None, card: int | None = None) -> _native.Devic
     return _native.Device(backend)
 
 
+def is_cuda() -> bool:
+    """Whether a card has been chosen by name, for inputs on the host."""
+    return ((of_scope and of_scope(None)) or default()).startswith("cuda")
+
+
 def traffic(backend: str | None = None) -> dict[str, int]:
     """What has passed between the host and a GPU backend so far. On `cpu` all four counts are 0.
 

@@ -175,7 +175,9 @@ def cross_entropy(
     call = Call(logits, backend)
     values = call.take(logits)
     options = label_smoothing, reduction, whole("ignore_index", ignore_index, -(2**63))
-    shard = _native.VocabularyShard(values, call.take(target), 0, [0, *values.shape][-1], *options)
+    shard = _native.VocabularyShard(
+        values, call.take(target), False, 0, [0, *values.shape][-1], *options
+    )
     extremes = shard.range()
     sums = shard.sums(extremes)
     return call.give(shard.loss(extremes, sums)), call.give(shard.gradient(extremes, sums, None))

@@ -2,13 +2,14 @@
 
 use pyo3::prelude::*;
 use samebits_engine::nn::hosted::{self, Geometry};
-use samebits_engine::nn::{self, Generator, LayerOptions};
+use samebits_engine::nn::{self, LayerOptions};
 use samebits_engine::ops::attention::{self, QkvFormat, Real, Tokens};
 use samebits_engine::ops::layers::rotary::Turns;
 use samebits_engine::{Error, Result};
 
 use crate::recipe::Recipe;
 use crate::run::run;
+use crate::steps::Draw;
 use crate::tensor::Tensor;
 
 #[pyclass(frozen)]
@@ -26,9 +27,23 @@ impl Rotary {
         })
     }
 
-    /// `positions` has an `I64` for each token of `x`.
-    fn turn(&self, py: Python<'_>, x: Tensor, positions: Tensor, sign: f32) -> PyResult<Tensor> {
-        run(py, || Turns::new(&self.0, &positions.0.to_vec()?)?.turn(&x.0, sign).map(Tensor))
+    /// `positions` has an `I64` for each token of `x`, and so has `skipped`, which stays on the device.
+    fn turn(
+        &self,
+        py: Python<'_>,
+        x: Tensor,
+        positions: Tensor,
+        skipped: Option<Tensor>,
+        sign: f32,
+    ) -> PyResult<Tensor> {
+        run(py, || {
+            let positions = positions.0.to_vec()?;
+            let turns = match skipped {
+                Some(skipped) => Turns::after(&self.0, &positions, &skipped.0)?,
+                None => Turns::new(&self.0, &positions)?,
+            };
+            turns.turn(&x.0, sign).map(Tensor)
+        })
     }
 }
 
@@ -61,16 +76,24 @@ pub fn through_fp8(
     run(py, || hosted::through_fp8(&recipe.recipe, &x.0, is_gradient).map(Tensor))
 }
 
-/// A format, the bytes of a padding mask, the running sums of the lengths, and where each sequence starts.
 #[derive(FromPyObject)]
-pub struct Side(String, Option<Vec<u8>>, Option<Vec<i64>>, Option<Vec<i64>>);
+enum Padding {
+    OnDevice(Tensor),
+    Bytes(Vec<u8>),
+}
+
+/// A format, a padding mask, the running sums of the lengths, and where each sequence starts.
+#[derive(FromPyObject)]
+pub struct Side(String, Option<Padding>, Option<Vec<i64>>, Option<Vec<i64>>);
 
 impl Side {
     fn tokens(self) -> Result<Tokens> {
         let format: QkvFormat = self.0.parse()?;
-        let real = match self.2 {
-            Some(ends) => Real::from_offsets(format, &ends, self.3.as_deref())?,
-            None => self.1.map_or(Real::All, Real::Unpadded),
+        let real = match (self.2, self.1) {
+            (Some(ends), _) => Real::from_offsets(format, &ends, self.3.as_deref())?,
+            (None, Some(Padding::OnDevice(mask))) => Real::Unmasked(mask.0),
+            (None, Some(Padding::Bytes(bytes))) => Real::Unpadded(bytes),
+            (None, None) => Real::All,
         };
         Ok(Tokens { format, real })
     }
@@ -88,8 +111,7 @@ pub struct Settings {
     bias_is_scaled: bool,
     slopes: Option<Vec<f32>>,
     probability: f64,
-    /// A seed, and how many masks have been drawn from it.
-    draw: Option<(u64, u64)>,
+    draw: Option<Draw>,
     accumulate: String,
 }
 
@@ -102,8 +124,6 @@ impl Attention {
     fn new(py: Python<'_>, settings: Settings) -> PyResult<Self> {
         let Settings { sides, window, bottom_right, scale, bias_is_scaled, probability, .. } =
             settings;
-        let mask =
-            |(seed, draws)| hosted::draw_mask(&mut Generator::resume(seed, draws), probability);
         run(py, || {
             Ok(Self(attention::Attention {
                 tokens: [sides.0.tokens()?, sides.1.tokens()?],
@@ -114,7 +134,7 @@ impl Attention {
                 bias: settings.bias.map(|bias| bias.0),
                 bias_is_scaled,
                 slopes: settings.slopes,
-                dropout: settings.draw.map(mask),
+                dropout: settings.draw.map(|draw| draw.mask(probability)),
                 accumulate: settings.accumulate.parse()?,
             }))
         })

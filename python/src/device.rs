@@ -113,8 +113,13 @@ impl Device {
     }
 
     #[getter]
-    fn stream(&self) -> Option<usize> {
-        self.0.backend_as::<Cuda>().map(Cuda::stream)
+    fn stream(&self, py: Python<'_>) -> PyResult<Option<usize>> {
+        run(py, || Ok(self.0.backend_as::<Cuda>().map(Cuda::stream)))
+    }
+
+    /// Raises the error of a bad label or scale that a card has met by now. It does not wait.
+    fn raise_fault(&self, py: Python<'_>) -> PyResult<()> {
+        run(py, || self.0.backend_as::<Cuda>().map_or(Ok(()), Cuda::take_fault))
     }
 
     fn traffic(&self, py: Python<'_>) -> [(&'static str, u64); 4] {

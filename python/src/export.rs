@@ -24,7 +24,9 @@ const DEFAULT_STREAM: isize = 1;
 /// A tensor that only its consumers can reach.
 struct Given {
     tensor: Tensor,
-    /// The CUDA streams that have been told of it.
+    /// The CUDA stream that has made it.
+    source: usize,
+    /// Those that have been told of it.
     streams: Mutex<Vec<usize>>,
 }
 
@@ -34,14 +36,14 @@ impl Given {
     }
 }
 
-/// Its memory goes back to our stream, which must not reuse it while a consumer's work is queued.
+/// Its memory goes back to its source, which must not reuse it while a consumer's work is queued.
 impl Drop for Given {
     fn drop(&mut self) {
         for (cuda, &stream) in
             lock(&self.streams).iter().filter_map(|stream| Some((self.cuda()?, stream)))
         {
             // SAFETY: a stream must outlive the results that it has taken. A failure means a lost device.
-            let _ = unsafe { cuda.order(stream, cuda.stream()) };
+            let _ = unsafe { cuda.order(stream, self.source) };
         }
     }
 }
@@ -56,7 +58,10 @@ pub struct Exported {
 impl Exported {
     /// `tensor` is on the host or on a card. FP8 goes as bytes, and with `raw`, bf16 as integers.
     pub fn new(tensor: &mut Tensor, raw: bool) -> Result<Self> {
-        let (dtype, is_cuda) = (tensor.dtype(), tensor.device().backend_as::<Cuda>().is_some());
+        let cuda = tensor.device().backend_as::<Cuda>();
+        cuda.map_or(Ok(()), Cuda::take_fault)?;
+        let (dtype, is_cuda, source) =
+            (tensor.dtype(), cuda.is_some(), cuda.map_or(0, Cuda::stream));
         let elements = sharing::unshared(tensor)?;
         let address = if is_cuda {
             Cuda::address_of(elements.as_input())? as usize
@@ -68,7 +73,7 @@ impl Exported {
             .iter()
             .find(|(known, _)| *known == dtype && !is_raw)
             .map_or(DLDataTypeCode::UINT, |row| row.1);
-        let given = Arc::new(Given { tensor: tensor.clone(), streams: Mutex::default() });
+        let given = Arc::new(Given { tensor: tensor.clone(), source, streams: Mutex::default() });
         Ok(Self {
             given,
             address,
@@ -110,7 +115,7 @@ impl DlpackExporter for Exported {
             return Ok(());
         };
         // SAFETY: by DLPack's protocol, this is the consumer's live stream on this card.
-        unsafe { cuda.order(cuda.stream(), stream) }.map_err(|error| exception(py, &error))?;
+        unsafe { cuda.order(self.given.source, stream) }.map_err(|error| exception(py, &error))?;
         lock(&self.given.streams).push(stream);
         Ok(())
     }

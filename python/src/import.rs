@@ -1,5 +1,7 @@
 //! Reads DLPack arrays where they lie.
 
+use std::sync::Arc;
+
 use dlpark::ffi::{DLDataType, DLDataTypeCode as Code, DLDevice, DLDeviceType};
 use dlpark::python::ImportedDlpack;
 use samebits_backends::cuda::Cuda;
@@ -135,7 +137,7 @@ pub fn view(array: Array, lender: ImportedDlpack, target: &Device) -> Result<Ten
             let cuda =
                 device.backend_as::<Cuda>().ok_or_else(|| Error::Unavailable("cuda".into()))?;
             // SAFETY: the lender keeps its array alive, on the card that it has named.
-            let buffer = unsafe { cuda.borrow(address as u64, len, Box::new(lender)) };
+            let buffer = unsafe { cuda.borrow(address as u64, len, Box::new(lender), false) };
             (device, buffer)
         }
         other => {
@@ -146,4 +148,27 @@ pub fn view(array: Array, lender: ImportedDlpack, target: &Device) -> Result<Ten
         }
     };
     sharing::view(&device, buffer, dtype, &shape, &strides)
+}
+
+/// A row-major array on this card as two tensors, for a kernel that reads each element before it writes it.
+pub fn read_and_written(lender: ImportedDlpack, device: &Device) -> Result<(Tensor, Tensor)> {
+    let Array { dtype, shape, strides, bytes, address, place } = Array::of(&lender, None)?;
+    let is_here =
+        |cuda: &&Cuda| place.device_type == DLDeviceType::CUDA && place.device_id == cuda.ordinal();
+    let elsewhere =
+        || Error::WrongDevice("an array to overwrite is not on the card that computes".into());
+    let (cuda, lender) =
+        (device.backend_as::<Cuda>().filter(is_here).ok_or_else(elsewhere)?, Arc::new(lender));
+    let is_row_major = shape.iter().zip(strides).zip(sharing::row_major(&shape));
+    let is_row_major =
+        is_row_major.into_iter().all(|((&len, stride), dense)| len == 1 || stride == dense);
+    ensure!(bytes == 0 || is_row_major, Shape, "an array to overwrite is not row-major");
+    let [read, written] = [false, true].map(|is_written| {
+        // SAFETY: the lender keeps its array alive on this card, and has given it to be overwritten.
+        let buffer = unsafe {
+            cuda.borrow(address as u64, bytes, Box::new(Arc::clone(&lender)), is_written)
+        };
+        sharing::view(device, buffer, dtype, &[bytes / dtype.size()], &[1])
+    });
+    Ok((read?, written?))
 }

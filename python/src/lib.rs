@@ -2,6 +2,7 @@
 
 mod aten;
 mod attention;
+mod caller;
 mod command;
 mod context;
 mod debug;
@@ -11,6 +12,7 @@ mod fingerprint;
 mod import;
 mod loss;
 mod ops;
+mod optimizer;
 mod placed;
 mod pow2;
 mod product;
@@ -29,6 +31,7 @@ mod _native {
     use super::{
         aten::{Engine, Inference, Kernel, Shortcut, Switch, kernel_signatures, linear_in_steps},
         attention::{Attention, Rotary, alibi_slopes, attention_geometry, through_fp8},
+        caller::follow,
         command::run_command,
         context::{Live, Setting},
         debug::Session,
@@ -36,15 +39,16 @@ mod _native {
         fingerprint::fingerprint,
         loss::VocabularyShard,
         ops::{
-            adamw, cast, cast_scaled, decode, dequantize, e8m0_scales, gemm, normal, partial_amax,
+            cast, cast_scaled, decode, dequantize, e8m0_scales, gemm, normal, partial_amax,
             partial_cast, quantize, unswizzle,
         },
+        optimizer::{adamw, adamw_in_place, adamw_schedule},
         placed::{Expr, Memory},
         pow2::matmul_pow2scaled,
         product::{KeptWeight, Product, ShardedWeight},
         recipe::Recipe,
-        scaling_state::{given_scales, scaling_tensors, update_scales},
-        steps::{Activation, Norm, bias_gradient, dropout},
+        scaling_state::{given_scales, rescale, scaling_tensors, update_scales},
+        steps::{Activation, Norm, bias_gradient, dropout, dropout_keys},
         tensor::Tensor,
         threads::{dismiss_threads, keep_threads, share_threads},
     };

@@ -1,7 +1,6 @@
 //! The steps of the loss, for a whole vocabulary or for one rank's part.
 
 use pyo3::prelude::*;
-use samebits_core::ensure;
 use samebits_engine::{DType, Error, LossOptions};
 
 use crate::run::run;
@@ -12,13 +11,14 @@ pub struct VocabularyShard(samebits_engine::VocabularyShard);
 
 #[pymethods]
 impl VocabularyShard {
-    /// Targets are checked here, so that the error is this call's and not a later read's.
+    /// Unless the results stay `queued` on a GPU, targets are checked here, so that the error is this call's.
     #[new]
     #[allow(clippy::too_many_arguments, reason = "they are Python's arguments")]
     fn new(
         py: Python<'_>,
         logits: Tensor,
         target: Tensor,
+        queued: bool,
         first_class: usize,
         vocabulary: usize,
         label_smoothing: f64,
@@ -26,22 +26,20 @@ impl VocabularyShard {
         ignore_index: i64,
     ) -> PyResult<Self> {
         run(py, || {
-            let targets: Vec<i64> = match target.0.dtype() {
-                DType::I32 => target.0.to_vec::<i32>()?.into_iter().map(i64::from).collect(),
+            let target = match target.0.dtype() {
+                DType::I64 => target.0,
+                DType::I32 => target.0.to(DType::I64).eval()?,
                 dtype => {
-                    ensure!(
-                        dtype == DType::I64,
-                        Type,
+                    return Err(Error::Type(format!(
                         "cross_entropy: target is {dtype}; expected i64 or i32"
-                    );
-                    target.0.to_vec()?
+                    )));
                 }
             };
+            let targets: Vec<i64> = if queued { Vec::new() } else { target.to_vec()? };
             let options = LossOptions::default()
                 .label_smoothing(label_smoothing)
                 .reduction(reduction.parse()?)
                 .ignore_index(ignore_index);
-            let target = logits.0.device().tensor(&targets, target.0.shape())?;
             let shard = samebits_engine::VocabularyShard::new(
                 &logits.0,
                 &target,

@@ -3,7 +3,7 @@
 #![allow(clippy::too_many_arguments, reason = "they are Python's arguments")]
 
 use pyo3::prelude::*;
-use samebits_engine::nn::{AdamW, Generator, hosted};
+use samebits_engine::nn::Generator;
 use samebits_engine::sharded::{self, Shard};
 use samebits_engine::{
     Block, CastOptions, GemmOptions, Operand, Quantized, Result, ScaleLayout, Scheme,
@@ -198,27 +198,5 @@ pub fn normal(
 ) -> PyResult<Tensor> {
     run(py, || {
         Generator::new(seed).normal(&device.0, dtype_named(dtype)?, &shape, deviation).map(Tensor)
-    })
-}
-
-/// The next f32 weight and moments.
-#[pyfunction]
-pub fn adamw(
-    py: Python<'_>,
-    weight: Tensor,
-    gradient: Tensor,
-    moments: [Tensor; 2],
-    steps: u64,
-    learning_rate: f64,
-    betas: [f64; 2],
-    eps: f64,
-    weight_decay: f64,
-) -> PyResult<[Tensor; 3]> {
-    let mut optimizer = AdamW::default();
-    (optimizer.learning_rate, optimizer.betas, optimizer.eps, optimizer.weight_decay) =
-        (learning_rate, betas, eps, weight_decay);
-    run(py, || {
-        let moments = moments.map(|moment| moment.0);
-        Ok(hosted::adam_step(&optimizer, &weight.0, &gradient.0, moments, steps)?.map(Tensor))
     })
 }

@@ -8,8 +8,8 @@ use samebits_core::ensure;
 use samebits_core::op::{FLOATS, ensure_dtype};
 use samebits_engine::debug::SessionInternals;
 use samebits_engine::nn::Pass;
-use samebits_engine::nn::hosted::{self, Factor, Gauge, Pair};
-use samebits_engine::{Error, Quantized, Result, convert, recipe};
+use samebits_engine::nn::hosted::{self, Deferred, Factor, Gauges, Pair};
+use samebits_engine::{DType, Error, Quantized, Result, recipe};
 
 use crate::debug::Session;
 use crate::device::{Device, is_host, open};
@@ -17,6 +17,7 @@ use crate::export::Exported;
 use crate::import;
 use crate::recipe::Recipe;
 use crate::run::run;
+use crate::steps::{Activation, Norm};
 use crate::tensor::{Tensor, dtype_named};
 
 /// Values, or codes with their scales.
@@ -42,36 +43,37 @@ fn as_matrix(x: &samebits_engine::Tensor) -> Result<samebits_engine::Tensor> {
     x.reshape(&[rows.iter().product(), *width])
 }
 
-/// The input as a matrix, and the shape of the output.
-fn matrix_for(
-    x: &Tensor,
+/// What the input goes through first. The quantizer may compute it.
+#[derive(FromPyObject)]
+#[allow(clippy::large_enum_variant, reason = "it is an argument, and never kept")]
+enum Before {
+    /// With gamma and beta.
+    Norm(Py<Norm>, Tensor, Option<Tensor>),
+    Activation(Py<Activation>),
+}
+
+/// The shape of the output.
+fn shape_for(
+    x: &samebits_engine::Tensor,
     weight: Option<&Tensor>,
     kept: Option<&hosted::KeptWeight>,
-) -> Result<(samebits_engine::Tensor, Vec<usize>)> {
+) -> Result<Vec<usize>> {
     let codes = kept.and_then(|kept| kept.copies().next()).map(Quantized::codes);
     let shape = weight.map(|weight| &weight.0).or(codes).ok_or_else(no_weight)?.shape();
     ensure!(shape.len() == 2, Shape, "Linear: the weight is {shape:?}; expected a matrix");
     weight
         .iter()
         .try_for_each(|weight| ensure_dtype("Linear", "the weight", weight.0.dtype(), FLOATS))?;
-    hosted::ensure_width("Linear", &x.0, shape[1])?;
-    Ok((as_matrix(&x.0)?, [&x.0.shape()[..x.0.shape().len() - 1], &shape[..1]].concat()))
+    hosted::ensure_width("Linear", x, shape[1])?;
+    Ok([&x.shape()[..x.shape().len() - 1], &shape[..1]].concat())
 }
 
 fn no_weight() -> Error {
     Error::Option("Linear: this pass needs the weight's values".into())
 }
 
-fn side(factor: Option<Factor>) -> Side {
-    factor.map(|factor| match factor {
-        Factor::Plain(values) => (Tensor(values), None),
-        Factor::Fp8(it) => (Tensor(it.codes().clone()), Some(Tensor(it.scale().clone()))),
-    })
-}
-
-/// Those that the pass has taken, if any.
-fn amaxes(gauges: &[Gauge], like: &samebits_engine::Tensor) -> Result<Option<Tensor>> {
-    gauges[0].amax.as_ref().map(|_| Gauge::amaxes(gauges, like.device()).map(Tensor)).transpose()
+fn gauges(given: Option<Tensor>) -> Gauges {
+    Gauges::new(given.map(|given| given.0))
 }
 
 /// One pass. Pairs are for the input and the weight, and `given` comes from `given_scales`.
@@ -79,12 +81,33 @@ fn amaxes(gauges: &[Gauge], like: &samebits_engine::Tensor) -> Result<Option<Ten
 pub struct Product {
     product: hosted::Product,
     recipe: Option<recipe::Recipe>,
+    /// Whether saved codes and scales come and go transposed, as a card's quantizer leaves them.
+    turns: bool,
+}
+
+impl Product {
+    fn turned(&self, tensor: &samebits_engine::Tensor) -> Result<samebits_engine::Tensor> {
+        if self.turns { tensor.transpose() } else { Ok(tensor.clone()) }
+    }
+
+    fn sides(&self, factors: Pair<Option<Factor>>) -> Result<Pair<Side>> {
+        let [x, weight] = factors.map(|factor| match factor {
+            None => Ok(None),
+            Some(Factor::Plain(values)) => Ok(Some((Tensor(values), None))),
+            Some(Factor::Fp8(it)) => Result::<_>::Ok(Some((
+                Tensor(self.turned(it.codes())?),
+                Some(Tensor(self.turned(it.scale())?)),
+            ))),
+        });
+        Ok([x?, weight?])
+    }
 }
 
 #[pymethods]
 impl Product {
     #[new]
-    #[pyo3(signature = (recipe, calibrating=false, is_first_microbatch=None, session=None, name="", repeats=false))]
+    #[pyo3(signature = (recipe, calibrating=false, is_first_microbatch=None, session=None, name="", repeats=false, turns=false))]
+    #[allow(clippy::too_many_arguments, reason = "they are Python's")]
     fn new(
         py: Python<'_>,
         recipe: Option<&Recipe>,
@@ -93,6 +116,7 @@ impl Product {
         session: Option<Session>,
         name: &str,
         repeats: bool,
+        turns: bool,
     ) -> PyResult<Self> {
         let recipe = recipe.map(|recipe| recipe.recipe.clone());
         let mut pass = match recipe.clone() {
@@ -104,11 +128,12 @@ impl Product {
         if let Some(Session(session)) = session {
             pass = pass.debug(&if repeats { session.for_recomputation() } else { session });
         }
-        run(py, || Ok(Self { product: hosted::Product::named(&pass, name)?, recipe }))
+        run(py, || Ok(Self { product: hosted::Product::named(&pass, name)?, recipe, turns }))
     }
 
-    /// The output, the factors that are `wanted` for `backward`, the weight to keep, and the amaxes. A pass that
-    /// takes the `kept` codes needs no weight.
+    /// The output, the factors that are `wanted` for `backward`, the weight to keep, the amaxes, and a norm's
+    /// statistics. A pass that takes the `kept` codes needs no weight.
+    #[pyo3(signature = (x, weight, bias, out, wanted, kept, given, before=None))]
     #[allow(clippy::too_many_arguments, clippy::type_complexity, reason = "they are Python's")]
     fn forward(
         &self,
@@ -120,18 +145,41 @@ impl Product {
         wanted: Pair<bool>,
         kept: Option<KeptWeight>,
         given: Option<Tensor>,
-    ) -> PyResult<(Tensor, Pair<Side>, Option<KeptWeight>, Option<Tensor>)> {
+        before: Option<Before>,
+    ) -> PyResult<(Tensor, Pair<Side>, Option<KeptWeight>, Option<Tensor>, Pair<Option<Tensor>>)>
+    {
         run(py, || {
-            let mut kept = kept.map(|kept| kept.0);
-            let (matrix, shape) = matrix_for(&x, weight.as_ref(), kept.as_ref())?;
-            let mut gauges = Gauge::each_of(given.as_ref().map(|given| &given.0))?;
-            let whole = || weight.clone().map(|weight| weight.0).ok_or_else(no_weight);
-            let (rowwise, saved) =
-                self.product.factors(&matrix, whole, wanted, &mut kept, &mut gauges)?;
-            let bias = bias.as_ref().map(|bias| &bias.0);
-            let y = self.product.output(&rowwise, bias, dtype_named(out)?)?;
-            let (y, amaxes) = (Tensor(y.reshape(&shape)?), amaxes(&gauges, &y)?);
-            Ok((y, saved.map(side), kept.map(KeptWeight), amaxes))
+            let (mut kept, mut gauges) = (kept.map(|kept| kept.0), gauges(given));
+            let mut multiply = |x: &mut Deferred<'_>| {
+                let shape = shape_for(x.like(), weight.as_ref(), kept.as_ref())?;
+                let whole = || weight.clone().map(|weight| weight.0).ok_or_else(no_weight);
+                let (rowwise, saved) =
+                    self.product.factors(x, whole, wanted, &mut kept, &mut gauges)?;
+                let bias = bias.as_ref().map(|bias| &bias.0);
+                Ok((
+                    self.product.output(&rowwise, bias, dtype_named(out)?)?.reshape(&shape)?,
+                    saved,
+                ))
+            };
+            let ((y, saved), statistics) = match &before {
+                None => (multiply(&mut (&x.0).into())?, [None, None]),
+                Some(Before::Activation(it)) => {
+                    (multiply(&mut hosted::activated(it.get().0, &x.0)?)?, [None, None])
+                }
+                Some(Before::Norm(it, gamma, beta)) => {
+                    let beta = beta.as_ref().map(|beta| &beta.0);
+                    let (results, saved) = it.get().0.then(&x.0, &gamma.0, beta, multiply)?;
+                    let (mean, factor) = saved.statistics();
+                    (results, [mean, Some(factor)].map(|it| it.map(Tensor)))
+                }
+            };
+            Ok((
+                Tensor(y),
+                self.sides(saved)?,
+                kept.map(KeptWeight),
+                gauges.amaxes.map(Tensor),
+                statistics,
+            ))
         })
     }
 
@@ -150,10 +198,9 @@ impl Product {
         let exported = run(py, || {
             let take = |lent| import::tensor(lent, None, &device.0);
             let (x, bias) = (Tensor(take(x)?), bias.map(take).transpose()?);
-            let (matrix, shape) = matrix_for(&x, None, Some(&kept.0))?;
+            let shape = shape_for(&x.0, None, Some(&kept.0))?;
             let out = out.map_or(Ok(x.0.dtype()), dtype_named)?;
-            let y =
-                self.product.with_kept(&matrix, &kept.0, bias.as_ref(), out)?.reshape(&shape)?;
+            let y = self.product.with_kept(&x.0, &kept.0, bias.as_ref(), out)?.reshape(&shape)?;
             Exported::new(
                 &mut if is_host(&device.0) { y } else { y.to_device(&open("cpu")?)? },
                 false,
@@ -173,13 +220,11 @@ impl Product {
         given: Option<Tensor>,
     ) -> PyResult<(Pair<Side>, Option<Tensor>)> {
         run(py, || {
-            let ((matrix, _), mut kept) =
-                (matrix_for(&x, Some(&weight), None)?, kept.map(|kept| kept.0));
-            let mut gauges = Gauge::each_of(given.as_ref().map(|given| &given.0))?;
-            let whole = || Ok(weight.0.clone());
-            let (_, saved) =
-                self.product.factors(&matrix, whole, wanted, &mut kept, &mut gauges)?;
-            Ok((saved.map(side), amaxes(&gauges, &matrix)?))
+            shape_for(&x.0, Some(&weight), None)?;
+            let (mut kept, mut gauges) = (kept.map(|kept| kept.0), gauges(given));
+            let (x, whole) = (&mut (&x.0).into(), || Ok(weight.0.clone()));
+            let (_, saved) = self.product.factors(x, whole, wanted, &mut kept, &mut gauges)?;
+            Ok((self.sides(saved)?, gauges.amaxes.map(Tensor)))
         })
     }
 
@@ -200,25 +245,21 @@ impl Product {
                 (Some((values, None)), _) => Ok(Some(Factor::Plain(as_matrix(&values.0)?))),
                 (Some((codes, Some(scale))), Some(layouts)) => {
                     let (block, format, _) = layouts[index];
-                    let codes = codes.0.reinterpret(format)?;
-                    Ok(Some(Factor::Fp8(Quantized::new(codes, scale.0.clone(), block)?)))
+                    let codes = self.turned(&codes.0.reinterpret(format)?)?;
+                    Ok(Some(Factor::Fp8(Quantized::new(codes, self.turned(&scale.0)?, block)?)))
                 }
                 _ => Err(Error::Option("codes were saved for a pass without FP8".into())),
             };
             let [dx_type, dw_type, db_type] =
                 types.each_ref().map(|name| name.as_deref().map(dtype_named).transpose());
-            let (matrix, dx_type) = (as_matrix(&dy.0)?, dx_type?.unwrap_or(dy.0.dtype()));
-            let mut gauges = Gauge::each_of::<1>(given.as_ref().map(|given| &given.0))?;
+            let (matrix, dw_type, mut gauges) = (as_matrix(&dy.0)?, dw_type?, gauges(given));
+            let types = (dx_type?.unwrap_or(dy.0.dtype()), dw_type.unwrap_or(DType::F32), db_type?);
             let factors = [factor(0)?, factor(1)?];
-            let [dx, dw] = self.product.gradients(&factors, &matrix, dx_type, &mut gauges[0])?;
+            let [dx, dw, db] = self.product.gradients(&factors, &matrix, types, &mut gauges)?;
             let rows = dy.0.shape().split_last().map_or(&[][..], |(_, rows)| rows);
             let dx = dx.map(|dx| dx.reshape(&[rows, &dx.shape()[1..]].concat())).transpose()?;
-            let rounded = |(gradient, dtype): (samebits_engine::Tensor, _)| {
-                if gradient.dtype() == dtype { Ok(gradient) } else { convert(&gradient, dtype) }
-            };
-            let dw = dw.zip(dw_type?).map(rounded).transpose()?;
-            let db = db_type?.map(|dtype| rounded((hosted::bias_gradient(&matrix)?, dtype)));
-            Ok(([dx, dw, db.transpose()?].map(|it| it.map(Tensor)), amaxes(&gauges, &matrix)?))
+            let dw = dw.filter(|_| dw_type.is_some());
+            Ok(([dx, dw, db].map(|it| it.map(Tensor)), gauges.amaxes.map(Tensor)))
         })
     }
 }
@@ -238,7 +279,7 @@ impl ShardedWeight {
         given: Option<Tensor>,
     ) -> PyResult<Self> {
         run(py, || {
-            let [_, Gauge { given, .. }] = Gauge::each_of(given.as_ref().map(|given| &given.0))?;
+            let given = gauges(given).given_for_weight()?;
             let (recipe, dtype) = (recipe.recipe.clone(), dtype_named(dtype)?);
             Ok(Self(hosted::ShardedWeight { recipe, shape, dtype, given }))
         })

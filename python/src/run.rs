@@ -5,12 +5,13 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use pyo3::prelude::*;
+use samebits_backends::cuda::on_behalf_of;
 use samebits_backends::float_mode;
 use samebits_backends::fork::PerProcess;
 use samebits_core::host::lock;
 use samebits_engine::{Error, Result};
 
-use crate::command;
+use crate::{caller, command};
 
 thread_local! {
     /// Those of the call that this thread is in, if it is in one.
@@ -77,9 +78,13 @@ pub fn run_for<T: Send>(
     bytes: usize,
     work: impl FnOnce() -> Result<T> + Send,
 ) -> PyResult<T> {
+    let callers = caller::callers(py)?;
     // A recipe's function may call the engine from inside a call.
     let outer = WARNINGS.replace(Some(Vec::new()));
-    let work = || float_mode::with_default(work);
+    let work = || match callers {
+        Some(callers) => on_behalf_of(callers, || float_mode::with_default(work)),
+        None => float_mode::with_default(work),
+    };
     let outcome = if bytes < 64 << 10 { work() } else { py.detach(work) };
     let mut warnings = WARNINGS.replace(outer).unwrap_or_default();
     if HAS_HAD_UNCLAIMED.load(Ordering::Relaxed) {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use pyo3::prelude::*;
 use safetensors::{Dtype, SafeTensors};
 use samebits_core::ensure;
-use samebits_engine::nn::hosted::History;
+use samebits_engine::nn::hosted::{self, History, Step, Update};
 use samebits_engine::recipe::{self, DelayedScaling, Direction};
 use samebits_engine::{DType, Error, Result};
 
@@ -17,8 +17,8 @@ use crate::tensor::Tensor;
 const FORMAT: &str = "samebits-scaling";
 const VERSIONS: [&str; 2] = ["1", "2"];
 
-/// The history with the recipe's length.
-fn fitted(
+/// A history with its recipe.
+fn checked(
     recipe: &Recipe,
     direction: Direction,
     [scale, amax]: [Tensor; 2],
@@ -26,8 +26,38 @@ fn fitted(
     let recipe::Recipe::Delayed(recipe) = &recipe.recipe else {
         return Err(Error::Option("only delayed scaling has scaling state".into()));
     };
-    let history = History::new(scale.0, amax.0, direction, "")?;
-    Ok((recipe, History::fitted(Some(&history), history.scale.device(), recipe, direction)?))
+    Ok((recipe, History::new(scale.0, amax.0, direction, "")?))
+}
+
+/// The same, with the recipe's length.
+fn fitted(
+    recipe: &Recipe,
+    direction: Direction,
+    state: [Tensor; 2],
+) -> Result<(&DelayedScaling, History)> {
+    let (recipe, history) = checked(recipe, direction, state)?;
+    Ok((recipe, history.resized(recipe.amax_history_len)?))
+}
+
+/// The results of many histories on one device, as one vector. Each that is given amaxes takes a step, and
+/// has its next scales, amaxes and length there. Each then has its multipliers.
+#[pyfunction]
+pub fn rescale(
+    py: Python<'_>,
+    direction: &str,
+    histories: Vec<(Py<Recipe>, [Tensor; 2], Option<Tensor>)>,
+) -> PyResult<Tensor> {
+    let results = run(py, || {
+        let direction = direction.parse()?;
+        let updates = histories.iter().map(|(recipe, state, latest)| {
+            let (recipe, history) = checked(recipe.get(), direction, state.clone())?;
+            let rows = history.amax.shape()[0].max(recipe.amax_history_len);
+            let step = latest.clone().map_or(Step::None, |latest| Step::Raising(Some(latest.0)));
+            Ok(Update { history: history.resized(rows)?, recipe, direction, step })
+        });
+        hosted::rescaled_flat(&updates.collect::<Result<Vec<_>>>()?).map(Tensor)
+    });
+    results.map_err(|error| histories.iter().fold(error, |error, it| it.0.get().cause_of(error)))
 }
 
 /// From the scales and their amax history: each tensor's multiplier, or 0 if it has no history.

@@ -1,21 +1,41 @@
 //! The steps of the layers that are not products, each beside its gradient.
 
 use pyo3::prelude::*;
-use samebits_engine::nn::hosted::{self, NormRule};
-use samebits_engine::nn::{self, Generator, Pass};
+use samebits_engine::nn::hosted::{self, Dropout, Key, NormRule};
+use samebits_engine::nn::{self, Generator};
 
 use crate::run::run;
 use crate::tensor::Tensor;
 
-/// A seed, and how many masks have been drawn from it.
-type Draw = Option<(u64, u64)>;
+/// What decides a mask.
+#[derive(FromPyObject)]
+pub enum Draw {
+    /// A seed, and how many masks have been drawn from it.
+    Counted(u64, u64),
+    /// One of `dropout_keys`, on the device.
+    Key(Tensor),
+}
 
-fn generator(draw: Draw) -> Option<Generator> {
-    draw.map(|(seed, draws)| Generator::resume(seed, draws))
+impl Draw {
+    pub fn mask(self, probability: f64) -> Dropout {
+        match self {
+            Self::Counted(seed, draws) => {
+                hosted::draw_mask(&mut Generator::resume(seed, draws), probability)
+            }
+            Self::Key(key) => Dropout { probability, key: Key::Device(key.0) },
+        }
+    }
+}
+
+/// The bytes of the keys of a seed's first masks.
+#[pyfunction]
+pub fn dropout_keys(seed: u64, count: usize) -> Vec<u8> {
+    let mut generator = Generator::new(seed);
+    (0..count).flat_map(|_| hosted::draw_key(&mut generator)).flat_map(u32::to_le_bytes).collect()
 }
 
 #[pyclass(frozen)]
-pub struct Norm(NormRule);
+pub struct Norm(pub NormRule);
 
 #[pymethods]
 impl Norm {
@@ -62,7 +82,7 @@ pub fn bias_gradient(py: Python<'_>, dy: Tensor) -> PyResult<Tensor> {
 }
 
 #[pyclass(frozen)]
-pub struct Activation(nn::Activation);
+pub struct Activation(pub nn::Activation);
 
 #[pymethods]
 impl Activation {
@@ -91,10 +111,8 @@ pub fn dropout(
     x: Tensor,
     residual: Option<Tensor>,
     probability: f64,
-    draw: Draw,
+    draw: Option<Draw>,
 ) -> PyResult<Tensor> {
-    let mut generator = generator(draw);
-    let mut pass = generator.iter_mut().fold(Pass::default(), Pass::dropout);
-    let residual = residual.as_ref().map(|residual| &residual.0);
-    run(py, || hosted::dropout(&x.0, probability, residual, &mut pass).map(Tensor))
+    let (mask, residual) = (draw.map(|draw| draw.mask(probability)), residual.map(|it| it.0));
+    run(py, || hosted::dropout(&x.0, mask.as_ref(), residual.as_ref()).map(Tensor))
 }

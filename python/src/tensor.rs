@@ -1,6 +1,8 @@
 //! A tensor between its import and its export.
 
 use pyo3::prelude::*;
+use samebits_backends::cuda::Cuda;
+use samebits_engine::device::Internals;
 use samebits_engine::{DType, Error, Result, sharing};
 
 use crate::device::{Device, is_host, open};
@@ -58,6 +60,28 @@ impl Tensor {
 
     fn convert(&self, py: Python<'_>, dtype: &str) -> PyResult<Self> {
         run(py, || samebits_engine::convert(&self.0, dtype_named(dtype)?).map(Self))
+    }
+
+    /// The storage from `follow` that has its elements on this card, unless it has none. It is not to be
+    /// used again.
+    fn storage_on(&mut self, py: Python<'_>, card: u32) -> PyResult<Option<Py<PyAny>>> {
+        fn storage(tensor: &samebits_engine::Tensor) -> Option<&Py<PyAny>> {
+            Cuda::allocation_of(sharing::elements(tensor).ok()?.buffer)?.downcast_ref()
+        }
+        run(py, || {
+            let target = open(&format!("cuda:{card}"))?;
+            if !sharing::is_on(&self.0, &target) {
+                self.0 = self.0.to_device(&target)?;
+            }
+            Cuda::address_of(sharing::unshared(&mut self.0)?.as_input())?;
+            if storage(&self.0).is_none() {
+                // It is from before `follow`. While it is shared, it gets a copy.
+                let _shared = self.0.clone();
+                sharing::unshared(&mut self.0)?;
+            }
+            target.backend_as::<Cuda>().map_or(Ok(()), Cuda::take_fault)
+        })?;
+        Ok(storage(&self.0).map(|storage| storage.clone_ref(py)))
     }
 
     /// Hands it to a consumer on this CUDA card, or else on the host. It is not to be used again.

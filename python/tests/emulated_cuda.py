@@ -1,43 +1,17 @@
 """CUDA arrays of another library, on the emulated driver. PyTorch itself cannot run on that."""
 
-import ctypes
 import subprocess
 import warnings
-from ctypes import byref, c_int32, c_size_t, c_uint64, c_void_p
+from ctypes import byref, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import assert_same, five_modules, gradients, randn, run_python
+from posing import Header, call
 
 import samebits
 import samebits.torch as te
-
-driver = ctypes.CDLL("libcuda.so.1")
-
-
-def call(name, *arguments):
-    assert getattr(driver, name)(*arguments) == 0, name
-
-
-class Header(ctypes.Structure):
-    """The start of a DLTensor."""
-
-    _fields_ = (
-        ("data", c_uint64),
-        ("kind", c_int32),
-        ("card", c_int32),
-        ("ndim", c_int32),
-        ("dtype", ctypes.c_uint8 * 4),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-    )
-
-    @classmethod
-    def of(cls, capsule):
-        pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(
-            ("PyCapsule_GetPointer", ctypes.pythonapi)
-        )
-        return cls.from_address(pointer(capsule, b"dltensor"))
 
 
 class Library:

@@ -17,7 +17,7 @@ from test_exact_models import GOLDEN, trainer_run
 
 import samebits
 import samebits.torch as te
-from samebits.recipe import MXFP8BlockScaling
+from samebits.recipe import DelayedScaling, MXFP8BlockScaling
 
 FULL = os.environ.get("SAMEBITS_FULL") == "1"
 # As in a notebook that has already trained on the host.
@@ -56,6 +56,47 @@ def test_a_step_moves_few_bytes_and_seldom_waits(recipe, is_padded):
     weights = sum(each.nbytes for each in model.parameters())
     assert 0 < step["uploaded"] + step["downloaded"] <= 0.02 * weights
     assert 0 < step["waits"] <= 4
+
+
+def stack_of(kind):
+    """Three layers, and how they take a batch and its padding."""
+    if kind == "torch":
+        layer = torch.nn.TransformerEncoderLayer(16, 2, 16, batch_first=True)
+        model = torch.nn.TransformerEncoder(layer, 3, enable_nested_tensor=False)
+        return model, lambda model, x, padding: model(x, src_key_padding_mask=padding)
+    if kind == "t5":
+        sizes = dict(d_model=16, d_kv=8, d_ff=16, num_layers=3, num_heads=2, vocab_size=4)
+        model = transformers.T5EncoderModel(transformers.T5Config(**sizes)).train()
+        return model, lambda model, x, padding: model(None, ~padding, inputs_embeds=x)[0]
+
+    def forward(layers, x, padding):
+        angles = te.RotaryPositionEmbedding(8)(5)
+        for layer in layers:
+            with te.autocast(recipe=DelayedScaling(amax_history_len=2)):
+                x = layer(x, padding[:, None, None], "padding", rotary_pos_emb=angles)
+        return x
+
+    layers = [te.TransformerLayer(16, 16, 2, attn_input_format="bshd") for _ in range(3)]
+    return torch.nn.ModuleList(layers), forward
+
+
+@pytest.mark.parametrize("kind", ["torch", "t5", "ours"])
+def test_padding_and_delayed_scaling_cost_no_wait_for_each_layer(kind):
+    def step(model, place):
+        x = place(randn(0, 2, 5, 16)).requires_grad_()
+        y = forward(model, x, place(torch.tensor([[1, 1, 0, 0, 0], [0, 0, 1, 0, 1]]).bool()))
+        y.backward(y.detach())
+        return [y, x.grad, *[it.grad for it in model.parameters() if it.grad is not None]]
+
+    with te.exact():
+        (model, forward), found = stack_of(kind), []
+        for each, place in (copy.deepcopy(model), torch.clone), (placed(model), placed):
+            torch.manual_seed(0)
+            step(each, place)
+            before = samebits.traffic(GPU)["waits"]
+            found.append(step(each, place))
+    assert samebits.traffic(GPU)["waits"] - before <= 2
+    assert_same(*found)
 
 
 @every_recipe

@@ -215,6 +215,35 @@ def test_results_are_ordinary_tensors():
         assert "1.0000e-08" in str(torch.tensor([1e-8, 3.0]))
 
 
+@pytest.mark.parametrize("accumulate", ["f32", "hopper"])
+@pytest.mark.parametrize("shape", [(3, 1, 1, 140), (3, 2, 140, 140), (1, 1, 140, 140), (140, 1)])
+@pytest.mark.parametrize("is_bias", [False, True])
+def test_turning_padding_to_the_end_changes_no_bit(monkeypatch, is_bias, shape, accumulate):
+    places = torch.arange(140)
+    is_real = (places >= torch.tensor([[17], [0], [140]])) & (places != 50) & (places < 135)
+    is_seen = (is_real[:, None, :, None] & is_real[:, None, None]).expand(3, 2, -1, -1)
+    if len(shape) == 2:
+        is_seen = is_real[0, :, None]
+    elif shape[2] == 1:
+        is_seen = is_real[:, None, None]
+    else:
+        is_seen = is_seen[: shape[0], : shape[1]]
+    mask = torch.where(is_seen, randn(3, *shape).bfloat16(), -math.inf) if is_bias else is_seen
+    qkv = [randn(seed, 3, 2, 140, 8).bfloat16() for seed in range(3)]
+    qkv[2][0, 0, 3] = math.nan if len(shape) == 4 else 0
+
+    def results():
+        given = [each.clone().requires_grad_(each.is_floating_point()) for each in (*qkv, mask)]
+        with te.exact(accumulate=accumulate):
+            torch.manual_seed(0)
+            y = F.scaled_dot_product_attention(*given, dropout_p=0.3)
+            return y, *torch.autograd.grad(y, given[: 3 + is_bias], qkv[0])
+
+    expected = results()
+    monkeypatch.setattr(te._exact.ops.padding, "for_the_kernels", lambda *_: None)
+    assert_same(results(), expected)
+
+
 def test_function_transforms_give_the_ordinary_bits():
     def loss(x):
         y = F.group_norm(F.avg_pool2d(F.scaled_dot_product_attention(x, x, x), 2), 1)

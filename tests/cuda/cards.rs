@@ -73,8 +73,9 @@ fn the_suite_passes_and_reaches_every_kernel() {
         let reached: BTreeSet<_> =
             cuda(&device).launches().iter().map(|(variant, _)| variant.entry).collect();
         let all = samebits_cuda::kernels::all(card.target());
-        // That one is for cards that have failed a trial.
-        let used = all.iter().map(|variant| variant.entry).filter(|&name| name != "gemm_classify");
+        // One is for cards that have failed a trial, and the other for captures.
+        let is_used = |name: &&str| !["gemm_classify", "put"].contains(name);
+        let used = all.iter().map(|variant| variant.entry).filter(is_used);
         assert_eq!(reached, used.collect(), "{device:?}");
         if matches!(card.target(), Target(120 | 121)) {
             assert!(launched(&device).iter().any(|variant| variant.contains("BLOCK_SCALED=1")));

@@ -140,6 +140,7 @@ impl Listing {
                     "hardware conversions where they are asked for",
                 );
             }
+            "quantize_copies" => expect(has("LDG.E.128"), "16-byte loads"),
             "cast" | "dequantize" | "transpose" | "loss_gradient" => {
                 expect(has("STG.E.128"), "16-byte stores")
             }

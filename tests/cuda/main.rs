@@ -7,6 +7,7 @@ mod common;
 mod cards;
 mod check;
 mod commands;
+mod counts;
 mod disassembly;
 mod faults;
 mod offsets;

@@ -9,7 +9,7 @@ use samebits_core::op::Per;
 use samebits_core::{Backend, DType, Error, Format, Function, Result};
 use samebits_cuda::{Variant, gemm, kernels};
 
-use super::{Cuda, Options, probes};
+use super::{Cuda, Options, on_behalf_of, probes};
 use crate::cache::Cache;
 use crate::retrial::{Refusal, Retrial};
 use crate::trial::{self, Probe, Trials, Verdict};
@@ -62,10 +62,10 @@ impl Cuda {
         self.verdict_by_probes(variant)?.map_err(unfit)
     }
 
-    /// Whether a tensor-core kernel may run, and not the emulation behind it. A twin runs it to try it.
-    pub(super) fn may_use_units(&self, variant: &Variant) -> Result<bool> {
-        if self.admission.is_twin() || self.options.emulating_only {
-            return Ok(self.admission.is_twin());
+    /// Whether a kernel may run, and not the slower ones behind it. A twin runs it to try it.
+    pub(super) fn may_use(&self, variant: &Variant) -> Result<bool> {
+        if self.admission.is_twin() || lock(&self.admission.launches).contains_key(variant) {
+            return Ok(true);
         }
         let known = self.admission.trials.as_ref().and_then(|it| it.known(&variant.to_string()));
         if let Some(verdict) = known {
@@ -110,7 +110,9 @@ impl Cuda {
         }
         let code = self.modules.digest(variant);
         let source = format!("{name} {code:?}");
-        let hold = async || match code.and_then(|_| trial(&self.twin()?)) {
+        // In our own stream, which no capture has.
+        let tried = || on_behalf_of(Vec::new(), || trial(&self.twin_for(variant)?));
+        let hold = async || match code.and_then(|_| tried()) {
             // It did not compile, load or launch, and the card is still sound.
             Err(Error::Device(cause)) => Ok(Err(cause)),
             outcome => outcome,
@@ -123,6 +125,12 @@ impl Cuda {
         let options = Options { emulating_only: true, ..Options::default() };
         let admission = Admission { trials: None, launches: Mutex::default() };
         Self::on(&self.card, options, &self.context, Arc::clone(&self.modules), admission)
+    }
+
+    fn twin_for(&self, variant: &Variant) -> Result<Self> {
+        let mut twin = self.twin()?;
+        twin.options.uploads_by_kernel = variant == kernels::put().variant();
+        Ok(twin)
     }
 
     pub(super) fn try_main_kernels(&self) -> Result<()> {

@@ -1,12 +1,13 @@
 //! Launches attention.
 
 use samebits_core::op::{Attend, AttendBack, Scores, Summed};
-use samebits_core::{Buffer, DType, Output, Result};
+use samebits_core::{DType, Output, Result};
 use samebits_cuda::args::{AttentionArgs, TensorCore};
 use samebits_cuda::attention::Chains;
 use samebits_cuda::constants::{ATTENTION_OWNERS, ATTENTION_TILE};
 use samebits_cuda::{Address, Kernel};
 
+use super::context::Memory;
 use super::{Cuda, address, out_address};
 
 /// What the launches of one pass share.
@@ -14,8 +15,8 @@ struct Pass<'a> {
     op: &'a Scores<'a>,
     kernel: Kernel<AttentionArgs>,
     args: AttentionArgs,
-    /// The sequences, and then the slopes.
-    _table: Buffer,
+    /// The key of dropout, the sequences, and the slopes.
+    _table: Vec<Memory>,
 }
 
 impl Cuda {
@@ -41,7 +42,8 @@ impl Cuda {
         Ok(match rule {
             None => Chains::Fma.kernel(is_backward),
             _ if Chains::is_own(self.card.target, rule)
-                && self.may_use_units(on_units.variant())? =>
+                && (self.admission.is_twin() || !self.options.emulating_only)
+                && self.may_use(on_units.variant())? =>
             {
                 on_units
             }
@@ -52,14 +54,18 @@ impl Cuda {
     fn pass<'a>(&self, op: &'a Scores<'a>, is_backward: bool) -> Result<Pass<'a>> {
         let fields = op.sequences.iter().flat_map(|it| [it.rows, it.lens, it.corner]).flatten();
         let slopes = op.slopes.iter().map(|slope| slope.to_bits());
-        let words = Vec::from_iter(fields.map(|field| field as u32).chain(slopes));
-        let table = crate::upload(self, bytemuck::cast_slice(&words))?;
-        let (sequences, rule) = (address(table.input(DType::I32))?, op.tensor_core());
+        let words =
+            op.dropping.key.into_iter().chain(fields.map(|field| field as u32)).chain(slopes);
+        let (mut table, rule) = (Vec::new(), op.tensor_core());
+        let own_key = self.table(bytemuck::cast_slice(&Vec::from_iter(words)), &mut table)?;
+        let sequences = own_key + size_of_val(&op.dropping.key);
+        let padding = |side: usize| op.padding[side].map_or(Ok(Address::NONE), address);
         let args = AttentionArgs {
             q: address(op.q)?,
             k: address(op.k)?,
             v: address(op.v)?,
             sequences,
+            padding: [padding(0)?, padding(1)?],
             slopes: if op.slopes.is_empty() {
                 Address::NONE
             } else {
@@ -79,7 +85,7 @@ impl Cuda {
             bottom_right: op.bottom_right,
             scale: op.scale,
             bias_scale: op.bias_scale,
-            key: op.dropping.key,
+            key: op.key.map_or(Ok(own_key), address)?,
             threshold: op.dropping.threshold,
             kept_factor: op.dropping.factor,
             block: rule.map_or(0, |rule| rule.block as u32),

@@ -28,11 +28,8 @@ impl Cuda {
             Log2Scale::Host(log2_scale) => run(CastArgs { log2_scale, ..options }),
             Log2Scale::Device(k) => {
                 let options = CastArgs { device_log2_scale: address(k)?, ..options };
-                if op.check_range {
-                    self.status.watch(|status| run(CastArgs { status, ..options }))
-                } else {
-                    run(options)
-                }
+                let status = if op.check_range { self.status.address() } else { Address::NONE };
+                run(CastArgs { status, ..options })
             }
         }
     }

@@ -225,7 +225,7 @@ impl CublasLt {
                 &self.algorithm,
                 workspace,
                 WORKSPACE_BYTES,
-                self.context.stream.cast(),
+                self.context.stream().cast(),
             )
         })?)
     }

@@ -23,8 +23,10 @@ const FUNCTIONS: &str = "cuInit cuGetErrorString cuDeviceGetCount cuDeviceGet cu
     cuMemGetInfo_v2 cuMemAlloc_v2 cuMemFree_v2 cuMemPoolCreate cuMemPoolDestroy \
     cuMemPoolSetAttribute cuMemPoolTrimTo cuMemAllocFromPoolAsync cuMemFreeAsync cuMemsetD8Async \
     cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2 cuModuleLoadData \
-    cuModuleGetFunction cuModuleUnload cuFuncSetAttribute cuLaunchKernelEx cuTensorMapEncodeTiled \
-    cuEventCreate cuEventRecord cuEventDestroy_v2 cuStreamWaitEvent cuDeviceGetUuid_v2";
+    cuModuleGetFunction cuModuleUnload cuFuncSetAttribute cuTensorMapEncodeTiled \
+    cuEventCreate cuEventRecord cuEventDestroy_v2 cuStreamWaitEvent cuDeviceGetUuid_v2 \
+    cuEventQuery cuCtxSynchronize cuMemHostAlloc cuMemFreeHost cuLaunchKernelEx cuStreamIsCapturing \
+    cuThreadExchangeStreamCaptureMode";
 
 /// A CUDA device.
 #[derive(Debug, Clone)]

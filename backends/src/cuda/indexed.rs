@@ -19,11 +19,9 @@ impl Cuda {
         let (indices, [outer, count, inner]) = (address(values)?, shape.map(|side| side as u64));
         let (rows, vocabulary) = (values.len as u32, len as u32);
         let labels = Labels { target: indices, rows, vocabulary, ..Labels::default() };
-        self.status.watch(|status| {
-            let args =
-                LossTargetsArgs { labels, status, divisor: Address::NONE, fault: FAULT_INDEX };
-            self.launch(&kernels::loss_targets(), 1, args)
-        })?;
+        let (status, divisor) = (self.status.address(), Address::NONE);
+        let args = LossTargetsArgs { labels, status, divisor, fault: FAULT_INDEX };
+        self.launch(&kernels::loss_targets(), 1, args)?;
         Ok(IndexedArgs {
             source: address(source)?,
             out: out_address(out)?,

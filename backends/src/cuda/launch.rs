@@ -50,9 +50,7 @@ unsafe impl Send for Module {}
 
 impl Drop for Module {
     fn drop(&mut self) {
-        // A failure means that the device is lost, and its modules with it.
-        let _ = self.context.synchronize();
-        // SAFETY: this is the module's one owner, and none of its launches is still running.
+        // SAFETY: this is the module's one owner. It was never launched, or `Modules` has waited for that.
         let _ = self.context.within(|| unsafe { sys::cuModuleUnload(self.handle) });
     }
 }
@@ -64,6 +62,12 @@ pub(super) struct Modules {
     /// Whether the driver takes no machine code from us.
     needs_ptx: AtomicBool,
     loaded: Mutex<HashMap<Variant, Module>>,
+}
+
+impl Drop for Modules {
+    fn drop(&mut self) {
+        self.context.finish();
+    }
 }
 
 impl Modules {
@@ -151,13 +155,13 @@ impl Modules {
             blockDimY: 1,
             blockDimZ: 1,
             sharedMemBytes: blocks.shared_bytes as u32,
-            hStream: self.context.stream,
+            hStream: self.context.stream(),
             attrs: &mut cluster,
             numAttrs: (blocks.cluster > 1).into(),
         };
         let mut parameters = [(&raw mut args).cast()];
         // SAFETY: a `Kernel<A>` has one parameter, of `A`'s layout, which the driver copies before it
-        // returns. Its module is loaded as long as `self` lives, and it can reach no host memory.
+        // returns. Its module is loaded as long as `self` lives, and it reaches no host memory but the status.
         self.context.call("launch a kernel", || unsafe {
             sys::cuLaunchKernelEx(&config, function, parameters.as_mut_ptr(), null_mut())
         })

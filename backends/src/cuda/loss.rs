@@ -48,15 +48,9 @@ impl Cuda {
                 self.launch_threads(&kernels::loss_range(values.values.dtype), threads, args)
             }
             LossStage::Sums(values, range) => {
-                self.status.watch(|status| {
-                    let args = LossTargetsArgs {
-                        labels,
-                        status,
-                        divisor: Address::NONE,
-                        fault: FAULT_TARGET,
-                    };
-                    self.launch(&kernels::loss_targets(), 1, args)
-                })?;
+                let (status, divisor) = (self.status.address(), Address::NONE);
+                let args = LossTargetsArgs { labels, status, divisor, fault: FAULT_TARGET };
+                self.launch(&kernels::loss_targets(), 1, args)?;
                 let (logits, threads) = shard(values, rows)?;
                 let args = LossSumsArgs { labels, logits, range: address(range)?, sums: out };
                 self.launch_threads(&kernels::loss_sums(values.values.dtype), threads, args)

@@ -10,7 +10,9 @@ use samebits_cuda::kernels::{self, THREADS};
 use super::{Cuda, address, out_address};
 use crate::lasting::lasting;
 
-const WARP: usize = 32;
+pub(super) const WARP: usize = 32;
+/// The most partial totals of a column that one thread block finishes.
+const FINISHED_PARTIALS: usize = 256;
 
 /// How threads cover a matrix, and the thread blocks that it takes.
 fn quads(rows: usize, cols: usize) -> (Quads, usize) {
@@ -22,7 +24,7 @@ fn quads(rows: usize, cols: usize) -> (Quads, usize) {
     (quads, rows.div_ceil(THREADS / lanes) * tiles_across)
 }
 
-fn laid(values: Address, dtype: DType, strides: [usize; 4]) -> Laid {
+pub(super) fn laid(values: Address, dtype: DType, strides: [usize; 4]) -> Laid {
     Laid {
         values,
         strides: strides.map(|stride| stride as u64),
@@ -44,7 +46,7 @@ fn bare([first, second, third, cols]: [usize; 4]) -> Terms {
     }
 }
 
-fn terms(op: &op::Terms<'_>) -> Result<Terms> {
+pub(super) fn terms(op: &op::Terms<'_>) -> Result<Terms> {
     let key = op.key.map_or(Ok(Address::NONE), address)?;
     // The sides of a box without rows may be too long to divide by.
     let shape = if op.matrix()[0] == 0 { [0, 1, 1, op.shape[3]] } else { op.shape };
@@ -81,12 +83,23 @@ impl Cuda {
                 rows.div_ceil(FOLD_ROWS)
             }
             .max(1);
-            let (out, divisor) = match partials {
-                1 => (out_address(&op.out)?, op.divisor),
-                _ => (self.scratch(op.out.len * partials * size_of::<f32>(), &mut scratch)?, 1.0),
-            };
+            let is_last = partials == 1 || op.per == Per::Column && partials <= FINISHED_PARTIALS;
             let (quads, blocks) = quads(partials, cols);
-            let args = FoldTermsArgs { terms, out, quads, partials: partials as u32, divisor };
+            let mut args = FoldTermsArgs {
+                terms,
+                out: out_address(&op.out)?,
+                quads,
+                partials: partials as u32,
+                divisor: if is_last { op.divisor } else { 1.0 },
+                ..FoldTermsArgs::default()
+            };
+            if is_last && partials > 1 {
+                let strips = quads.tiles_across.value as usize;
+                (args.totals, args.counters) = (args.out, self.counters(strips, &mut scratch)?);
+            }
+            if partials > 1 {
+                args.out = self.scratch(op.out.len * partials * size_of::<f32>(), &mut scratch)?;
+            }
             let [rows, cols] = match op.per {
                 Per::Row => {
                     self.launch_threads(
@@ -101,11 +114,11 @@ impl Cuda {
                     [partials, cols]
                 }
             };
-            if partials == 1 {
+            if is_last {
                 return Ok(());
             }
             (formula, terms) = (formula.of_partial_totals(), bare([1, 1, rows, cols]));
-            terms.inputs[0] = laid(out, DType::F32, [0, 0, cols, 1]);
+            terms.inputs[0] = laid(args.out, DType::F32, [0, 0, cols, 1]);
         }
     }
 }

@@ -8,6 +8,7 @@ mod context;
 mod copy;
 mod cublaslt;
 mod driver;
+mod fused;
 mod gemm;
 mod indexed;
 mod launch;
@@ -16,22 +17,25 @@ mod loss;
 mod map;
 mod probes;
 mod scaling;
+mod scratch;
 mod sharing;
 mod statistics;
 mod status;
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
 
 use samebits_core::host::lock;
 use samebits_core::op::{self, Checked};
 use samebits_core::{
-    Backend, Buffer, DeviceId, DeviceInfo, Input, Output, Pending, Result, Traffic, ensure,
+    Backend, Buffer, DeviceId, DeviceInfo, Fused, Input, Output, Pending, Result, Traffic, ensure,
 };
 use samebits_cuda::Address;
 pub use samebits_cuda::{Target, Variant};
 
 use self::admission::Admission;
 pub use self::compiler::{Compiler, Image};
+pub use self::context::{Allocator, Caller, Owner, on_behalf_of};
 use self::context::{Context, Memory};
 pub use self::cublaslt::CublasLt;
 pub use self::driver::{Card, cards, is_absent};
@@ -54,6 +58,8 @@ pub struct Options {
     pub wide_tiles: Option<bool>,
     /// A limit on the scratch of a split K below the default, so that small products reach it too.
     pub split_bytes: Option<usize>,
+    /// Upload as in a graph.
+    uploads_by_kernel: bool,
 }
 
 impl Options {
@@ -80,6 +86,8 @@ pub struct Cuda {
     status: Status,
     /// The f32 1, which stands in for a missing scale, gradient or divisor.
     one: Memory,
+    /// By stream.
+    counters: Mutex<HashMap<usize, Memory>>,
     admission: Admission,
     tensor_cores: TensorCores,
 }
@@ -90,7 +98,12 @@ impl Cuda {
         let compiler = Compiler::for_card(card)?;
         let context = Context::open(card)?;
         let modules = Arc::new(Modules::new(Arc::clone(&context), compiler, card.target));
-        Self::on(card, options, &context, modules, Admission::by_trial(card.identity()?))
+        let admission = Admission::by_trial(card.identity()?);
+        // What it starts with is for all streams.
+        on_behalf_of(Vec::new(), || {
+            let cuda = Self::on(card, options, &context, modules, admission)?;
+            context.synchronize().map(|()| cuda)
+        })
     }
 
     fn on(
@@ -110,6 +123,7 @@ impl Cuda {
             modules,
             status: Status::new(context)?,
             one,
+            counters: Mutex::default(),
             admission,
             tensor_cores: TensorCores::default(),
         })
@@ -119,14 +133,6 @@ impl Cuda {
     /// hundreds of megabytes on the card.
     pub fn ensure_supports(card: &Card) -> Result<()> {
         Compiler::for_card(card).map(drop)
-    }
-
-    /// Memory that lives until `owner` is dropped, which may be as soon as its launches are queued.
-    fn scratch(&self, bytes: usize, owner: &mut Vec<Memory>) -> Result<Address> {
-        let memory = self.context.allocate(bytes)?;
-        let address = memory.address;
-        owner.push(memory);
-        Ok(address)
     }
 
     /// The card's compute capability.
@@ -146,7 +152,7 @@ impl Cuda {
 }
 
 fn address(input: Input<'_>) -> Result<Address> {
-    Ok(input.buffer.storage::<Memory>()?.address + input.byte_range().start)
+    Ok(input.buffer.storage::<Memory>()?.for_use()? + input.byte_range().start)
 }
 
 fn out_address(output: &Output<'_>) -> Result<Address> {
@@ -180,20 +186,30 @@ impl Backend for Cuda {
         traffic
     }
 
+    fn fused(&self) -> Option<&dyn Fused> {
+        Some(self)
+    }
+
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
         Ok(Buffer::new(self.id, bytes, self.context.allocate(bytes)?))
     }
 
+    fn zeroed(&self, bytes: usize) -> Result<Option<Buffer>> {
+        let memory = self.context.allocate(bytes)?;
+        self.context.clear(memory.address, bytes)?;
+        Ok(Some(Buffer::new(self.id, bytes, memory)))
+    }
+
     fn upload(&self, op: Checked<op::Upload<'_>>) -> Result<()> {
         let op = op.into_inner();
-        self.context.upload(out_address(&op.out)?, op.bytes)
+        self.send(out_address(&op.out)?, op.bytes)
     }
 
     fn read<'a>(&'a self, op: Checked<op::Read<'a>>) -> Pending<'a, ()> {
         let op = op.into_inner();
         Box::pin(async move {
-            self.status.take_fault(&self.context)?;
-            self.context.download(address(op.source)?, op.bytes)
+            self.context.download(address(op.source)?, op.bytes)?;
+            self.status.take_fault()
         })
     }
 
@@ -244,6 +260,10 @@ impl Backend for Cuda {
 
     fn fold(&self, op: Checked<op::Fold<'_>>) -> Result<()> {
         self.launch_fold(&op.into_inner())
+    }
+
+    fn passes(&self, op: Checked<op::Passes<'_>>) -> Result<()> {
+        if self.launch_passes(op.get())? { Ok(()) } else { op.one_by_one(self) }
     }
 
     fn gather(&self, op: Checked<op::Gather<'_>>) -> Result<()> {

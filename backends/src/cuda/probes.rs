@@ -7,7 +7,7 @@ use samebits_cuda::attention::Chains;
 use samebits_cuda::kernels::{self, BLOCK_CHUNKS};
 use samebits_cuda::{Field, Kernel, Target, Variant, gemm};
 
-use crate::trial::{Attending, Matrix, Probe, Product, Stage};
+use crate::trial::{Attending, Fusion, Matrix, Probe, Product, Rows, Scaled, Stage};
 
 const E4M3: DType = DType::Fp8(Format::E4m3);
 const SPANS: Block = Block::Tile(1, 32);
@@ -23,6 +23,7 @@ pub(super) fn table(target: Target) -> Vec<(Variant, Vec<Probe>)> {
     }
     table.loss();
     table.layers();
+    table.fusions(target);
     table.products();
     table.attention(target);
     table.0
@@ -61,6 +62,7 @@ impl Table {
             self.add(kernels::transpose(dtype.size()), [Probe::Copy(dtype)]);
         }
         self.add(kernels::scales(), [Probe::Scales]);
+        self.add(kernels::put(), [Probe::Copy(DType::U8)]);
     }
 
     fn scaling(&mut self, dtype: DType, target: Target) {
@@ -125,6 +127,44 @@ impl Table {
         self.add(kernels::block_range(), [Probe::BlockRange]);
     }
 
+    fn fusions(&mut self, target: Target) {
+        use Scaled::{Given, Own};
+        // Rows that several warps share, or a cluster, and more rows than one thread block takes.
+        let wide = if target.has_clusters() { (DType::F32, 600) } else { (DType::Bf16, 500) };
+        for functions in kernels::PASSES {
+            let probe =
+                |(dtype, shape)| Probe::Fused(Fusion::Passes(Rows { functions, dtype, shape }));
+            let matrices = [(DType::F32, [10, 67]), (DType::Bf16, [5, 1100])];
+            self.add(kernels::passes(functions), matrices.map(probe));
+        }
+        let [tile, square] = [1, 128].map(|rows| Block::Tile(rows, 128));
+        for functions in kernels::BEFORE_QUANTIZING {
+            let mut cases = vec![
+                (wide.0, [35, wide.1], Format::E4m3, Given(0.0)),
+                (DType::Bf16, [48, 80], Format::E5m2, Own(SPANS, ScaleRule::E8m0Ceil)),
+                (DType::F16, [131, 21], Format::E5m2, Own(tile, ScaleRule::Pow2)),
+            ];
+            if functions.is_empty() {
+                cases.push((DType::F32, [144, 144], Format::E4m3, Own(square, ScaleRule::F32)));
+                cases.push((
+                    DType::F32,
+                    [3, 130],
+                    Format::E5m2,
+                    Own(Block::Tensor, ScaleRule::F32),
+                ));
+            }
+            // The smallest shared memory cannot hold a tile of f32.
+            let dtype = if target > Target::OLDEST { DType::F32 } else { DType::F16 };
+            cases.push((dtype, [9, 136], Format::E5m2, Given(900.0)));
+            let probes = cases.into_iter().map(|(dtype, shape, format, scaled)| {
+                Probe::Fused(Fusion::Copies(Rows { functions, dtype, shape }, format, scaled))
+            });
+            self.add(kernels::quantize_copies(functions, target), probes);
+        }
+        self.add(kernels::rescale(), [Probe::Fused(Fusion::Rescale)]);
+        self.add(kernels::adam(), [Probe::Fused(Fusion::Adam)]);
+    }
+
     fn attention(&mut self, target: Target) {
         let own = Chains::own_profile(target).unwrap_or_default();
         let other = if own == Accumulate::Ada { Accumulate::Hopper } else { Accumulate::Ada };
@@ -135,8 +175,11 @@ impl Table {
                 Chains::Mma(dtype) => (std::slice::from_ref(dtype), own),
             };
             for is_backward in [false, true] {
-                let probe = |&dtype| Probe::Attention(Attending { dtype, accumulate, is_backward });
-                self.add(chains.kernel(is_backward), dtypes.iter().map(probe));
+                let forms = dtypes.iter().map(|&dtype| (dtype, false)).chain([(dtypes[0], true)]);
+                let probe = |(dtype, is_padded)| {
+                    Probe::Attention(Attending { dtype, accumulate, is_backward, is_padded })
+                };
+                self.add(chains.kernel(is_backward), forms.map(probe));
             }
         }
     }

@@ -1,11 +1,11 @@
 //! Shares memory and order with other libraries in the card's primary context.
 
-use std::ptr::null_mut;
+use std::any::Any;
 
-use cudarc::driver::sys;
 use samebits_core::{Buffer, Input, Result};
 use samebits_cuda::Address;
 
+use super::context::{Memory, Owner};
 use super::{Cuda, address};
 
 impl Cuda {
@@ -14,9 +14,9 @@ impl Cuda {
         self.card.ordinal
     }
 
-    /// The handle of the stream that all our work is in.
+    /// The handle of the stream that this thread's work goes to.
     pub fn stream(&self) -> usize {
-        self.context.stream as usize
+        self.context.queue().handle
     }
 
     /// Where these elements start.
@@ -24,18 +24,29 @@ impl Cuda {
         address(input).map(|address| address.0)
     }
 
-    /// Another library's memory, to read.
+    /// What a caller's allocator has given for this buffer, if it is from there.
+    pub fn allocation_of(buffer: &Buffer) -> Option<&(dyn Any + Send + Sync)> {
+        buffer.storage_as::<Memory>()?.allocation()
+    }
+
+    /// Another library's memory.
     ///
     /// # Safety
     ///
-    /// `lender` must keep `bytes` bytes at `address` on this card alive.
+    /// `lender` must keep `bytes` bytes at `address` on this card alive, and allow it if they are `written`.
     pub unsafe fn borrow(
         &self,
         address: u64,
         bytes: usize,
-        lender: Box<dyn Send + Sync>,
+        lender: Owner,
+        written: bool,
     ) -> Buffer {
-        Buffer::lent(self.id, bytes, self.context.borrow(Address(address), lender))
+        let memory = self.context.borrow(Address(address), lender);
+        if written {
+            Buffer::new(self.id, bytes, memory)
+        } else {
+            Buffer::lent(self.id, bytes, memory)
+        }
     }
 
     /// Makes what is queued in `later` from now on wait for what `earlier` has now. The host does not wait.
@@ -44,17 +55,12 @@ impl Cuda {
     ///
     /// Both must be handles of live streams of this card, or of its default streams.
     pub unsafe fn order(&self, earlier: usize, later: usize) -> Result<()> {
-        let (mut event, flags) = (null_mut(), sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
-        let call =
-            |call: &mut dyn FnMut() -> sys::CUresult| self.context.call("order two streams", call);
-        // SAFETY: the caller vouches for the streams. An event may be destroyed while a wait on it is queued.
-        unsafe {
-            call(&mut || sys::cuEventCreate(&mut event, flags))?;
-            let ordered = call(&mut || sys::cuEventRecord(event, earlier as sys::CUstream))
-                .and_then(|()| {
-                    call(&mut || sys::cuStreamWaitEvent(later as sys::CUstream, event, 0))
-                });
-            ordered.and(call(&mut || sys::cuEventDestroy_v2(event)))
-        }
+        // SAFETY: the caller vouches for the streams.
+        unsafe { self.context.order(earlier, later) }
+    }
+
+    /// Fails, once, with the first bad label or scale that a kernel has met so far. It does not wait.
+    pub fn take_fault(&self) -> Result<()> {
+        self.status.take_fault()
     }
 }

@@ -1,61 +1,73 @@
-//! Where kernels record a bad label or scale, for the next read to return.
+//! Where kernels record a bad label or scale. It is the host's memory, so a look at it takes no wait.
 
-use std::mem::offset_of;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::sync::atomic::{Ordering, fence};
+use std::sync::{Arc, Mutex};
 
-use bytemuck::Pod;
+use cudarc::driver::sys;
+use samebits_core::host::lock;
 use samebits_core::{Error, Result};
 use samebits_cuda::Address;
 use samebits_cuda::args::Fault;
 use samebits_cuda::constants::{FAULT_INDEX, FAULT_LOG2_SCALE, FAULT_TARGET};
 
-use super::context::{Context, Memory};
+use super::context::Context;
 
 pub(super) struct Status {
-    fault: Memory,
-    /// Spares most reads a second copy.
-    may_be_set: AtomicBool,
-}
-
-fn field<T: Pod>(bytes: &[u8], offset: usize) -> T {
-    bytemuck::pod_read_unaligned(&bytes[offset..][..size_of::<T>()])
+    context: Arc<Context>,
+    /// Of a `Fault`. Kernels reach it at the same address.
+    pinned: usize,
+    /// So that only one thread reports a fault.
+    taking: Mutex<()>,
 }
 
 impl Status {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
-        let fault = context.allocate(size_of::<Fault>())?;
-        context.clear(fault.address, size_of::<Fault>())?;
-        Ok(Self { fault, may_be_set: false.into() })
-    }
-
-    /// Lets `launch` queue a kernel that may record a fault.
-    pub fn watch(&self, launch: impl FnOnce(Address) -> Result<()>) -> Result<()> {
-        launch(self.fault.address)?;
-        self.may_be_set.store(true, Ordering::SeqCst);
-        Ok(())
-    }
-
-    /// Fails, once, with the first fault.
-    pub fn take_fault(&self, context: &Context) -> Result<()> {
-        if !self.may_be_set.swap(false, Ordering::SeqCst) {
-            return Ok(());
+        let mut fault =
+            lock(&context.spare_pinned).pop().map_or(null_mut(), |it| it as *mut c_void);
+        if fault.is_null() {
+            // SAFETY: it writes one address.
+            context.call("pin memory", || unsafe {
+                sys::cuMemHostAlloc(&mut fault, size_of::<Fault>(), sys::CU_MEMHOSTALLOC_DEVICEMAP)
+            })?;
         }
-        let mut bytes = [0; size_of::<Fault>()];
-        context.download(self.fault.address, &mut bytes)?;
-        let value: i64 = field(&bytes, offset_of!(Fault, value));
-        let len = field::<u64>(&bytes, offset_of!(Fault, vocabulary)) as usize;
-        let error = match field(&bytes, offset_of!(Fault, kind)) {
-            FAULT_LOG2_SCALE => Error::Log2ScaleOutOfRange(value as i32),
-            FAULT_TARGET => Error::TargetOutOfRange {
-                row: field::<u32>(&bytes, offset_of!(Fault, row)) as usize,
-                target: value,
-                vocabulary: len,
-            },
-            FAULT_INDEX => Error::IndexOutOfRange { index: value, len },
-            _ => return Ok(()),
+        // SAFETY: it has room for a `Fault`, and no kernel that was given it is still running.
+        unsafe { fault.cast::<Fault>().write_volatile(Fault::default()) };
+        Ok(Self { context: Arc::clone(context), pinned: fault as usize, taking: Mutex::default() })
+    }
+
+    /// For a kernel that may record a fault.
+    pub fn address(&self) -> Address {
+        Address(self.pinned as u64)
+    }
+
+    /// Fails, once, with the first fault that a kernel has met so far.
+    pub fn take_fault(&self) -> Result<()> {
+        let (_turn, fault) = (lock(&self.taking), self.pinned as *mut Fault);
+        // SAFETY: it stays allocated. A kernel writes its kind last, and then nothing until that is cleared.
+        let Fault { kind, row, vocabulary, value } = unsafe {
+            if (&raw const (*fault).kind).read_volatile() == 0 {
+                return Ok(());
+            }
+            fence(Ordering::Acquire);
+            let first = fault.read_volatile();
+            (&raw mut (*fault).kind).write_volatile(0);
+            first
         };
-        context.clear(self.fault.address, bytes.len())?;
-        Err(error)
+        let (row, vocabulary) = (row as usize, vocabulary as usize);
+        match kind {
+            FAULT_LOG2_SCALE => Err(Error::Log2ScaleOutOfRange(value as i32)),
+            FAULT_TARGET => Err(Error::TargetOutOfRange { row, target: value, vocabulary }),
+            FAULT_INDEX => Err(Error::IndexOutOfRange { index: value, len: vocabulary }),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Drop for Status {
+    /// Only the twin of a later trial takes it again, and a trial ends with a read.
+    fn drop(&mut self) {
+        lock(&self.context.spare_pinned).push(self.pinned);
     }
 }

@@ -12,12 +12,18 @@ pub(crate) struct Attending {
     pub dtype: DType,
     pub accumulate: Accumulate,
     pub is_backward: bool,
+    /// Whether masks on the device decide where the sequences start and end.
+    pub is_padded: bool,
 }
 
 /// The first has two tiles of keys. The second has the awkward values, and a query that sees nothing.
 const SEQUENCES: [Sequence; 2] = [
     Sequence { rows: [0, 0], lens: [18, 133], corner: [0, 0] },
     Sequence { rows: [18, 133], lens: [7, 6], corner: [1, 2] },
+];
+const PADDED: [Sequence; 2] = [
+    Sequence { rows: [0, 0], lens: [5, 40], corner: [0, 0] },
+    Sequence { rows: [5, 40], lens: [5, 40], corner: [1, 2] },
 ];
 const ROWS: [usize; 2] = [25, 139];
 const SIZES: [usize; 2] = [19, 6];
@@ -32,12 +38,16 @@ pub(super) fn settle(bytes: &mut [u8]) {
 
 impl Bench<'_> {
     pub fn attention(&mut self, probe: Attending) -> Result<Vec<Buffer>> {
-        let Attending { dtype, accumulate, is_backward } = probe;
+        let Attending { dtype, accumulate, is_backward, is_padded } = probe;
         let (backend, [queries, keys]) = (self.backend, SEQUENCES[0].lens);
         let q = self.floats(dtype, ROWS[0] * SIZES[0], 1, 3)?;
         let k = self.floats(dtype, ROWS[1] * SIZES[0], 1, 3)?;
         let v = self.floats(dtype, ROWS[1] * SIZES[1], 12, 3)?;
         let bias = self.floats(dtype, queries * keys, 2, 0)?;
+        let mask = |len: usize, period: usize| {
+            self.upload(&Vec::from_iter((0..2 * len).map(|token| u8::from(token % period < 2))))
+        };
+        let masks = [mask(PADDED[0].lens[0], 7)?, mask(PADDED[0].lens[1], 13)?];
         let scores = Scores {
             q: q.input(dtype),
             k: k.input(dtype),
@@ -46,7 +56,8 @@ impl Bench<'_> {
             groups: 1,
             sizes: SIZES,
             steps: [1; 2],
-            sequences: &SEQUENCES,
+            sequences: if is_padded { &PADDED } else { &SEQUENCES },
+            padding: masks.each_ref().map(|mask| is_padded.then(|| mask.input(DType::U8))),
             window: [MAX_TOKENS, 0],
             bottom_right: true,
             scale: 0.171,
@@ -54,6 +65,7 @@ impl Bench<'_> {
             bias: Some(Laid { values: bias.input(dtype), strides: [0, 0, keys, 1] }),
             bias_scale: 0.7,
             dropping: Dropping { key: [3, 5], threshold: 9000, factor: 1.159 },
+            key: None,
             accumulate,
         };
         let zeros = |len: usize| crate::upload(backend, &vec![0; 4 * len]);

@@ -9,6 +9,8 @@ mod attention;
 mod bench;
 #[cfg(feature = "wgpu")]
 mod composed;
+#[cfg(feature = "cuda")]
+mod fused;
 mod indexed;
 mod layers;
 mod loss;
@@ -27,6 +29,8 @@ use samebits_core::{Error, Result};
 
 pub(crate) use self::attention::Attending;
 pub(crate) use self::bench::read;
+#[cfg(feature = "cuda")]
+pub(crate) use self::fused::{Fusion, Rows, Scaled};
 pub(crate) use self::loss::Stage;
 pub(crate) use self::probe::Probe;
 pub(crate) use self::product::Product;

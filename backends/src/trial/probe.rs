@@ -50,6 +50,8 @@ pub(crate) enum Probe {
     /// The extent, the spread and the error.
     Statistics(DType),
     BlockRange,
+    #[cfg(feature = "cuda")]
+    Fused(super::Fusion),
 }
 
 impl Probe {
@@ -123,6 +125,8 @@ impl Probe {
             Self::Scatter(dtype, adds) => bench.scatter(dtype, adds),
             Self::Statistics(dtype) => bench.statistics(dtype),
             Self::BlockRange => bench.block_range(),
+            #[cfg(feature = "cuda")]
+            Self::Fused(fusion) => bench.fusion(fusion),
         };
         let mut bytes = Vec::new();
         for result in results? {

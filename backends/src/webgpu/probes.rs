@@ -48,7 +48,7 @@ fn on_tensor_cores(paired: bool) -> Vec<Probe> {
 }
 
 fn attention(dtype: DType, accumulate: Accumulate, is_backward: bool) -> Probe {
-    Probe::Attention(Attending { dtype, accumulate, is_backward })
+    Probe::Attention(Attending { dtype, accumulate, is_backward, is_padded: false })
 }
 
 pub(super) fn of(kernel: Kernel) -> Vec<Probe> {

@@ -3,7 +3,7 @@
 use samebits_core::op::{FLOATS, ensure_dtype};
 use samebits_core::{DType, Error, Result, ensure};
 use samebits_engine::nn::{
-    Activation, AdamW, Generator, LayerOptions, Parameter, Pass, Rotary, State, hosted,
+    Activation, AdamW, Generator, LayerOptions, Parameter, Rotary, State, hosted,
 };
 use samebits_engine::ops::layers::dropout::ensure_probability;
 use samebits_engine::ops::layers::lookup::{lookup, lookup_gradient, upload_tokens};
@@ -89,9 +89,8 @@ pub(super) fn dropout(arguments: &Arguments<'_>) -> Result<Outputs> {
     let probability = real(arguments, "probability", 0.1)?;
     ensure_probability("probability", probability)?;
     let seed = arguments.number("seed", "a 64-bit number that is not negative")?.unwrap_or(0);
-    let mut generator = Generator::new(seed);
-    let pass = &mut Pass::default().dropout(&mut generator);
-    Ok(vec![("y", hosted::dropout(&x, probability, residual.as_ref(), pass)?)])
+    let mask = hosted::draw_mask(&mut Generator::new(seed), probability);
+    Ok(vec![("y", hosted::dropout(&x, Some(&mask), residual.as_ref())?)])
 }
 
 pub(super) fn rotary(arguments: &Arguments<'_>) -> Result<Outputs> {

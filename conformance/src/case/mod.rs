@@ -3,6 +3,7 @@
 mod arguments;
 mod attention;
 mod layer_ops;
+mod linear;
 mod ops;
 mod tensor_ops;
 

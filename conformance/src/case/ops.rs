@@ -10,6 +10,7 @@ use samebits_engine::{
 use super::arguments::Arguments;
 use super::attention::attention;
 use super::layer_ops::*;
+use super::linear::linear;
 use super::tensor_ops::*;
 
 /// The most pieces that a case may cut a vocabulary into.
@@ -56,6 +57,7 @@ const OPS: &[Op] = ops![
     cross_entropy(logits, target, grad_loss; label_smoothing, reduction, ignore_index, shards),
     norm(x, gamma, beta, dy; normalization, eps, zero_centered_gamma),
     activation(x, dy; activation),
+    linear(x, weight, bias, dy, gamma, beta, scale, amax_history; recipe, accumulate, normalization, activation),
     softmax(x, padding, dy; causal, scale, out),
     attention(
         q, k, v, dy, mask, bias, slopes, padding_q, padding_k, cu_seqlens_q, cu_seqlens_k;

@@ -7,6 +7,7 @@ mod fused;
 mod gemm;
 mod large;
 mod layers;
+mod linear;
 mod loss;
 mod quantize;
 mod released;
@@ -41,6 +42,7 @@ pub fn suite(full: bool) -> Vec<Entry> {
     tensor_core::add_cases(&mut suite);
     loss::add_cases(&mut suite, full);
     layers::add_cases(&mut suite);
+    linear::add_cases(&mut suite);
     statistics::add_cases(&mut suite);
     tensors::add_cases(&mut suite, full);
     attention::add_cases(&mut suite, full);

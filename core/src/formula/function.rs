@@ -24,7 +24,7 @@ macro_rules! with_functions {
             Softmax: softmax / 4, None;
             SoftmaxGradient: softmax_gradient / 3, None;
             Attended: attended / 2, None;
-            InverseTotal: inverse_total / 2, None;
+            BackwardTotals: backward_totals / 4, None;
             Swish: swish / 2, None;
             SwishGradient: swish_gradient / 3, None;
             Rectify: rectify / 2, None;
@@ -33,6 +33,7 @@ macro_rules! with_functions {
             AdamStep: adam_step / 6, None;
             Root: root / 1, None;
             ClipFactor: clip_factor / 1, None;
+            Finite: finite / 1, None;
             Multiplier: multiplier / 1, None;
             NextScale: next_scale / 3, None;
             Sum: identity / 1, Some(Combine::Sum);

@@ -132,10 +132,11 @@ pub fn attended<S: Steps>(site: &Site<S>, [sum, total]: [Word<S>; 2]) -> Word<S>
     total.is_set().select((sum / total) * site.k(0) + 0.0, 0f32)
 }
 
-/// What turns a query's weights into probabilities, or NaN if its Σ dy · y is not finite.
+/// A query's totals for the backward pass, in the columns 0, 1 and 2: the integer that its weights are relative
+/// to; what turns them into probabilities, or NaN if its Σ dy · y is not finite; and that sum.
 #[inline(always)]
-pub fn inverse_total<S: Steps>(_: &Site<S>, [total, dot]: [Word<S>; 2]) -> Word<S> {
-    1.0 / total + dot * 0.0
+pub fn backward_totals<S: Steps>(_: &Site<S>, [column, top, total, dot]: [Word<S>; 4]) -> Word<S> {
+    column.is_set().select(column.exceeds(1f32).select(dot, 1.0 / total + dot * 0.0), top)
 }
 
 /// σ(u) and σ(u) · (1 - σ(u)), for u = x · (k1 + k2 · x²), and the clamped x that they were taken at.
@@ -204,6 +205,12 @@ pub fn root<S: Steps>(_: &Site<S>, [x]: [Word<S>; 1]) -> Word<S> {
 pub fn clip_factor<S: Steps>(site: &Site<S>, [norm]: [Word<S>; 1]) -> Word<S> {
     let factor = site.k(0) / (norm + site.k(1));
     factor.exceeds(1f32).select(1f32, factor)
+}
+
+/// The input, or 0 if that is not finite.
+#[inline(always)]
+pub fn finite<S: Steps>(_: &Site<S>, [x]: [Word<S>; 1]) -> Word<S> {
+    x.abs().at_most(f32::MAX).select(x, 0f32)
 }
 
 /// `ratio` if `amax` is positive and finite, and otherwise `fallback`.

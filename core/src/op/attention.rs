@@ -63,6 +63,10 @@ pub struct Scores<'a> {
     pub steps: [usize; 2],
     /// No two share a row.
     pub sequences: &'a [Sequence],
+    /// For each side whose sequences are equally long: a `U8` for each of their tokens, which is not 0 at
+    /// padding. A sequence then runs from its first real token to its last, and padding between is hidden.
+    /// Only a backend that has [`crate::Fused`] is given it.
+    pub padding: [Option<Input<'a>>; 2],
     /// How many keys a query sees before its diagonal, and after it. At most [`MAX_TOKENS`].
     pub window: [usize; 2],
     /// Whether the diagonal joins the last query and key, and not the first.
@@ -77,6 +81,8 @@ pub struct Scores<'a> {
     pub bias_scale: f32,
     /// The dropout.
     pub dropping: Dropping,
+    /// Two `I32` that replace its key. Only a backend that has [`crate::Fused`] is given them.
+    pub key: Option<Input<'a>>,
     /// How products of 16-bit inputs are added.
     pub accumulate: Accumulate,
 }
@@ -153,14 +159,15 @@ impl Scores<'_> {
             Option,
             "attention: the window or the slopes do not fit the sequences"
         );
-        (0..2).try_for_each(|side| self.validate_rows(side, rows[side]))?;
+        self.key.iter().try_for_each(|&key| check.input("the key", key, &[DType::I32], 2))?;
+        (0..2).try_for_each(|side| self.validate_rows(check, side, rows[side]))?;
         let Some(Laid { values, strides }) = self.bias else { return Ok(()) };
         let dtypes = [FLOATS, &[DType::U8, DType::Bool]].concat();
         check.input("the bias", values, &dtypes, values.len)?;
         self.validate_corners("the bias", values, strides)
     }
 
-    fn validate_rows(&self, side: usize, rows: usize) -> Result<()> {
+    fn validate_rows(&self, check: &Checker, side: usize, rows: usize) -> Result<()> {
         let (step, name) = (self.steps[side], ["queries", "keys"][side]);
         let mut spans = Vec::new();
         for (first, len) in self.sequences.iter().map(|it| (it.rows[side], it.lens[side])) {
@@ -174,6 +181,9 @@ impl Scores<'_> {
                 Shape,
                 "attention: a sequence of {len} {name} from row {first} runs past the {rows} rows"
             );
+            if let Some(padding) = self.padding[side] {
+                check.input("the padding", padding, &[DType::U8], self.sequences.len() * len)?;
+            }
             spans.extend((len > 0).then(|| (first % step, first / step, len)));
         }
         spans.sort_unstable();
@@ -197,6 +207,12 @@ impl Scores<'_> {
         }
         Ok(())
     }
+}
+
+/// From the first byte that is 0 to the last.
+pub fn unpadded(padding: &[u8]) -> Range<usize> {
+    let end = padding.iter().rposition(|&byte| byte == 0).map_or(0, |last| last + 1);
+    padding.iter().position(|&byte| byte == 0).unwrap_or(0)..end
 }
 
 /// The parts of `tokens` that lie in one tile each.

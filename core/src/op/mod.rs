@@ -2,22 +2,26 @@
 
 mod attention;
 mod cast;
+mod copies;
 mod gemm;
 mod indexed;
 mod join;
 mod loss;
+mod many;
 mod map;
 mod passes;
 mod quantize;
 mod statistics;
 mod transfer;
 
-pub use attention::{Attend, AttendBack, Dropping, Scores, Sequence, Summed, tiles};
+pub use attention::{Attend, AttendBack, Dropping, Scores, Sequence, Summed, tiles, unpadded};
 pub use cast::{Cast, LOG2_SCALE_RANGE, Log2Scale};
+pub use copies::{Coded, QuantizeCopies, ScaledBy, Source};
 pub use gemm::{Gemm, GemmOperand};
 pub use indexed::{Gather, Indices, Scatter};
 pub use join::{Join, Piece};
 pub use loss::{CrossEntropy, Labels, Logits, LossStage, LossTotals, Reduction, RowTotals};
+pub use many::{ADAM_SCHEDULE, Adam, History, HistoryStep, MAX_SLOTS, Rescale, Stepped};
 pub use map::{Fold, Laid, Map, Per, Terms};
 pub use passes::{MAX_EARLIER_PASSES, Pass, Passes};
 pub use quantize::{Amax, Dequantize, Quantize, ScaleSource, Scales, Scaling};

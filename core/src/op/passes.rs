@@ -40,28 +40,54 @@ impl Pass<'_> {
     }
 }
 
+impl<'a> Passes<'a> {
+    /// The map at their end.
+    pub fn last(&self) -> &Pass<'a> {
+        &self.0[self.0.len() - 1]
+    }
+
+    /// The same, for an op after which the results are still needed.
+    pub fn reborrow(&mut self) -> Passes<'_> {
+        let each = self.0.iter_mut().map(|Pass { terms, earlier, divisor, out }| Pass {
+            terms: *terms,
+            earlier: *earlier,
+            divisor: *divisor,
+            out: out.reborrow(),
+        });
+        Passes(each.collect())
+    }
+}
+
+impl<'a> Pass<'a> {
+    /// Its terms, with the results of the passes that are `done` among their inputs.
+    pub fn terms_after<'b>(&self, done: &'b [Pass<'_>]) -> Terms<'b>
+    where
+        'a: 'b,
+    {
+        let (mut terms, [_, second, third, _]) = (self.terms, self.terms.shape);
+        for (input, earlier) in terms.inputs.iter_mut().zip(self.earlier) {
+            let Some(pass) = earlier else { continue };
+            let (width, values) = (done[pass].width(), done[pass].out.as_input());
+            let [first, second, third, _] = dense([1, second, third, width]);
+            *input = Some(Laid { values, strides: [first, second, third, usize::from(width > 1)] });
+        }
+        terms
+    }
+}
+
 impl Checked<Passes<'_>> {
     /// Runs each over all rows in turn.
     pub fn one_by_one(self, backend: &(impl Backend + ?Sized)) -> Result<()> {
         let mut passes = self.into_inner().0;
         for index in 0..passes.len() {
             let (done, rest) = passes.split_at_mut(index);
-            let (out_strides, Pass { terms, earlier, divisor, out }) =
-                (rest[0].out_strides(), &mut rest[0]);
-            let (mut terms, [_, second, third, _]) = (*terms, terms.shape);
-            for (input, earlier) in terms.inputs.iter_mut().zip(*earlier) {
-                *input = earlier
-                    .map(|pass| {
-                        let (width, values) = (done[pass].width(), done[pass].out.as_input());
-                        let [first, second, third, _] = dense([1, second, third, width]);
-                        Laid { values, strides: [first, second, third, usize::from(width > 1)] }
-                    })
-                    .or(*input);
-            }
-            let (out, id) = (out.reborrow(), backend.id());
+            let (pass, id) = (&mut rest[0], backend.id());
+            let (terms, out_strides) = (pass.terms_after(done), pass.out_strides());
+            let (divisor, out) = (pass.divisor, pass.out.reborrow());
             match terms.formula.combine() {
-                Some(_) => backend
-                    .fold(Fold { terms, per: Per::Row, divisor: *divisor, out }.checked(id)?)?,
+                Some(_) => {
+                    backend.fold(Fold { terms, per: Per::Row, divisor, out }.checked(id)?)?
+                }
                 None => backend.map(Map { terms, out, out_strides }.checked(id)?)?,
             }
         }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::elements::Reader;
 use crate::attention_math::exp2;
 use crate::fma::fma;
-use crate::op::{Attend, AttendBack, Scores, Sequence, tiles};
+use crate::op::{Attend, AttendBack, Scores, Sequence, tiles, unpadded};
 use crate::{Encoding, Factor, Input, Overflow, Result, host, random_bits};
 
 const HIDDEN: f32 = f32::NEG_INFINITY;
@@ -22,14 +22,32 @@ struct Head<'a> {
     k: Rows,
     v: Rows,
     bias: Option<(Reader<'a>, [usize; 4])>,
+    /// For each side, that of its tokens, or nothing.
+    padding: [&'a [u8]; 2],
 }
 
-fn for_each_head(op: Scores<'_>, mut run: impl FnMut(&Head<'_>) -> Result<()>) -> Result<()> {
-    for (index, &sequence) in op.sequences.iter().enumerate() {
+fn for_each_head(mut op: Scores<'_>, mut run: impl FnMut(&Head<'_>) -> Result<()>) -> Result<()> {
+    if let Some(key) = op.key {
+        op.dropping.key.copy_from_slice(host::slice(key)?);
+    }
+    let (mut sequences, mut padding) =
+        (op.sequences.to_vec(), vec![[&[][..]; 2]; op.sequences.len()]);
+    for (side, given) in op.padding.into_iter().enumerate() {
+        let Some(given) = given.map(host::slice::<u8>).transpose()? else { continue };
+        for (index, sequence) in sequences.iter_mut().enumerate() {
+            let bytes = &given[index * sequence.lens[side]..][..sequence.lens[side]];
+            let real = unpadded(bytes);
+            sequence.rows[side] += real.start * op.steps[side];
+            sequence.corner[side] += real.start;
+            (sequence.lens[side], padding[index][side]) = (real.len(), &bytes[real]);
+        }
+    }
+    let op = Scores { sequences: &sequences, ..op };
+    for (index, (&sequence, padding)) in sequences.iter().zip(padding).enumerate() {
         for head in 0..op.heads {
             let bias = op.bias.map(|it| Reader::new(it.values).map(|values| (values, it.strides)));
             let ([q, k, v], bias) = (Default::default(), bias.transpose()?);
-            let mut head = Head { op, sequence, index, head, q, k, v, bias };
+            let mut head = Head { op, sequence, index, head, q, k, v, bias, padding };
             let group = [head.head / op.members(), op.groups];
             head.q = head.read(op.q, 0, [head.head, op.heads], op.sizes[0])?;
             head.k = head.read(op.k, 1, group, op.sizes[0])?;
@@ -87,7 +105,10 @@ impl Head<'_> {
                 false => values.get(at),
             }
         });
-        if distance > op.window[0] as i32 || -distance > op.window[1] as i32 || bias == HIDDEN {
+        let is_padding =
+            |side: usize, token| self.padding[side].get(token).is_some_and(|it: &u8| *it != 0);
+        let is_outside = distance > op.window[0] as i32 || -distance > op.window[1] as i32;
+        if is_outside || bias == HIDDEN || is_padding(0, query) || is_padding(1, key) {
             return HIDDEN;
         }
         if self.v[key].iter().any(|value| !value.is_finite()) {
@@ -180,7 +201,7 @@ pub(super) fn attend_back(op: AttendBack<'_>) -> Result<()> {
                     let weights = Vec::from_iter(pairs.iter().map(|pair| head.rounded(pair[1])));
                     add(head.of(dq, 0, query, sizes[0]), &weights, &k, &keys);
                     if let Some(dscores) = &mut dscores {
-                        let first = scores.corner(head.index, head.head, strides) + keys.start;
+                        let first = head.op.corner(head.index, head.head, strides) + keys.start;
                         let row = &mut dscores[first + query * strides[2]..];
                         row.iter_mut().zip(pairs).for_each(|(out, pair)| *out = pair[1]);
                     }

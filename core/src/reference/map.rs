@@ -65,7 +65,11 @@ pub(super) fn map(op: Map<'_>) -> Result<()> {
     Ok(())
 }
 
-fn in_pairs(combine: Combine, indices: Range<usize>, term: impl Fn(usize) -> u32) -> f32 {
+pub(super) fn in_pairs(
+    combine: Combine,
+    indices: Range<usize>,
+    term: impl Fn(usize) -> u32,
+) -> f32 {
     let mut level: Vec<f32> = indices.map(term).map(f32::from_bits).collect();
     while level.len() > 1 {
         let joined =

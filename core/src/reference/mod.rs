@@ -2,6 +2,7 @@
 
 mod attention;
 mod elements;
+mod fused;
 mod gemm;
 mod indexed;
 mod loss;
@@ -12,7 +13,7 @@ mod statistics;
 use self::elements::{Reader, Writer};
 use crate::host::{self, HostMemory};
 use crate::op::{self, Checked, LOG2_SCALE_RANGE, Log2Scale};
-use crate::{Backend, Buffer, DeviceId, DeviceInfo, Encoding, Error, Pending, Result};
+use crate::{Backend, Buffer, DeviceId, DeviceInfo, Encoding, Error, Fused, Pending, Result};
 
 /// The scalar backend that all others are compared with.
 pub struct Reference {
@@ -38,6 +39,10 @@ impl Backend for Reference {
 
     fn info(&self) -> &DeviceInfo {
         &self.info
+    }
+
+    fn fused(&self) -> Option<&dyn Fused> {
+        Some(self)
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {

@@ -47,8 +47,36 @@ struct Tokens {
     }
 };
 
+// The tokens of one side of a sequence that are left when the padding at both ends has gone.
+struct Stretch {
+    u32 skipped, len;
+    // The padding of those, if there is a mask.
+    const u8* padding;
+
+    // Each warp reads the whole mask.
+    static INLINE Stretch of(const u8* mask, u32 number, u32 len) {
+        if (!mask) return {0, len, nullptr};
+        mask += u64(number) * len;
+        u32 first = len, end = 0;
+        ROLLED
+        for (u32 token = threadIdx.x % 32; token < len; token += 32) {
+            if (read<u8>(mask, token) == 0) first = min(first, token), end = token + 1;
+        }
+        UNROLL
+        for (int step = 1; step < 32; step *= 2) {
+            first = min(first, __shfl_xor_sync(ALL_LANES, first, step));
+            end = max(end, __shfl_xor_sync(ALL_LANES, end, step));
+        }
+        first = min(first, end);
+        return {first, end - first, mask + first};
+    }
+
+    INLINE bool hides(u32 token) const { return padding && read<u8>(padding, token) != 0; }
+};
+
 struct Task {
     const AttentionArgs& args;
+    Stretch queries, keys;
     u32 number, head, first_owner, first_col;
     i32 diagonal;
     float slope;
@@ -63,17 +91,20 @@ struct Task {
         first_col = rest % args.column_tiles * ATTENTION_TILE;
         rest /= args.column_tiles;
         head = rest % args.heads, number = rest / args.heads;
+        queries = Stretch::of(args.padding[0], number, of_sequence(2));
+        keys = Stretch::of(args.padding[1], number, of_sequence(3));
         diagonal = args.bottom_right ? len(1) - len(0) : 0;
         slope = args.slopes ? read<float>(args.slopes, rest) : 0.0f;
-        key = threefry(args.key[0], args.key[1], number, head);
+        key = threefry(read<u32>(args.key, 0), read<u32>(args.key, 1), number, head);
     }
 
     INLINE u32 of_sequence(u32 field) const { return read<u32>(args.sequences, 6ull * number + field); }
-    INLINE u32 len(u32 side) const { return of_sequence(2 + side); }
+    INLINE u32 len(u32 side) const { return side ? keys.len : queries.len; }
 
     INLINE Tokens tokens(u32 side, u32 first, u32 most) const {
         const u64 step = side ? args.steps[1] : args.steps[0];
-        const u64 row = of_sequence(side) + first * step, heads = side ? args.groups : args.heads;
+        const u64 row = of_sequence(side) + (first + (side ? keys.skipped : queries.skipped)) * step;
+        const u64 heads = side ? args.groups : args.heads;
         const u32 own_head = side ? head / (args.heads / args.groups) : head;
         return {first,        first < len(side) ? min(len(side) - first, most) : 0,
                 row * heads + own_head, step * heads,
@@ -89,18 +120,18 @@ struct Task {
     }
 
     INLINE u64 place_in(const Array<u64, 4>& strides, u32 query, u32 key) const {
-        return number * strides[0] + head * strides[1] + (of_sequence(4) + query) * strides[2] +
-               (of_sequence(5) + key) * strides[3];
+        return number * strides[0] + head * strides[1] + (of_sequence(4) + queries.skipped + query) * strides[2] +
+               (of_sequence(5) + keys.skipped + key) * strides[3];
     }
 
     // A barrier must come before the marks are read.
-    INLINE void mark_tainted(Shared& shared, const Tokens& keys) const {
+    INLINE void mark_tainted(Shared& shared, const Tokens& tile) const {
         ROLLED
-        for (u32 token = threadIdx.x / 32; token < keys.count; token += THREADS / 32) {
+        for (u32 token = threadIdx.x / 32; token < tile.count; token += THREADS / 32) {
             bool is_bad = false;
             ROLLED
             for (u32 k = threadIdx.x % 32; k < args.value_size; k += 32) {
-                is_bad |= !is_finite(keys.value(args.v, args.value_size, token, k, args.inputs));
+                is_bad |= !is_finite(tile.value(args.v, args.value_size, token, k, args.inputs));
             }
             is_bad = __any_sync(ALL_LANES, is_bad);
             if (threadIdx.x % 32 == 0) shared.is_tainted[token] = is_bad;
@@ -110,6 +141,7 @@ struct Task {
     INLINE float score(float product, u32 query, u32 key, bool is_tainted) const {
         const i32 distance = i32(query) + diagonal - i32(key);
         if (distance > args.before || -distance > args.after) return float_of(HIDDEN);
+        if (queries.hides(query) || keys.hides(key)) return float_of(HIDDEN);
         float score = is_tainted ? float_of(CANONICAL_NAN) : product * args.scale;
         if (args.slopes) score = fmaf(float(abs(distance)), -slope, score);
         if (!args.bias) return score;

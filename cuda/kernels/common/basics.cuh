@@ -49,9 +49,14 @@ INLINE u32 count_before(Index first, Index end) {
     return first < end ? u32(min(end - first, Index(N))) : 0;
 }
 
+// From global memory that the kernel does not write, unless it has said that it READS_ITS_WRITES.
 template <class T>
 INLINE T read(const u8* base, u64 index) {
+#ifdef READS_ITS_WRITES
+    return reinterpret_cast<const T*>(base)[index];
+#else
     return __ldg(reinterpret_cast<const T*>(base) + index);
+#endif
 }
 
 template <class T>
@@ -71,7 +76,12 @@ INLINE void write_bits(u8* base, u32 bytes, u64 index, u32 bits) {
     else at<u8>(base, index) = bits;
 }
 
-// Keeps the first fault for the next read. Kernels run in order, and one thread of each calls this.
+// Keeps the first fault, in the host's memory. Kernels run in order, and one thread of each calls this.
 INLINE void record_fault(u8* status, const Fault& fault) {
-    if (at<Fault>(status, 0).kind == 0) at<Fault>(status, 0) = fault;
+    volatile Fault& kept = at<Fault>(status, 0);
+    if (kept.kind != 0) return;
+    kept.row = fault.row, kept.vocabulary = fault.vocabulary, kept.value = fault.value;
+    // The host may look at any time, and goes by the kind.
+    __threadfence_system();
+    kept.kind = fault.kind;
 }

@@ -14,6 +14,15 @@ INLINE void store_four(u8* values, u32 kind, u64 first, u32 count, const Floats<
     else (kind == KIND_BF16 ? narrow<Bf16>(x) : narrow<F16>(x)).store(values, first, count);
 }
 
+INLINE void store_four_shared(u8* values, u32 kind, u32 first, const Floats<4>& x) {
+    if (kind == KIND_F32) {
+        reinterpret_cast<float4*>(values)[first / 4] = {x[0], x[1], x[2], x[3]};
+    } else {
+        const auto chunk = kind == KIND_BF16 ? narrow<Bf16>(x) : narrow<F16>(x);
+        reinterpret_cast<uint2*>(values)[first / 4] = {chunk.words[0], chunk.words[1]};
+    }
+}
+
 // Deals the positions of a matrix to threads, four columns to each.
 struct Place {
     u32 row, col;

@@ -1,6 +1,6 @@
-// Four neighbouring values of a formula with INPUTS inputs. The host prints its steps as FORMULA.
-// Integers travel as the floats that have their bits.
+// Four neighbouring values of a formula F. Integers travel as the floats that have their bits.
 #pragma once
+#include "layers/formula.cuh"
 #include "layers/quads.cuh"
 #include "layers/threefry.cuh"
 
@@ -32,26 +32,33 @@ INLINE Floats<4> load_singly(const Laid& input, u64 first, u32 count) {
     return x;
 }
 
+template <class F>
 INLINE Floats<4> load_input(const Laid& input, const Row& row, u32 col, u32 count) {
     if (!input.values) return {};
-    if (FUSED && (input.is_integer || input.strides[3] != 1))
+    if (F::FUSED && (input.is_integer || input.strides[3] != 1))
         return load_singly(input, row.start(input) + col * input.strides[3], count);
-    if (FUSED || input.strides[3])
+    if (F::FUSED || input.strides[3])
         return load_four(input.values, input.kind, row.start(input) + col, count);
     const float x = load_four(input.values, input.kind, row.start(input), min(count, 1u))[0];
     return {x, x, x, x};
 }
 
-INLINE float formula(const Terms& terms, const Floats<4>* inputs, int lane, u32 random) { FORMULA; }
-
-INLINE Floats<4> evaluate(const Terms& terms, const Row& row, u32 col, u32 count) {
-    Floats<4> inputs[INPUTS + 1], values;
+// `first` is its first input.
+template <class F>
+INLINE Floats<4> evaluate(const Terms& terms, const Row& row, u32 col, u32 count, const Floats<4>& first) {
+    Floats<4> inputs[F::INPUTS + 1] = {first}, values;
     UNROLL
-    for (int i = 0; i < INPUTS; ++i) inputs[i] = load_input(terms.inputs[i], row, col, count);
+    for (int i = 1; i < F::INPUTS; ++i) inputs[i] = load_input<F>(terms.inputs[i], row, col, count);
     // `col` is a multiple of 4, so one draw serves all four.
     const u64 random =
-        RANDOM ? threefry(read<u32>(terms.key, 0), read<u32>(terms.key, 1), row.flat, col / 4) : 0;
+        F::RANDOM ? threefry(read<u32>(terms.key, 0), read<u32>(terms.key, 1), row.flat, col / 4) : 0;
     UNROLL
-    for (int i = 0; i < 4; ++i) values[i] = formula(terms, inputs, i, u32(random >> 16 * i) & 0xFFFF);
+    for (int i = 0; i < 4; ++i)
+        values[i] = F::at(terms.parameters, inputs, i, u32(random >> 16 * i) & 0xFFFF);
     return values;
+}
+
+template <class F>
+INLINE Floats<4> evaluate(const Terms& terms, const Row& row, u32 col, u32 count) {
+    return evaluate<F>(terms, row, col, count, load_input<F>(terms.inputs[0], row, col, count));
 }

@@ -1,9 +1,11 @@
 //! What the kernels are launched with. Strides count elements unless their names say bytes.
 
+pub(crate) mod fused;
 pub(crate) mod gemm;
 
 use samebits_core::{DType, Format, ScaleRule};
 
+pub use self::fused::*;
 pub use self::gemm::*;
 use crate::Address;
 use crate::constants::*;
@@ -54,6 +56,9 @@ shared_structs! {
         source_strides: [u64; 4],
         out_strides: [u64; 4],
     }
+
+    /// Of `put`. It is nearly all that a launch can carry.
+    struct PutArgs { words: [[u64; 31]; 16], out: Address, len: u32, }
 
     /// A rectangle of a matrix, cut into a patch for each thread.
     struct Patches {
@@ -199,7 +204,7 @@ shared_structs! {
     /// The inputs of a formula, over a box whose second and third sides are given.
     struct Terms {
         inputs: [Laid; samebits_core::MAX_INPUTS],
-        parameters: [u32; samebits_core::formula::PARAMETERS],
+        parameters: [u32; FORMULA_PARAMETERS],
         key: Address,
         second: Divisor,
         third: Divisor,
@@ -211,7 +216,17 @@ shared_structs! {
     struct MapArgs { terms: Terms, out: Laid, quads: Quads, }
 
     /// Of `fold_rows` and `fold_columns`, which leave `partials` totals for each row or column.
-    struct FoldTermsArgs { terms: Terms, out: Address, quads: Quads, partials: u32, divisor: f32, }
+    struct FoldTermsArgs {
+        terms: Terms,
+        out: Address,
+        /// Where `fold_columns` leaves the total of its partial ones, if it is to.
+        totals: Address,
+        /// Then a zero for each strip of columns.
+        counters: Address,
+        quads: Quads,
+        partials: u32,
+        divisor: f32,
+    }
 
     /// Of `gather` and `scatter`.
     struct IndexedArgs {
@@ -267,6 +282,8 @@ shared_structs! {
         out: Address,
         /// The six fields of each.
         sequences: Address,
+        padding: [Address; 2],
+        key: Address,
         slopes: Address,
         bias: Address,
         bias_strides: [u64; 4],
@@ -282,7 +299,6 @@ shared_structs! {
         after: i32,
         scale: f32,
         bias_scale: f32,
-        key: [u32; 2],
         threshold: u32,
         kept_factor: f32,
         block: u32,

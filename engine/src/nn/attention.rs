@@ -5,10 +5,11 @@ use samebits_core::{DType, Result, ensure};
 
 use super::{LayerOptions, Pass, Rotary};
 use crate::Tensor;
-use crate::ops::attention::{Attention, Real, Tokens, unpadded};
+use crate::ops::attention::{Attention, Real, Tokens};
 use crate::ops::layers::dropout::ensure_probability;
 use crate::ops::layers::rotary::Turns;
 use crate::setters::setters;
+use samebits_core::op::unpadded;
 
 /// What each position may see, and how positions are told apart. By default: causal, without padding
 /// or rotary positions.

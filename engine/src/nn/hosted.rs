@@ -2,36 +2,41 @@
 
 use samebits_core::{Block, DType, Result};
 
+pub use super::adam_step::{Stepping, adam_schedule, step_together};
 pub use super::attention::Geometry;
 pub use super::master_weights::ShardedWeight;
 use super::optimizer::Moments;
 pub use super::product::{KeptWeight, Pair, Product};
-use super::{AdamW, Generator, Pass};
-use crate::ops::layers::dropout::Dropout;
+use super::{AdamW, Generator};
+pub use crate::ops::deferred::Deferred;
+pub use crate::ops::layers::activation::activated;
+pub use crate::ops::layers::dropout::{Dropout, Key};
 pub use crate::ops::layers::ensure_width;
 pub use crate::ops::layers::norm::{NormRule, bias_gradient};
 use crate::ops::layers::{dropout::ensure_probability, ensure_floats};
+pub use crate::recipe::gauges::Gauges;
 pub use crate::recipe::history::History;
+pub use crate::recipe::quantizer::Factor;
 use crate::recipe::quantizer::infinities_as_nan;
-pub use crate::recipe::quantizer::{Factor, Gauge};
+pub use crate::recipe::rescale::{Step, Update, rescaled_flat};
 use crate::recipe::{Recipe, Role};
 use crate::{Tensor, dequantize};
 
-/// `x` under the pass's next mask, plus `residual`. It is its own gradient.
-pub fn dropout(
-    x: &Tensor,
-    probability: f64,
-    residual: Option<&Tensor>,
-    pass: &mut Pass<'_>,
-) -> Result<Tensor> {
-    ensure_probability("hidden_dropout", probability)?;
+/// `x` under the mask, if there is one, plus `residual`. It is its own gradient.
+pub fn dropout(x: &Tensor, mask: Option<&Dropout>, residual: Option<&Tensor>) -> Result<Tensor> {
+    mask.iter().try_for_each(|mask| ensure_probability("hidden_dropout", mask.probability))?;
     residual.iter().try_for_each(|it| ensure_floats("dropout", "the residual", it, x.shape()))?;
-    crate::ops::layers::dropout::dropout(x, pass.draw_mask(probability), residual)
+    crate::ops::layers::dropout::dropout(x, mask.filter(|mask| mask.probability > 0.0), residual)
 }
 
-/// The generator's next mask.
+/// The key of the generator's next mask.
+pub fn draw_key(generator: &mut Generator) -> [u32; 2] {
+    generator.draw()
+}
+
+/// That mask.
 pub fn draw_mask(generator: &mut Generator, probability: f64) -> Dropout {
-    Dropout { probability, key: generator.draw() }
+    Dropout { probability, key: Key::Host(generator.draw()) }
 }
 
 /// `x` with the values that it has in FP8, as a layer's input or else as a gradient. It takes its own amax.

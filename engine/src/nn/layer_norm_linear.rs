@@ -45,8 +45,7 @@ impl LayerNormLinear {
         x: &Tensor,
         pass: &mut Pass<'_>,
     ) -> Result<(Tensor, LayerNormLinearSaved)> {
-        let (normalized, norm) = self.layer_norm.forward(x)?;
-        let (y, linear) = self.linear.forward(&normalized, pass)?;
+        let ((y, linear), norm) = self.layer_norm.before(&mut self.linear, x, pass)?;
         Ok((y, LayerNormLinearSaved(norm, linear)))
     }
 

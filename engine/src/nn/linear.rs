@@ -6,11 +6,12 @@ use super::pass::Precision;
 use super::product::{KeptWeight, Pair, Product};
 use super::{Generator, LayerOptions, Parameter, Pass, State};
 use crate::debug::LayerName;
-use crate::ops::layers::norm::bias_gradient;
+use crate::ops::deferred::Deferred;
 use crate::ops::layers::{ensure_floats, ensure_width, with_width};
-use crate::recipe::history::Histories;
-use crate::recipe::quantizer::{Factor, Gauge};
-use crate::recipe::{Direction, Recipe};
+use crate::recipe::gauges::Gauges;
+use crate::recipe::histories::Histories;
+use crate::recipe::quantizer::Factor;
+use crate::recipe::{DelayedScaling, Direction, Recipe};
 use crate::{Device, Tensor};
 
 /// What a `Linear` remembers from pass to pass.
@@ -146,19 +147,37 @@ impl Linear {
         Ok(())
     }
 
+    pub(super) fn record(
+        &mut self,
+        recipe: &DelayedScaling,
+        direction: Direction,
+        gauges: Gauges,
+    ) -> Result<()> {
+        gauges.amaxes.map_or(Ok(()), |amaxes| self.fp8.histories.record(recipe, direction, amaxes))
+    }
+
     fn note_waiting(&mut self, direction: Direction) {
         self.fp8.waiting_since[direction as usize].get_or_insert(self.parts[0].weight.changes);
     }
 
     /// The output, [..., outputs].
     pub fn forward(&mut self, x: &Tensor, pass: &mut Pass<'_>) -> Result<(Tensor, LinearSaved)> {
-        ensure_width("Linear", x, self.shape[1])?;
+        self.forward_of(&mut x.into(), pass)
+    }
+
+    pub(super) fn forward_of(
+        &mut self,
+        x: &mut Deferred<'_>,
+        pass: &mut Pass<'_>,
+    ) -> Result<(Tensor, LinearSaved)> {
+        let (input_shape, input_dtype) = (x.like().shape().to_vec(), x.like().dtype());
+        ensure_width("Linear", x.like(), self.shape[1])?;
         ensure!(
-            x.is_on(&self.fp8.histories.device),
+            x.like().is_on(&self.fp8.histories.device),
             WrongDevice,
             "Linear: the input is not on the layer's device"
         );
-        let (product, mut gauges) = (Product::new(pass, &self.name)?, Pair::<Gauge>::default());
+        let (product, mut gauges) = (Product::new(pass, &self.name)?, Gauges::default());
         let recording = match &pass.precision {
             Precision::Fp8(Recipe::Delayed(recipe)) => {
                 gauges = self.fp8.histories.gauges(recipe, Direction::Forward)?;
@@ -169,24 +188,20 @@ impl Linear {
         };
         recording.iter().try_for_each(|_| self.ensure_updated())?;
 
-        let (matrix, wanted) = (x.reshape(&x.as_matrix())?, [!pass.is_inference; 2]);
-        let mut kept = self.fp8.kept_weight.clone();
+        let (wanted, mut kept) = ([!pass.is_inference; 2], self.fp8.kept_weight.clone());
         let (rowwise, factors) =
-            product.factors(&matrix, || self.weight(), wanted, &mut kept, &mut gauges)?;
-        let y = product.output(&rowwise, self.bias()?.as_ref(), x.dtype())?;
+            product.factors(x, || self.weight(), wanted, &mut kept, &mut gauges)?;
+        let y = product.output(&rowwise, self.bias()?.as_ref(), input_dtype)?;
         self.fp8.kept_weight = kept;
-        if let Some(recipe) = recording.filter(|_| gauges[0].amax.is_some()) {
-            self.fp8.histories.record(recipe, Direction::Forward, &gauges)?;
+        if let Some(recipe) = recording.filter(|_| gauges.amaxes.is_some()) {
+            self.record(recipe, Direction::Forward, gauges)?;
             self.note_waiting(Direction::Forward);
         }
-        let saved = LinearSaved {
-            product,
-            factors,
-            weight_shape: self.shape,
-            input_shape: x.shape().into(),
-            input_dtype: x.dtype(),
-        };
-        Ok((y.reshape(&with_width(x.shape(), self.shape[0]))?, saved))
+        let y = y.reshape(&with_width(&input_shape, self.shape[0]))?;
+        Ok((
+            y,
+            LinearSaved { product, factors, weight_shape: self.shape, input_shape, input_dtype },
+        ))
     }
 
     /// The gradient of the input.
@@ -208,16 +223,16 @@ impl Linear {
             Some(Recipe::Delayed(recipe)) => {
                 (Some(recipe), self.fp8.histories.gauges(recipe, Direction::Backward)?)
             }
-            _ => (None, [Gauge::default()]),
+            _ => (None, Gauges::default()),
         };
-        let [dx, dw] =
-            saved.product.gradients(&saved.factors, &dy, saved.input_dtype, &mut gauges[0])?;
+        let types =
+            (saved.input_dtype, DType::F32, self.parts[0].bias.as_ref().map(|_| DType::F32));
+        let [dx, dw, db] = saved.product.gradients(&saved.factors, &dy, types, &mut gauges)?;
         let (dx, dw) = dx.zip(dw).ok_or_else(no_backward)?;
         if let Some(recipe) = delayed {
-            self.fp8.histories.record(recipe, Direction::Backward, &gauges)?;
+            self.record(recipe, Direction::Backward, gauges)?;
             self.note_waiting(Direction::Backward);
         }
-        let db = self.parts[0].bias.is_some().then(|| bias_gradient(&dy)).transpose()?;
 
         let mut first = 0;
         for Part { weight, bias, .. } in &mut self.parts {

@@ -7,7 +7,8 @@ use super::Linear;
 use super::product::KeptWeight;
 use crate::ops::layers::ensure_floats;
 use crate::ops::quantize::{shard_amax, shard_codes, stored_scale};
-use crate::recipe::quantizer::{Copies, Gauge};
+use crate::recipe::gauges::Gauges;
+use crate::recipe::quantizer::Copies;
 use crate::recipe::{Direction, Recipe, Role};
 use crate::{Quantized, Tensor, convert, dequantize};
 
@@ -108,12 +109,17 @@ impl KeptWeight {
 
 impl Linear {
     fn sharded(&self, recipe: &Recipe) -> Result<ShardedWeight> {
-        let [_, Gauge { given, .. }] = match recipe {
+        let gauges = match recipe {
             Recipe::Delayed(recipe) => self.fp8.histories.gauges(recipe, Direction::Forward)?,
             _ => Default::default(),
         };
         let (shape, dtype) = (self.shape, self.params_dtype());
-        Ok(ShardedWeight { recipe: recipe.clone(), shape, dtype, given })
+        Ok(ShardedWeight {
+            recipe: recipe.clone(),
+            shape,
+            dtype,
+            given: gauges.given_for_weight()?,
+        })
     }
 
     /// The first of three steps for a sharded master weight: this rank's part of the amax of every block,
@@ -157,9 +163,10 @@ impl Linear {
         let kept = self.sharded(recipe)?.gathered(amax, codes)?;
         self.set_weight(&dequantize(&kept.copies.rowwise, self.params_dtype())?)?;
         if let Recipe::Delayed(recipe) = recipe {
-            let amax = Some(convert(amax, DType::F32)?);
-            let gauges = [Gauge::default(), Gauge { given: None, amax }];
-            self.fp8.histories.record(recipe, Direction::Forward, &gauges)?;
+            let mut gauges = Gauges::default();
+            gauges.note(Role::Input, None, amax.device())?;
+            gauges.note(Role::Weight, Some(amax), amax.device())?;
+            self.record(recipe, Direction::Forward, gauges)?;
         }
         self.fp8.kept_weight = Some(kept);
         Ok(())

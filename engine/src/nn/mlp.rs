@@ -6,6 +6,7 @@ use super::{
     Activation, Generator, LayerOptions, Linear, LinearSaved, Norm, NormSaved, Pass, State,
 };
 use crate::debug::LayerName;
+use crate::ops::layers::activation::activated;
 use crate::{Device, Tensor};
 
 /// A norm, a product, an activation and another product.
@@ -77,9 +78,9 @@ impl LayerNormMLP {
         x: &Tensor,
         pass: &mut Pass<'_>,
     ) -> Result<(Tensor, LayerNormMLPSaved)> {
-        let (normalized, norm) = self.layer_norm.forward(x)?;
-        let (preactivation, fc1) = self.fc1.forward(&normalized, pass)?;
-        let (y, fc2) = self.fc2.forward(&self.activation.apply(&preactivation)?, pass)?;
+        let ((preactivation, fc1), norm) = self.layer_norm.before(&mut self.fc1, x, pass)?;
+        let (y, fc2) =
+            self.fc2.forward_of(&mut activated(self.activation, &preactivation)?, pass)?;
         Ok((y, LayerNormMLPSaved { norm, fc1, preactivation, fc2 }))
     }
 

@@ -1,5 +1,6 @@
 //! Layers, an embedding and an optimizer. Each has a forward pass and a backward one, and there is no tape.
 
+mod adam_step;
 mod attention;
 mod buckets;
 mod clipping;

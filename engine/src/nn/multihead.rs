@@ -125,9 +125,10 @@ impl MultiheadAttention {
             "attention: its qkv layer has been replaced by one of {:?}",
             self.qkv.shape
         );
-        let (normalized, norm) =
-            self.layer_norm.as_ref().map(|norm| norm.forward(x)).transpose()?.unzip();
-        let (projected, qkv) = self.qkv.forward(normalized.as_ref().unwrap_or(x), pass)?;
+        let ((projected, qkv), norm) = match &self.layer_norm {
+            Some(norm) => norm.before(&mut self.qkv, x, pass).map(|(y, saved)| (y, Some(saved)))?,
+            None => (self.qkv.forward(x, pass)?, None),
+        };
         let projected = self.regroup(projected, false)?;
         let (context, attention) =
             Attended::new(self.geometry, &projected, options, self.dropout, pass)?;

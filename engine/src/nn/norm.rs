@@ -2,7 +2,7 @@
 
 use samebits_core::{Result, host};
 
-use super::{LayerOptions, NormSaved, Normalization, Parameter, State};
+use super::{LayerOptions, Linear, LinearSaved, NormSaved, Normalization, Parameter, Pass, State};
 use crate::ops::layers::norm::{NormRule, bias_gradient};
 use crate::{Device, Tensor, convert};
 
@@ -41,6 +41,17 @@ impl Norm {
     /// The output, of the input's shape.
     pub fn forward(&self, x: &Tensor) -> Result<(Tensor, NormSaved)> {
         self.rule.apply(x, &self.weight.value, self.bias.as_ref().map(Parameter::value))
+    }
+
+    /// The output of a product that follows, which may compute this norm as it quantizes.
+    pub(super) fn before(
+        &self,
+        linear: &mut Linear,
+        x: &Tensor,
+        pass: &mut Pass<'_>,
+    ) -> Result<((Tensor, LinearSaved), NormSaved)> {
+        let bias = self.bias.as_ref().map(Parameter::value);
+        self.rule.then(x, &self.weight.value, bias, |y| linear.forward_of(y, pass))
     }
 
     /// The gradient of the input.

@@ -3,14 +3,12 @@
 use std::collections::BTreeMap;
 
 use samebits_core::op::ensure_dtype;
-use samebits_core::{DType, Error, Function, Result, ensure};
+use samebits_core::{DType, Error, Result, ensure};
 
 use super::buckets::{Member, buckets, join, split};
 use super::{Parameter, State};
-use crate::ops::copy::Strided;
-use crate::ops::terms::Terms;
 use crate::setters::setters;
-use crate::{Device, Tensor, convert, math};
+use crate::{Tensor, convert};
 
 const SUFFIXES: [&str; 3] = [".exp_avg", ".exp_avg_sq", ".step"];
 
@@ -72,44 +70,6 @@ impl AdamW {
             self.betas
         );
         Ok(())
-    }
-
-    /// The three numbers of a step that change from one to the next, after so many earlier steps.
-    pub(crate) fn schedule(&self, device: &Device, earlier: u64) -> Result<Tensor> {
-        let ([beta1, beta2], steps) = (self.betas, earlier.saturating_add(1));
-        let schedule = [
-            1.0 - self.learning_rate * self.weight_decay,
-            1.0 / (1.0 - math::power(beta2, steps)).sqrt(),
-            self.learning_rate / (1.0 - math::power(beta1, steps)),
-        ];
-        device.tensor(&schedule.map(|value| value as f32), &[3])
-    }
-
-    /// The next f32 weight, and the next moments.
-    pub(crate) fn stepped(
-        &self,
-        weight: &Tensor,
-        gradient: &Tensor,
-        moments: Option<&Moments>,
-        schedule: &Tensor,
-    ) -> Result<(Tensor, Moments)> {
-        let ([beta1, beta2], steps) =
-            (self.betas, moments.map_or(1, |moments| moments.steps.saturating_add(1)));
-        let blend = |function, old: Option<&Tensor>, beta: f64| {
-            let [rows, cols] = gradient.as_matrix();
-            let terms = Terms::over(gradient.device(), function, [1, 1, rows, cols])
-                .each(old)
-                .each(gradient);
-            terms.constants([beta as f32, (1.0 - beta) as f32]).store(DType::F32, gradient.shape())
-        };
-        let first = blend(Function::Blend, moments.map(|moments| &moments.first), beta1)?;
-        let second = blend(Function::SecondMoment, moments.map(|moments| &moments.second), beta2)?;
-        let terms = Terms::of(Function::AdamStep, weight).each(&first).each(&second);
-        let weight = (0..3)
-            .fold(terms, |terms, offset| terms.laid(schedule, Strided { offset, strides: [0; 4] }))
-            .constants([self.eps as f32])
-            .store(DType::F32, weight.shape())?;
-        Ok((weight, Moments { first, second, steps }))
     }
 
     /// Steps each parameter that has a gradient, and clears that gradient. So if memory runs out on the

@@ -2,9 +2,10 @@
 
 use samebits_core::{DType, Result, ensure};
 
+use crate::Tensor;
+use crate::ops::cast::as_type;
 use crate::ops::layers::ensure_floats;
 use crate::ops::terms::add;
-use crate::{Tensor, convert};
 
 /// A value, and the f32 gradient that backward passes have added up for it.
 #[derive(Debug, Clone)]
@@ -15,10 +16,6 @@ pub struct Parameter {
     pub(super) master: Option<Tensor>,
     /// How often the value has been replaced. It tells one step from the next.
     pub(super) changes: u64,
-}
-
-pub(super) fn as_type(tensor: Tensor, dtype: DType) -> Result<Tensor> {
-    if tensor.dtype() == dtype { tensor.contiguous() } else { convert(&tensor, dtype) }
 }
 
 impl Parameter {

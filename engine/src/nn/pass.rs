@@ -4,7 +4,7 @@ use samebits_core::Accumulate;
 
 use super::Generator;
 use crate::debug::Session;
-use crate::ops::layers::dropout::Dropout;
+use crate::ops::layers::dropout::{Dropout, Key};
 use crate::recipe::{DelayedScaling, Recipe};
 
 #[derive(Debug, Clone)]
@@ -101,6 +101,6 @@ impl<'a> Pass<'a> {
 
     pub(super) fn draw_mask(&mut self, probability: f64) -> Option<Dropout> {
         let generator = self.generator.as_mut().filter(|_| probability > 0.0)?;
-        Some(Dropout { probability, key: generator.draw() })
+        Some(Dropout { probability, key: Key::Host(generator.draw()) })
     }
 }

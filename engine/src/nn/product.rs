@@ -6,8 +6,12 @@ use samebits_core::{Accumulate, Block, DType, Result};
 use super::Pass;
 use super::pass::Precision;
 use crate::debug::{LayerName, Probe, Subject};
+use crate::ops::cast::as_type;
+use crate::ops::deferred::Deferred;
 use crate::ops::gemm::product_options;
-use crate::recipe::quantizer::{Copies, Factor, Gauge, Quantizer};
+use crate::ops::layers::norm::bias_gradient;
+use crate::recipe::gauges::Gauges;
+use crate::recipe::quantizer::{Copies, Factor, Quantizer, Wanted};
 use crate::recipe::{BackwardOverride, Recipe, Role};
 use crate::{Tensor, amax, dequantize, gemm};
 
@@ -70,7 +74,7 @@ impl Product {
         weight: impl Fn() -> Result<Tensor>,
         both: bool,
         kept: &mut Option<KeptWeight>,
-        gauge: &mut Gauge,
+        gauges: &mut Gauges,
     ) -> Result<Copies> {
         let quantizer = recipe.quantizer(Role::Weight);
         if let Some(kept) = kept
@@ -78,33 +82,41 @@ impl Product {
             && kept.quantizer == quantizer
             && (kept.copies.columnwise.is_some() || !both)
         {
+            if gauges.amaxes.is_some() {
+                gauges.note(Role::Weight, None, kept.copies.rowwise.codes().device())?;
+            }
             return Ok(kept.copies.clone());
         }
-        let copies = recipe.quantize(Role::Weight, &weight()?, both, gauge)?;
+        let wanted = Wanted { columnwise: both, column_sums: None };
+        let (copies, _) =
+            recipe.quantize(Role::Weight, &mut (&weight()?).into(), wanted, gauges)?;
         if self.is_first_microbatch.is_some() {
             *kept = Some(KeptWeight { quantizer, copies: copies.clone() });
         }
         Ok(copies)
     }
 
-    /// The factors of the forward product, and those that are `wanted` for the backward ones. `x` is a
-    /// matrix.
+    /// The factors of the forward product, and those that are `wanted` for the backward ones.
     pub fn factors(
         &self,
-        x: &Tensor,
+        x: &mut Deferred<'_>,
         weight: impl Fn() -> Result<Tensor>,
         wanted: Pair<bool>,
         kept: &mut Option<KeptWeight>,
-        [x_gauge, weight_gauge]: &mut Pair<Gauge>,
+        gauges: &mut Gauges,
     ) -> Result<(Pair<Factor>, Pair<Option<Factor>>)> {
-        let original = |side: usize| if side == 0 { Ok(x.clone()) } else { weight() };
+        let is_needed_as_it_is = self.probe.is_some() || self.backward_recipe().is_none();
+        let (dtype, matrix) =
+            (x.like().dtype(), is_needed_as_it_is.then(|| x.matrix()).transpose()?);
+        let original = |side: usize| matrix.clone().filter(|_| side == 0).map_or_else(&weight, Ok);
         let mut columnwise = [None, None];
         let mut rowwise = match &self.recipe {
             None => {
-                let plain = [x.clone(), weight()?];
-                if self.calibrates {
-                    x_gauge.amax = Some(amax(&plain[0], Block::Tensor)?);
-                    weight_gauge.amax = Some(amax(&plain[1], Block::Tensor)?);
+                let plain = [original(0)?, original(1)?];
+                for (role, it) in [Role::Input, Role::Weight].into_iter().zip(&plain) {
+                    if self.calibrates {
+                        gauges.note(role, Some(&amax(it, Block::Tensor)?), it.device())?;
+                    }
                 }
                 let plain = plain.map(Factor::Plain);
                 columnwise = [0, 1].map(|side| wanted[side].then(|| plain[side].clone()));
@@ -112,9 +124,10 @@ impl Product {
             }
             Some(recipe) => {
                 let both = wanted.map(|wanted| wanted && recipe.backward_override().is_none());
+                let of_x = Wanted { columnwise: both[0], column_sums: None };
                 let copies = [
-                    recipe.quantize(Role::Input, x, both[0], x_gauge)?,
-                    self.quantized_weight(recipe, &weight, both[1], kept, weight_gauge)?,
+                    recipe.quantize(Role::Input, x, of_x, gauges)?.0,
+                    self.quantized_weight(recipe, &weight, both[1], kept, gauges)?,
                 ];
                 for side in [0, 1].into_iter().filter(|&side| wanted[side]) {
                     columnwise[side] = match recipe.backward_override() {
@@ -123,7 +136,7 @@ impl Product {
                             Some(Factor::Plain(original(side)?))
                         }
                         Some(BackwardOverride::Dequantized) => {
-                            Some(Factor::Plain(dequantize(&copies[side].rowwise, x.dtype())?))
+                            Some(Factor::Plain(dequantize(&copies[side].rowwise, dtype)?))
                         }
                     };
                 }
@@ -149,9 +162,10 @@ impl Product {
     ) -> Result<Tensor> {
         let x = match &self.recipe {
             Some(recipe) => {
-                Factor::Fp8(recipe.quantize(Role::Input, x, false, &mut Gauge::default())?.rowwise)
+                let (wanted, gauges) = (Wanted::default(), &mut Gauges::default());
+                Factor::Fp8(recipe.quantize(Role::Input, &mut x.into(), wanted, gauges)?.0.rowwise)
             }
-            None => Factor::Plain(x.clone()),
+            None => Factor::Plain(x.reshape(&x.as_matrix())?),
         };
         self.output(&[x, Factor::Fp8(weight.copies.rowwise.clone())], bias, out)
     }
@@ -172,21 +186,26 @@ impl Product {
         Ok(y)
     }
 
-    /// The gradient of the input, in its type, and the f32 gradient of the weight. `dy` is a matrix.
+    /// The gradients of the input, the weight and the bias, in these types. `dy` is a matrix.
     pub fn gradients(
         &self,
         [x, weight]: &Pair<Option<Factor>>,
         dy: &Tensor,
-        input_dtype: DType,
-        gauge: &mut Gauge,
-    ) -> Result<Pair<Option<Tensor>>> {
+        (dx_type, dw_type, db_type): (DType, DType, Option<DType>),
+        gauges: &mut Gauges,
+    ) -> Result<[Option<Tensor>; 3]> {
         let recipe = self.backward_recipe();
-        let (mut by_rows, mut by_columns) = match recipe {
+        let (mut by_rows, mut by_columns, db) = match recipe {
             Some(recipe) => {
-                let copies = recipe.quantize(Role::Gradient, dy, x.is_some(), gauge)?;
-                (Factor::Fp8(copies.rowwise), copies.columnwise.map(Factor::Fp8))
+                let wanted = Wanted { columnwise: x.is_some(), column_sums: db_type };
+                let (copies, db) =
+                    recipe.quantize(Role::Gradient, &mut dy.into(), wanted, gauges)?;
+                (Factor::Fp8(copies.rowwise), copies.columnwise.map(Factor::Fp8), db)
             }
-            None => (Factor::Plain(dy.clone()), Some(Factor::Plain(dy.clone()))),
+            None => {
+                let db = db_type.map(|dtype| as_type(bias_gradient(dy)?, dtype)).transpose()?;
+                (Factor::Plain(dy.clone()), Some(Factor::Plain(dy.clone())), db)
+            }
         };
         if let Some(probe) = &self.probe {
             let original = || Ok(dy.clone());
@@ -200,8 +219,9 @@ impl Product {
         }
         let multiply = |subject, a: &Factor, b: &Factor| -> Result<Tensor> {
             let (left, out) = match subject {
-                Subject::Dgrad => (a.operand(), input_dtype),
-                _ => (a.operand().t(), DType::F32),
+                Subject::Dgrad => (a.operand(), dx_type),
+                // A session sees it before it is rounded.
+                _ => (a.operand().t(), if self.probe.is_some() { DType::F32 } else { dw_type }),
             };
             let options = product_options(self.accumulate, [a.dtype(), b.dtype()], false, out);
             let mut result = gemm(left, b.operand().t(), &options)?;
@@ -209,7 +229,10 @@ impl Product {
             Ok(result)
         };
         let dx = weight.as_ref().map(|weight| multiply(Subject::Dgrad, &by_rows, weight));
-        let dw = x.as_ref().zip(by_columns).map(|(x, dy)| multiply(Subject::Wgrad, &dy, x));
-        Ok([dx.transpose()?, dw.transpose()?])
+        let dw = x
+            .as_ref()
+            .zip(by_columns)
+            .map(|(x, dy)| as_type(multiply(Subject::Wgrad, &dy, x)?, dw_type));
+        Ok([dx.transpose()?, dw.transpose()?, db])
     }
 }

@@ -6,6 +6,8 @@ use samebits_core::{DType, Error, Result};
 use super::State;
 use crate::Tensor;
 use crate::ops::layers::ensure_floats;
+use crate::recipe::histories::Tracked;
+use crate::recipe::rescale::rescaled;
 use crate::recipe::{Direction, Recipe};
 
 impl State<'_> {
@@ -21,7 +23,7 @@ impl State<'_> {
         let slots = [direction.slots()];
         let rows = self.products.iter().map(|(_, product)| {
             match &product.histories.by_direction[direction as usize] {
-                Some(history) => history.amax.slice(0, &slots),
+                Some(history) => history.settled()?.amax.slice(0, &slots),
                 None => product.histories.device.zeros(DType::F32, &slots),
             }
         });
@@ -61,19 +63,20 @@ impl State<'_> {
         let Recipe::Delayed(recipe) = recipe else { return Ok(()) };
         recipe.validate()?;
         let (reduced, slots) = (reduced.filter(|_| recipe.reduce_amax), direction.slots());
-        // All or none, since a custom function may fail.
-        let mut updated = Vec::new();
+        let (mut due, mut updates) = (Vec::new(), Vec::new());
         for (index, (_, product)) in self.products.iter_mut().enumerate() {
-            let has_run =
-                reduced.is_some() || product.histories.by_direction[direction as usize].is_some();
-            let row = reduced.map(|reduced| reduced.slice(index * slots, &[slots])).transpose()?;
-            let next = has_run.then(|| {
-                product.histories.get(recipe, direction)?.next(recipe, direction, row.as_ref())
-            });
-            updated.push(next.transpose()?);
+            if reduced.is_some() || product.histories.by_direction[direction as usize].is_some() {
+                let row =
+                    reduced.map(|reduced| reduced.slice(index * slots, &[slots])).transpose()?;
+                updates.push(
+                    product.histories.fitted(recipe, direction)?.update(recipe, direction, row),
+                );
+                due.push(product);
+            }
         }
-        for ((_, product), next) in self.products.iter_mut().zip(updated) {
-            product.histories.by_direction[direction as usize] = next;
+        // All or none, since a custom function may fail.
+        for (product, next) in due.into_iter().zip(rescaled(&updates)?) {
+            product.histories.by_direction[direction as usize] = Some(Tracked::new(next));
             product.waiting_since[direction as usize] = None;
         }
         Ok(())

@@ -7,9 +7,10 @@ use samebits_core::{DType, Error, Result, ensure};
 
 use super::Parameter;
 use super::linear::Fp8State;
-use super::parameter::as_type;
 use crate::Tensor;
+use crate::ops::cast::as_type;
 use crate::recipe::Direction;
+use crate::recipe::histories::Tracked;
 use crate::recipe::history::History;
 
 /// The parameters and the scaling state of some layers, borrowed, under TransformerEngine's names.
@@ -72,22 +73,22 @@ impl<'a> State<'a> {
             tensors
                 .extend(parameter.master.clone().map(|master| (format!("{name}.master"), master)));
         }
-        tensors.extend(self.scaling());
+        tensors.extend(self.scaling()?);
         Ok(tensors)
     }
 
     /// Only the state of delayed scaling.
-    fn scaling(&self) -> BTreeMap<String, Tensor> {
+    fn scaling(&self) -> Result<BTreeMap<String, Tensor>> {
         let mut tensors = BTreeMap::new();
         for (prefix, product) in &self.products {
-            for (&direction, history) in
-                Direction::ALL.iter().zip(product.histories.by_direction.clone())
+            for (&direction, history) in Direction::ALL.iter().zip(&product.histories.by_direction)
             {
+                let history = history.as_ref().map(Tracked::settled).transpose()?;
                 let parts = history.into_iter().flat_map(|History { scale, amax }| [scale, amax]);
                 tensors.extend(direction.names(prefix).into_iter().zip(parts));
             }
         }
-        tensors
+        Ok(tensors)
     }
 
     /// The inverse of [`State::tensors`]. Every parameter must be there, and nothing unknown. Gradients
@@ -139,7 +140,7 @@ impl<'a> State<'a> {
                     WrongDevice,
                     "{scale_name} or {amax_name} is not on its layer's device"
                 );
-                History::new(scale, amax, direction, prefix).map(Some)
+                History::new(scale, amax, direction, prefix).map(|it| Some(it.into()))
             };
             histories.push([take(Direction::Forward)?, take(Direction::Backward)?]);
         }

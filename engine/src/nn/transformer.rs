@@ -83,10 +83,10 @@ impl TransformerLayer {
     ) -> Result<(Tensor, TransformerLayerSaved)> {
         let (branch, attention) = self.self_attention.forward(x, options, pass)?;
         let first_mask = pass.draw_mask(self.dropout);
-        let h = dropout(&branch, first_mask, Some(x))?;
+        let h = dropout(&branch, first_mask.as_ref(), Some(x))?;
         let (branch, mlp) = self.layernorm_mlp.forward(&h, pass)?;
         let masks = [first_mask, pass.draw_mask(self.dropout)];
-        let y = dropout(&branch, masks[1], Some(&h))?;
+        let y = dropout(&branch, masks[1].as_ref(), Some(&h))?;
         let (normalized, norm) =
             self.layernorm.as_ref().map(|norm| norm.forward(&y)).transpose()?.unzip();
         Ok((
@@ -103,13 +103,15 @@ impl TransformerLayer {
             None => dy.clone(),
         };
         let dh = add(
-            &self.layernorm_mlp.backward(&saved.mlp, &dropout(&dy, saved.masks[1], None)?)?,
+            &self
+                .layernorm_mlp
+                .backward(&saved.mlp, &dropout(&dy, saved.masks[1].as_ref(), None)?)?,
             &dy,
         )?;
         add(
             &self
                 .self_attention
-                .backward(&saved.attention, &dropout(&dh, saved.masks[0], None)?)?,
+                .backward(&saved.attention, &dropout(&dh, saved.masks[0].as_ref(), None)?)?,
             &dh,
         )
     }

@@ -83,3 +83,8 @@ fn run(x: &Tensor, dtype: DType, options: &CastOptions, overflow: Overflow) -> R
     device.backend().cast(device.check(op)?)?;
     Ok(out)
 }
+
+/// In row-major order, and converted only if it has another type.
+pub(crate) fn as_type(tensor: Tensor, dtype: DType) -> Result<Tensor> {
+    if tensor.dtype() == dtype { tensor.contiguous() } else { convert(&tensor, dtype) }
+}

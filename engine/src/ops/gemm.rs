@@ -38,6 +38,20 @@ impl<'a> Operand<'a> {
         })
     }
 
+    /// Its values and scales as they lie in memory, if it transposes views that are transposed themselves.
+    fn turned_back(&self) -> Result<Option<(Tensor, Option<Tensor>)>> {
+        let is_matrix = |tensor: &Tensor| tensor.shape().len() == 2;
+        if !(self.transposed && is_matrix(self.values) && self.scale.is_none_or(is_matrix))
+            || self.values.layout().is_dense()
+            || !self.has_flattened_grid()
+        {
+            return Ok(None);
+        }
+        let (values, scale) =
+            (self.values.transpose()?, self.scale.map(Tensor::transpose).transpose()?);
+        Ok(values.layout().is_dense().then_some((values, scale)))
+    }
+
     /// Leading dimensions, rows and K.
     fn shape(&self, name: &str) -> Result<(&'a [usize], usize, usize)> {
         let (leading, [rows, cols]) = self.stored_shape(name)?;
@@ -234,6 +248,12 @@ pub fn gemm<'a>(
         Shape,
         "gemm: c is {c_shape:?}, but the result is {shape:?}"
     );
+
+    let stored = [a.turned_back()?, b.turned_back()?];
+    let [a, b] = [(a, &stored[0]), (b, &stored[1])].map(|(side, stored)| match stored {
+        Some((values, scale)) => Operand::new(values, scale.as_ref(), side.block.transposed()),
+        None => side,
+    });
 
     // Many matrices times one are a single taller product, which is faster, and lets the blocks of
     // A run across items.

@@ -3,6 +3,7 @@
 pub mod attention;
 pub mod cast;
 pub mod copy;
+pub(crate) mod deferred;
 pub mod gemm;
 pub mod layers;
 pub mod layout;

@@ -2,7 +2,7 @@
 
 use samebits_core::formula::PARAMETERS;
 use samebits_core::op::{self, Laid, Per};
-use samebits_core::{DType, Function, MAX_INPUTS, Result};
+use samebits_core::{DType, Function, MAX_INPUTS, Output, Result};
 
 use super::copy::Strided;
 use crate::device::Internals;
@@ -12,9 +12,9 @@ use crate::{Device, Tensor};
 /// one that is `None` is +0.
 #[derive(Clone, Copy)]
 pub(crate) struct Terms<'a> {
-    device: &'a Device,
+    pub device: &'a Device,
     function: Function,
-    shape: [usize; 4],
+    pub shape: [usize; 4],
     inputs: [Option<(&'a Tensor, Strided)>; MAX_INPUTS],
     parameters: [u32; PARAMETERS],
     key: Option<&'a Tensor>,
@@ -69,7 +69,7 @@ impl<'a> Terms<'a> {
         )
     }
 
-    /// What one of the [`passes`] before this has given for the row.
+    /// What an earlier formula of a [`Deferred`](super::deferred::Deferred) has given for the row.
     pub fn of_pass(mut self, pass: impl Into<Option<usize>>) -> Self {
         self.earlier[self.added] = pass.into();
         Self { added: self.added + 1, ..self }
@@ -109,6 +109,18 @@ impl<'a> Terms<'a> {
         Ok(op::Terms { formula: self.function.into(), shape, inputs, parameters, key })
     }
 
+    pub fn pass<'b>(self, out: Output<'b>) -> Result<op::Pass<'b>>
+    where
+        'a: 'b,
+    {
+        Ok(op::Pass {
+            terms: self.descriptor()?,
+            earlier: self.earlier,
+            divisor: self.divisor,
+            out,
+        })
+    }
+
     /// The terms as a new tensor, whose shape has as many elements as the box.
     pub fn store(self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
         let mut out = self.device.empty(dtype, shape)?;
@@ -138,24 +150,6 @@ impl<'a> Terms<'a> {
         self.device.backend().fold(self.device.check(op)?)?;
         Ok(out)
     }
-}
-
-/// Formulas over the same rows. Each `of_rows` gives one f32 a row, and `last` a tensor of this type and shape.
-pub(crate) fn passes(
-    of_rows: &[Terms<'_>],
-    last: Terms<'_>,
-    (dtype, shape): (DType, &[usize]),
-) -> Result<(Vec<Tensor>, Tensor)> {
-    let (device, rows) = (last.device, op::product(&last.shape[..3]));
-    let mut values =
-        of_rows.iter().map(|_| device.empty(DType::F32, &[rows])).collect::<Result<Vec<_>>>()?;
-    let mut result = device.empty(dtype, shape)?;
-    let all = of_rows.iter().zip(&mut values).chain([(&last, &mut result)]).map(|(terms, out)| {
-        let Terms { earlier, divisor, .. } = *terms;
-        Ok(op::Pass { terms: terms.descriptor()?, earlier, divisor, out: out.output()? })
-    });
-    device.backend().passes(device.check(op::Passes(all.collect::<Result<_>>()?))?)?;
-    Ok((values, result))
 }
 
 /// a + b for tensors of one shape, in the type of `a`.

@@ -133,6 +133,17 @@ impl DelayedScaling {
             * math::exp((self.margin - self.margin.floor()) * LN_2) as f32
     }
 
+    /// What an amax is mapped to.
+    pub(super) fn target(&self, role: Role) -> f32 {
+        self.fp8_format.of(role).max_value() / self.room()
+    }
+
+    /// Whether an update calls a function of the user's.
+    pub(super) fn is_custom(&self) -> bool {
+        self.scaling_factor_compute_algo.is_some()
+            || matches!(self.amax_compute_algo, AmaxAlgorithm::Custom(_))
+    }
+
     /// The multiplier that a history has `given`, or else the one for the tensor's own amax.
     pub(crate) fn multiplier(
         &self,
@@ -140,8 +151,7 @@ impl DelayedScaling {
         given: Option<&Tensor>,
         amax: &Tensor,
     ) -> Result<Tensor> {
-        let target = self.fp8_format.of(role).max_value() / self.room();
-        let own = Terms::of(Function::Multiplier, amax).constants([target]);
+        let own = Terms::of(Function::Multiplier, amax).constants([self.target(role)]);
         let own = own.store(DType::F32, &[1, 1])?;
         let Some(given) = given else { return Ok(own) };
         Terms::of(Function::Choose, given).each(given).each(&own).store_like(&own)

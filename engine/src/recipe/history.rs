@@ -3,7 +3,6 @@
 use samebits_core::op::{Per, ensure_dtype};
 use samebits_core::{Block, DType, Function, Result};
 
-use super::quantizer::Gauge;
 use super::{AmaxAlgorithm, DelayedScaling, Direction, Role};
 use crate::ops::copy::Strided;
 use crate::ops::layers::ensure_floats;
@@ -23,15 +22,14 @@ impl Direction {
         [format!("{prefix}scale_{suffix}"), format!("{prefix}amax_history_{suffix}")]
     }
 
-    fn role(self) -> Role {
+    pub(super) fn role(self) -> Role {
         if self == Self::Forward { Role::Input } else { Role::Gradient }
     }
 }
 
 /// `amaxes`, with 0 for each that is not finite.
 fn finite(amaxes: &Tensor) -> Result<Tensor> {
-    let zero_or_nan = Terms::of(Function::Blend, amaxes).each(None).store_like(amaxes)?;
-    Terms::of(Function::Choose, &zero_or_nan).each(None).each(amaxes).store_like(amaxes)
+    Terms::of(Function::Finite, amaxes).store_like(amaxes)
 }
 
 /// The scales of some tensors, and their amaxes: [length, tensors]. The first row is being gathered, and
@@ -58,27 +56,24 @@ impl History {
         Ok(Self { scale, amax })
     }
 
-    /// `old` or an empty one, with the recipe's length. It keeps its first row, and the latest others.
-    pub fn fitted(
-        old: Option<&Self>,
-        device: &Device,
-        recipe: &DelayedScaling,
-        direction: Direction,
-    ) -> Result<Self> {
-        let (length, slots) = (recipe.amax_history_len, direction.slots());
-        if let Some(old) = old.filter(|old| old.amax.shape()[0] == length) {
-            return Ok(old.clone());
+    pub(super) fn empty(device: &Device, length: usize, direction: Direction) -> Result<Self> {
+        let slots = direction.slots();
+        let scale = device.tensor(&vec![1f32; slots], &[slots])?;
+        Ok(Self { scale, amax: device.zeros(DType::F32, &[length, slots])? })
+    }
+
+    /// With so many rows. It keeps its first, and the latest others.
+    pub fn resized(&self, length: usize) -> Result<Self> {
+        let [old_length, slots] = self.amax.as_matrix();
+        if old_length == length {
+            return Ok(self.clone());
         }
-        let mut amax = device.zeros(DType::F32, &[length, slots])?;
-        let Some(old) = old else {
-            return Ok(Self { scale: device.tensor(&vec![1f32; slots], &[slots])?, amax });
-        };
-        let old_length = old.amax.shape()[0];
+        let mut amax = self.scale.device().zeros(DType::F32, &[length, slots])?;
         let (kept, row) = (length.min(old_length) - 1, |index| Strided::rows(index * slots, slots));
         for (rows, from, to) in [(1, 0, 0), (kept, old_length - kept, length - kept)] {
-            amax.copy_box([1, 1, rows, slots], row(to), &old.amax, row(from))?;
+            amax.copy_box([1, 1, rows, slots], row(to), &self.amax, row(from))?;
         }
-        Ok(Self { scale: old.scale.clone(), amax })
+        Ok(Self { scale: self.scale.clone(), amax })
     }
 
     /// Each tensor's multiplier, or 0 if no amax has led to one.
@@ -129,8 +124,7 @@ impl History {
             history.copy_box([1, 1, 1, slots], first_row, reduced, first_row)?;
         }
         let latest = history.slice(0, &[slots])?;
-        let is_custom = recipe.scaling_factor_compute_algo.is_some()
-            || matches!(recipe.amax_compute_algo, AmaxAlgorithm::Custom(_));
+        let is_custom = recipe.is_custom();
         let as_row = |name, tensor: Tensor| {
             ensure_floats("delayed scaling", name, &tensor, &[slots])
                 .and_then(|()| convert(&tensor, DType::F32))
@@ -174,64 +168,5 @@ impl History {
         Terms::over(device, Function::Identity, [1, 1, 1, slots])
             .store_in(&mut rolled, first_row)?;
         Ok(Self { scale, amax: rolled })
-    }
-}
-
-/// The histories of one layer's product. Each is made when it is first needed.
-#[derive(Debug, Clone)]
-pub(crate) struct Histories {
-    pub device: Device,
-    pub by_direction: [Option<History>; 2],
-}
-
-impl Histories {
-    pub fn new(device: &Device) -> Self {
-        Self { device: device.clone(), by_direction: [None, None] }
-    }
-
-    pub fn get(&mut self, recipe: &DelayedScaling, direction: Direction) -> Result<&mut History> {
-        let stored = &mut self.by_direction[direction as usize];
-        let history = History::fitted(stored.as_ref(), &self.device, recipe, direction)?;
-        Ok(stored.insert(history))
-    }
-
-    /// Those of the first tensors of this direction.
-    pub fn gauges<const N: usize>(
-        &self,
-        recipe: &DelayedScaling,
-        direction: Direction,
-    ) -> Result<[Gauge; N]> {
-        recipe.validate()?;
-        let given = |old| History::fitted(Some(old), &self.device, recipe, direction)?.given();
-        let given = self.by_direction[direction as usize].as_ref().map(given).transpose()?;
-        Gauge::each_of(given.as_ref())
-    }
-
-    pub fn record(
-        &mut self,
-        recipe: &DelayedScaling,
-        direction: Direction,
-        gauges: &[Gauge],
-    ) -> Result<()> {
-        let amaxes = Gauge::amaxes(gauges, &self.device)?;
-        self.get(recipe, direction)?.record(&amaxes)
-    }
-}
-
-impl Gauge {
-    /// One for each of the first multipliers that a history has [`given`](History::given).
-    pub fn each_of<const N: usize>(given: Option<&Tensor>) -> Result<[Self; N]> {
-        let mut gauges = std::array::from_fn(|_| Self::default());
-        for (slot, gauge) in gauges.iter_mut().enumerate() {
-            gauge.given = given.map(|given| given.slice(slot, &[1, 1])).transpose()?;
-        }
-        Ok(gauges)
-    }
-
-    /// Their amaxes as a vector, with 0 for each that has not been taken or is not finite.
-    pub fn amaxes(gauges: &[Self], device: &Device) -> Result<Tensor> {
-        let zero = || device.zeros(DType::F32, &[1]);
-        let each = gauges.iter().map(|gauge| gauge.amax.clone().map_or_else(zero, Ok));
-        finite(&Tensor::join_flat(&each.collect::<Result<Vec<_>>>()?, &[gauges.len()])?)
     }
 }

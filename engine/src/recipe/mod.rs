@@ -1,8 +1,12 @@
 //! How layers choose their scales.
 
 mod delayed;
+mod fused;
+pub(crate) mod gauges;
+pub(crate) mod histories;
 pub mod history;
 pub mod quantizer;
+pub(crate) mod rescale;
 
 use samebits_core::{Accumulate, Format, Result, ensure, named_enum};
 

@@ -2,7 +2,11 @@
 
 use samebits_core::{Block, DType, Function, Result, ScaleRule};
 
+use super::gauges::Gauges;
 use super::{BlockDim, Recipe, Role};
+use crate::ops::cast::as_type;
+use crate::ops::deferred::Deferred;
+use crate::ops::layers::norm::bias_gradient;
 use crate::ops::terms::Terms;
 use crate::{Operand, Quantized, Scheme, Tensor, amax, quantize, quantize_with, scales};
 
@@ -22,13 +26,13 @@ pub(crate) struct Copies {
     pub columnwise: Option<Quantized>,
 }
 
-/// What delayed scaling knows of one tensor. Each is one f32.
-#[derive(Debug, Clone, Default)]
-pub struct Gauge {
-    /// The multiplier from its history. That is 0 or missing if it has no history.
-    pub given: Option<Tensor>,
-    /// Its amax, once a pass has taken that.
-    pub amax: Option<Tensor>,
+/// What is made of a matrix besides its rowwise copy.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Wanted {
+    /// That copy is also given if it is the rowwise one anyway.
+    pub columnwise: bool,
+    /// Their type.
+    pub column_sums: Option<DType>,
 }
 
 /// One side of a product.
@@ -83,6 +87,10 @@ impl Quantizer {
         blocks
     }
 
+    pub fn least_amax(&self) -> f32 {
+        self.amax_epsilon
+    }
+
     pub fn factors(&self, amax: &Tensor) -> Result<Tensor> {
         factors(amax, self.scheme, self.amax_epsilon)
     }
@@ -128,13 +136,33 @@ impl Recipe {
         }
     }
 
-    /// The columnwise copy is made if it is `wanted`, or if it is the rowwise one anyway.
+    /// With the sums of the columns, if those are wanted.
     pub(crate) fn quantize(
+        &self,
+        role: Role,
+        x: &mut Deferred<'_>,
+        wanted: Wanted,
+        gauges: &mut Gauges,
+    ) -> Result<(Copies, Option<Tensor>)> {
+        if !x.is_stored()
+            && let Some(results) = self.quantize_fused(role, x, wanted, gauges)?
+        {
+            return Ok(results);
+        }
+        let matrix = x.matrix()?;
+        if let Some(results) = self.quantize_fused(role, x, wanted, gauges)? {
+            return Ok(results);
+        }
+        let sums = wanted.column_sums.map(|dtype| as_type(bias_gradient(&matrix)?, dtype));
+        Ok((self.quantize_in_steps(role, &matrix, wanted.columnwise, gauges)?, sums.transpose()?))
+    }
+
+    fn quantize_in_steps(
         &self,
         role: Role,
         x: &Tensor,
         wanted: bool,
-        gauge: &mut Gauge,
+        gauges: &mut Gauges,
     ) -> Result<Copies> {
         let (quantizer, is_gradient) = (self.quantizer(role), role == Role::Gradient);
         let (format, is_finite) =
@@ -142,15 +170,12 @@ impl Recipe {
         // With a history, the amax is only for later steps, and one pass gives both.
         let has_history =
             |given: &&Tensor| given.peek().is_some_and(|multiplier| multiplier != 0.0);
-        if let Some(given) =
-            gauge.given.as_ref().filter(has_history).filter(|_| quantizer.is_delayed)
-        {
-            let (given, amax) = (
-                given.reshape(&[1, 1])?,
-                gauge.amax.insert(x.device().zeros(DType::F32, &[1, 1])?),
-            );
-            let rowwise = quantize_with(x, format, Block::Tensor, &given, Some(amax))?;
-            if !is_gradient || is_finite(amax) {
+        let given = gauges.given(role)?.filter(|_| quantizer.is_delayed);
+        if let Some(given) = given.as_ref().filter(has_history) {
+            let mut amax = x.device().zeros(DType::F32, &[1, 1])?;
+            let rowwise = quantize_with(x, format, Block::Tensor, given, Some(&mut amax))?;
+            if !is_gradient || is_finite(&amax) {
+                gauges.note(role, Some(&amax), x.device())?;
                 return Ok(Copies { columnwise: Some(rowwise.clone()), rowwise });
             }
         }
@@ -162,8 +187,8 @@ impl Recipe {
         let x = marked.as_ref().unwrap_or(x);
         let rowwise = match (self, largest) {
             (Self::Delayed(recipe), Some(largest)) => {
-                let multiplier =
-                    recipe.multiplier(role, gauge.given.as_ref(), gauge.amax.insert(largest))?;
+                gauges.note(role, Some(&largest), x.device())?;
+                let multiplier = recipe.multiplier(role, given.as_ref(), &largest)?;
                 quantize_with(x, format, Block::Tensor, &multiplier, None)?
             }
             (Self::Current(_), Some(largest)) if !may_be_infinite => {

@@ -62,6 +62,11 @@ impl Device {
 
     /// A tensor of zero bits.
     pub fn zeros(&self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+        if self.guard_bytes == 0
+            && let Some(buffer) = self.backend().zeroed(byte_size(dtype, shape)?)?
+        {
+            return Ok(self.wrap(buffer, 0, dtype, shape));
+        }
         let (words, mut zeros) = (dtype.size().div_ceil(4), self.empty(dtype, shape)?);
         let (unit, len) = (if words == 2 { DType::I32 } else { dtype }, zeros.len() * words);
         let zero = self.tensor_from_bytes(&[0; 4][..unit.size()], unit, &[])?;
@@ -269,6 +274,11 @@ impl Tensor {
         let Some(packed) = &self.packed else { return Ok(self.in_place()) };
         let copy = packed.get().cloned().map_or_else(|| self.copied(), Ok)?;
         Ok(packed.get_or_init(|| copy).in_place())
+    }
+
+    /// The same, for a kernel that minds no alignment.
+    pub(crate) fn unaligned_input(&self) -> Result<Input<'_>> {
+        if self.layout.is_dense() { Ok(self.in_place()) } else { self.input() }
     }
 
     /// The same, to write. A view, or a tensor that a clone or a lender shares, first gets a copy of its own.

@@ -28,6 +28,19 @@ named_enum! {
     }
 }
 
+impl RecipeName {
+    /// With its defaults.
+    pub fn recipe(self) -> Option<Recipe> {
+        Some(match self {
+            Self::None => return None,
+            Self::Delayed => DelayedScaling::default().into(),
+            Self::Current => Float8CurrentScaling::default().into(),
+            Self::Mxfp8 => MXFP8BlockScaling::default().into(),
+            Self::Block => Float8BlockScaling::default().into(),
+        })
+    }
+}
+
 named_enum! {
     /// The type of parameters and activations.
     pub enum Precision as "dtype" {
@@ -134,13 +147,6 @@ impl Config {
     }
 
     pub(super) fn recipe(&self) -> Option<Recipe> {
-        let recipe: Recipe = match self.recipe {
-            RecipeName::None => return None,
-            RecipeName::Delayed => DelayedScaling::default().into(),
-            RecipeName::Current => Float8CurrentScaling::default().into(),
-            RecipeName::Mxfp8 => MXFP8BlockScaling::default().into(),
-            RecipeName::Block => Float8BlockScaling::default().into(),
-        };
-        Some(recipe.with_accumulate(self.accumulate))
+        self.recipe.recipe().map(|recipe| recipe.with_accumulate(self.accumulate))
     }
 }

@@ -12,8 +12,8 @@ from . import _context, _op, _upstream
 from ._attention_op import CACHE, Arguments, attention, through_fp8
 from ._context import Plan
 from ._inference import InferenceParams
-from ._layer_ops import draw_seed
 from ._module import EXTRA_STATE, Module, autocast_type, probability
+from ._seeds import draw_seed
 from ._tokens import Tokens, checked_format
 
 Mask: TypeAlias = Tensor | tuple[Tensor | None, Tensor | None] | None
@@ -229,6 +229,9 @@ class DotProductAttention(Module):
             plan.accumulate,
             float(self.attention_dropout),
         )
+        if q.is_cuda and inference_params is None:
+            # Both passes would copy them otherwise.
+            q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
         y = attention(q, k, v, *arguments)
         if plan.is_attention_fp8 and plan.saves_codes:
             y = through_fp8(y, plan.recipe, True)

@@ -9,9 +9,10 @@ from torch import Tensor
 from .. import _native
 from .._arrays import Call
 from .._errors import BadValue, Unsupported
-from . import _op
+from . import _captures, _op
 from ._codes import built
-from ._layer_ops import draw_of
+from ._seeds import draw_of
+from ._tokens import within_reach
 
 CACHE = "cache"
 """In place of the keys' format: packed, and without a gradient."""
@@ -63,21 +64,26 @@ def _hidden(mask: Tensor, is_causal: bool) -> Tensor:
         return mask != 0
     if mask.dtype != torch.bool:
         raise BadValue(f"attention_mask is {mask.dtype}; expected bool, true where a key is hidden")
-    return ~mask if is_causal and _marks_what_is_seen(mask) else mask
+    is_square = mask.ndim > 1 and mask.shape[-1] == mask.shape[-2]
+    return mask ^ _marks_what_is_seen(mask) if is_causal and is_square else mask
 
 
-def _marks_what_is_seen(mask: Tensor) -> bool:
+def _marks_what_is_seen(mask: Tensor) -> Tensor:
     """Read as hidden keys, it would spare the future, and hide a token from itself and its next."""
-    if mask.ndim < 2 or mask.shape[-1] != mask.shape[-2] or mask.triu(1).any():
-        return False
     own, previous = mask.diagonal(0, -2, -1), mask.diagonal(-1, -2, -1)
-    return bool((own[..., 1:] & previous).any()) and torch.equal(mask.any(-2), own)
+    return ~mask.triu(1).any() & (own[..., 1:] & previous).any() & (mask.any(-2) == own).all()
 
 
-def _side(layout: str, padding: Tensor | None, ends: Tensor | None, starts: Tensor | None) -> Any:
-    hidden = None if padding is None else _hidden(padding, False).cpu().numpy().tobytes()
-    sums = [None if each is None else each.tolist() for each in (ends, starts)]
-    return "thd" if layout == CACHE else layout, hidden, *sums
+def _side(call: Call, layout: str, padding: Tensor | None, *sums: Tensor | None) -> Any:
+    """`sums` are the ends of the sequences, and their starts."""
+    if any(each is not None and each.is_cuda for each in sums):
+        _captures.refuse("attention that reads cu_seqlens back from the card")
+    hidden: object = None
+    if padding is not None:
+        padding = _hidden(within_reach(padding), False)
+        hidden = call.take(padding) if padding.is_cuda else padding.numpy().tobytes()
+    lists = [None if each is None else each.tolist() for each in sums]
+    return "thd" if layout == CACHE else layout, hidden, *lists
 
 
 def _engine(call: Call, q: Tensor, it: Arguments) -> _native.Attention:
@@ -86,8 +92,8 @@ def _engine(call: Call, q: Tensor, it: Arguments) -> _native.Attention:
         slopes = _native.alibi_slopes(q.shape[-2])
     settings = {
         "sides": (
-            _side(it.query_format, it.query_padding, it.query_ends, it.query_starts),
-            _side(it.key_format, it.key_padding, it.key_ends, it.key_starts),
+            _side(call, it.query_format, it.query_padding, it.query_ends, it.query_starts),
+            _side(call, it.key_format, it.key_padding, it.key_ends, it.key_starts),
         ),
         "window": [None if side < 0 else side for side in (it.before, it.after)],
         "bottom_right": it.bottom_right,
@@ -97,7 +103,7 @@ def _engine(call: Call, q: Tensor, it: Arguments) -> _native.Attention:
         "bias_is_scaled": it.bias_type == "pre_scale_bias",
         "slopes": slopes,
         "probability": it.probability,
-        "draw": draw_of(it.seed, 0),
+        "draw": draw_of(call, it.seed, 0),
         "accumulate": it.accumulate,
     }
     return _native.Attention(settings)

@@ -64,7 +64,7 @@ class _Scoping(_context.Entered):
         if context.scope is None or not context.scope.updates_at_exit:
             return
         if error is None:
-            context.updates.run("forward")
+            context.pending().run("forward")
         else:
             context.abandon("forward", error)
 

@@ -12,7 +12,7 @@ import torch
 
 from .. import _native, _scopes, debug
 from ..recipe import DelayedScaling, Recipe
-from . import _private, _ranks, _scaling
+from . import _captures, _private, _ranks, _scaling
 from ._updates import Updates
 
 
@@ -66,6 +66,16 @@ class Context(NamedTuple):
             self.scope.joined.add(group)
         return group
 
+    def pending(self) -> Updates:
+        """Where amaxes wait. What a capture has left waiting, each of its replays leaves too."""
+        if (capture := _captures.current()) is None:
+            return self.updates
+        if Updates not in capture.held:
+            capture.held[Updates] = own = Updates(self.updates.is_held)
+            capture.after[Updates] = functools.partial(_hand_on, own)
+        found: Updates = capture.held[Updates]
+        return found
+
     def abandon(self, direction: _scaling.Direction, error: BaseException) -> None:
         self.updates.abandon(direction)
         # A backward pass may fail in a part of the step that ran outside the scope.
@@ -89,6 +99,18 @@ _thread = _Thread()
 
 def current() -> Context:
     return variable.get() or _thread.context
+
+
+def _hand_on(left: Updates) -> None:
+    context, records = current(), list(left.records())
+    for direction, scaling, record in records:
+        group = record.group and context.join(record.recipe)
+        for product, own in record.amaxes.items():
+            context.updates.record(direction, scaling, product, own.clone(), record.recipe, group)
+    if records and _private.is_in_backward():
+        context.updates.run_after_backward()
+    elif left.is_due:
+        context.updates.run("forward")
 
 
 class Ambient(NamedTuple):
@@ -137,7 +159,7 @@ class Entered(_native.Setting):
     _variable = variable
 
 
-class _Restored(Entered):
+class Restored(Entered):
     def __init__(self, context: Context | None) -> None:
         self._context = context
 
@@ -149,7 +171,7 @@ class _Restored(Entered):
 
 
 def _run_in(context: Context | None, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
-    with _Restored(context):
+    with Restored(context):
         return function(*arguments, **keywords)
 
 
@@ -190,4 +212,5 @@ def follow_work() -> None:
         _scopes.wrap(mode, "__enter__", functools.partial(_note_no_grad, set.add))
         _scopes.wrap(mode, "__exit__", functools.partial(_note_no_grad, set.discard))
     _private.around_recomputation(lambda: functools.partial(_run_in, _as_past()))
+    _captures.follow()
     _private.broadcast_only_once(_scaling.BUFFER)

@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import _native, debug
 from .._arrays import Call, is_dtensor
 from .._errors import Unsupported
-from . import _linear_op, _main_grad, _private
+from . import _captures, _linear_op, _main_grad, _private
 from ._codes import Codes
 from ._context import Plan
 from ._fp8_weight import Fp8Weight, is_stored
@@ -106,6 +106,7 @@ def linear(
     out = autocast_type or x.dtype
     if x.is_meta:
         return x.new_empty((*x.shape[:-1], sum(len(each) for each in parts)), dtype=out)
+    _captures.refuse(FEATURES)
     is_first = settings.is_first_microbatch
     batches = [_main_grad.batch_of(each, is_first) for each in parts] if is_fused else None
     codes, stored = _codes_for(parts, plan), None

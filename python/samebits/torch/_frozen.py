@@ -27,7 +27,7 @@ class Frozen:
     def _quantized(self, values: Tensor, by_columns: bool) -> tuple[Any, Any]:
         none, whole = (self._device.take(*capsule(each)) for each in (values[:0], values))
         first, wanted = _native.Product(self._recipe, is_first_microbatch=True), [False, by_columns]
-        _, factors, kept, _ = first.forward(none, whole, None, "f32", wanted, None, None)
+        _, factors, kept, *_ = first.forward(none, whole, None, "f32", wanted, None, None)
         return factors[1], kept
 
     def columnwise(self, weight: Tensor) -> list[Tensor]:

@@ -120,7 +120,7 @@ class InferenceParams:
     def _positions(self, tokens: Tokens) -> Tensor:
         """Of new tokens in their whole sequences. Padding is at 0."""
         places, skipped = tokens.places(), tokens.leading_padding()
-        places = places if skipped is None else places - skipped
+        places = places if skipped is None else places - skipped.cpu()
         return (places + self.get_seqlens_pre_step()[tokens.sequences()]) * tokens.are_real()
 
     def _store_of(self, layer: Hashable, k: Tensor, v: Tensor) -> list[Tensor]:

@@ -9,21 +9,7 @@ from torch import Tensor
 from .. import _native
 from .._arrays import Call, type_name
 from . import _op
-
-_draw_seed = _op.define(
-    "draw_seed(Tensor fresh, Tensor? after) -> Tensor",
-    lambda fresh, after: torch.randint(2**62, (), device="cpu"),
-    lambda fresh, after: fresh.new_empty((), dtype=torch.int64),
-    [torch.Tag.nondeterministic_seeded],
-)
-
-
-def draw_seed(after: Tensor | None = None) -> Tensor:
-    """From PyTorch's generator, which `manual_seed` sets and checkpoints restore."""
-    # A compiler would merge draws that have the same arguments, and reorder those that have none.
-    after = after.detach() if after is not None and torch.compiler.is_compiling() else None
-    seed: Tensor = _draw_seed(torch.empty(0, device="cpu"), after)
-    return seed
+from ._seeds import draw_of
 
 
 def _like_first(x: Tensor, *rest: Any) -> Tensor:
@@ -38,7 +24,7 @@ def _norm(x: Tensor, gamma: Tensor, beta: Tensor | None, *rule: Any) -> Any:
     return call.give(y), call.give(mean) if mean else x.new_empty(0).float(), call.give(factor)
 
 
-def _norm_shapes(x: Tensor, gamma: Tensor, beta: Tensor | None, kind: str, *rest: Any) -> Any:
+def norm_shapes(x: Tensor, gamma: Tensor, beta: Tensor | None, kind: str, *rest: Any) -> Any:
     factor = x.new_empty(x.shape[:-1], dtype=torch.float32).flatten()
     return (
         _like_first(x),
@@ -77,7 +63,7 @@ def _save_norm(arguments: Sequence[Any], statistics: Sequence[Tensor]) -> Any:
     return [x, gamma, *statistics], (None if beta is None else beta.dtype, *rule)
 
 
-def _norm_gradients(saved: Sequence[Tensor], settings: Any, dy: Tensor) -> list[Tensor | None]:
+def norm_gradients(saved: Sequence[Tensor], settings: Any, dy: Tensor) -> list[Tensor | None]:
     dx, dgamma, dbeta = _norm_backward_op(dy, *saved, *settings)
     return [dx, dgamma, None if settings[0] is None else dbeta]
 
@@ -87,9 +73,9 @@ norm = _op.differentiable(
     f"Tensor x, Tensor gamma, Tensor? beta, {_NORM_RULE}",
     3,
     _norm,
-    _norm_shapes,
+    norm_shapes,
     _save_norm,
-    _norm_gradients,
+    norm_gradients,
 )
 
 
@@ -98,7 +84,7 @@ def _activation(x: Tensor, name: str) -> tuple[Tensor]:
     return (call.give(_native.Activation(name).forward(call.take(x))),)
 
 
-def _activation_shapes(x: Tensor, name: str) -> tuple[Tensor]:
+def activation_shapes(x: Tensor, name: str) -> tuple[Tensor]:
     return (x.new_empty((*x.shape[:-1], x.shape[-1] // (1 + _native.Activation(name).is_gated))),)
 
 
@@ -107,7 +93,7 @@ def _activation_backward(x: Tensor, dy: Tensor, name: str) -> Any:
     return call.give(_native.Activation(name).backward(call.take(x), call.take(dy)))
 
 
-_activation_backward_op = _op.define(
+activation_backward = _op.define(
     "activation_backward(Tensor x, Tensor dy, str name) -> Tensor",
     _activation_backward,
     _like_first,
@@ -117,20 +103,17 @@ activation = _op.differentiable(
     "Tensor x, str name",
     1,
     _activation,
-    _activation_shapes,
+    activation_shapes,
     lambda arguments, _: (arguments[:1], arguments[1]),
-    lambda saved, name, dy: [_activation_backward_op(saved[0], dy, name)],
+    lambda saved, name, dy: [activation_backward(saved[0], dy, name)],
 )
-
-
-def draw_of(seed: Tensor | None, earlier_draws: int) -> tuple[int, int] | None:
-    return None if seed is None else (int(seed), earlier_draws)
 
 
 def _dropout(
     x: Tensor, residual: Tensor | None, seed: Tensor | None, probability: float, draws: int
 ) -> tuple[Tensor]:
-    call, draw = Call(x), draw_of(seed, draws)
+    call = Call(x)
+    draw = draw_of(call, seed, draws)
     y = _native.dropout(call.take(x), call.take_optional(residual), probability, draw)
     return (call.give(y),)
 

@@ -8,7 +8,7 @@ import torch
 from .. import _native
 from .._errors import BadValue, whole
 from . import _model_init, _op, _upstream
-from ._layer_ops import activation
+from ._linear_after import Before
 from ._module import Device, Initializer
 from ._norms import Normalizing
 from ._scaled import Scaled
@@ -68,10 +68,10 @@ class Dense(Scaled):
         return [getattr(self, prefix + "weight") for prefix in self._parts], bias
 
     def _finish(
-        self, x: torch.Tensor, weight: Any, bias: Any, is_first: bool | None, product: int = 0
+        self, x: torch.Tensor, weight: Any, bias: Any, is_first: bool | None, *rest: Any
     ) -> list[Any]:
         """The last product, and its bias if that is returned."""
-        y = self._multiply(x, weight, None if self.return_bias else bias, is_first, product)
+        y = self._multiply(x, weight, None if self.return_bias else bias, is_first, *rest)
         if not self.return_bias:
             return [self._swap(y)]
         return [self._swap(y), None if bias is None else bias.to(y.dtype)]
@@ -85,12 +85,13 @@ class _Normalized(Normalizing, Dense):
 
     return_layernorm_output: bool
 
-    def _norm_of(self, x: torch.Tensor) -> torch.Tensor:
-        return self._normalize(self._swap(x), self.layer_norm_weight, self.layer_norm_bias)
+    def _norm_of(self, x: torch.Tensor) -> tuple[torch.Tensor, Before]:
+        return self._norm_step(self._swap(x), self.layer_norm_weight, self.layer_norm_bias)
 
     def _returned(self, x: torch.Tensor, results: list[Any]) -> Any:
         if self.return_layernorm_output:
-            results.append(self._swap(self._norm_of(x)))
+            x, norm = self._norm_of(x)
+            results.append(self._swap(norm.of(x)))
         return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -178,8 +179,8 @@ class LayerNormLinear(_Normalized):
         self, inp: torch.Tensor, is_first_microbatch: bool | None = None, **upstream: Any
     ) -> Any:
         _upstream.check("forward", upstream)
-        x, (weight, bias) = self._norm_of(inp), self._weights_and_bias()
-        return self._returned(inp, self._finish(x, weight, bias, is_first_microbatch))
+        (x, norm), (weight, bias) = self._norm_of(inp), self._weights_and_bias()
+        return self._returned(inp, self._finish(x, weight, bias, is_first_microbatch, 0, norm))
 
 
 class LayerNormMLP(_Normalized):
@@ -226,7 +227,9 @@ class LayerNormMLP(_Normalized):
         self, inp: torch.Tensor, is_first_microbatch: bool | None = None, **upstream: Any
     ) -> Any:
         _upstream.check("forward", upstream)
-        x = self._multiply(self._norm_of(inp), self.fc1_weight, self.fc1_bias, is_first_microbatch)
-        x = activation(x, self.activation)
-        results = self._finish(x, self.fc2_weight, self.fc2_bias, is_first_microbatch, 1)
+        (x, norm), activation = self._norm_of(inp), Before(self.activation)
+        x = self._multiply(x, self.fc1_weight, self.fc1_bias, is_first_microbatch, 0, norm)
+        results = self._finish(
+            x, self.fc2_weight, self.fc2_bias, is_first_microbatch, 1, activation
+        )
         return self._returned(inp, results)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -12,7 +12,7 @@ from .. import _native, debug
 from .._arrays import Call, type_name
 from .._errors import Error
 from ..recipe import DelayedScaling, _from_text
-from . import _context, _frozen, _op
+from . import _captures, _context, _frozen, _op
 from ._codes import built
 from ._scaled_mm import scale_grid
 from ._scaling import Direction, Scaling
@@ -38,11 +38,13 @@ class Settings(NamedTuple):
     product: int
     records: bool
     is_first_microbatch: bool | None
+    turns: bool
+    """Whether codes and scales are saved transposed, which is how tensor cores take them."""
 
 
-_SETTINGS = (
+SETTINGS = (
     "str recipe, bool is_fp8, bool saves_codes, bool needs_dx, bool needs_dw, int scaling, "
-    "int product, bool records, bool? is_first_microbatch"
+    "int product, bool records, bool? is_first_microbatch, bool turns"
 )
 
 
@@ -64,9 +66,14 @@ class _Pass:
         calibrating = self._recipe is not None and not settings.is_fp8
         self._scaling = scaling = Scaling.alive.get(settings.scaling) if settings.scaling else None
         if scaling is None:
-            self.product = _native.Product(self._recipe, calibrating, False if stored else None)
+            is_first = False if stored else None
+            self.product = _native.Product(
+                self._recipe, calibrating, is_first, turns=settings.turns
+            )
             return
         self._context, is_first = _context.current(), settings.is_first_microbatch
+        if is_first is not None or scaling.has_pins or debug._session is not None:
+            _captures.refuse("is_first_microbatch, weights cast from masters, or a debug session")
         if stored or (
             settings.is_fp8 and weight is not None and scaling.is_pinned(settings.product, weight)
         ):
@@ -76,7 +83,9 @@ class _Pass:
             place = scaling.prefixes[settings.product].rstrip("_")
             name = ".".join(filter(None, [scaling.name.resolve(), place]))
         repeats = self._context.past is not None
-        self.product = _native.Product(self._recipe, calibrating, is_first, session, name, repeats)
+        self.product = _native.Product(
+            self._recipe, calibrating, is_first, session, name, repeats, settings.turns
+        )
 
     def scales_for(self, weight: Tensor) -> _native.Tensor | None:
         """Those of a forward pass. A weight that was overwritten does not meet the old ones."""
@@ -92,7 +101,7 @@ class _Pass:
         if not (self._scaling and self._recipe and self._is_delayed and self._settings.is_fp8):
             return None
         past = self._context.past if direction == "forward" else None
-        return self._call.take(
+        return self._call.take_optional(
             self._scaling.given(direction, self._settings.product, self._recipe, past)
         )
 
@@ -103,7 +112,7 @@ class _Pass:
     def record(self, direction: Direction, amaxes: _native.Tensor | None) -> None:
         if not (self._scaling and amaxes and self._settings.records):
             return
-        scope, updates, past = self._context
+        (scope, _, past), updates = self._context, self._context.pending()
         if past is not None:
             # A repeat asks too, since a reentrant checkpoint's own backward pass ends too early.
             updates.run_after_backward()
@@ -129,7 +138,9 @@ def forward(
     out: torch.dtype,
     *rest: Any,
     stored: Stored = None,
+    before: Callable[[Call], "_native._Before"] | None = None,
 ) -> Any:
+    """With `before`, the results end with the mean and the factor of a norm."""
     call, settings = Call(x), Settings(*rest)
     if frozen := _frozen.offered(weight):
         given = call.take(x), None, call.take_optional(bias), type_name(out)
@@ -138,7 +149,7 @@ def forward(
         codes = frozen.columnwise(weight) if settings.needs_dx else empties[2:]
         return call.give(y), *empties[:2], *codes
     this = _Pass(call, settings, weight, stored)
-    y, factors, kept, amaxes = this.product.forward(
+    y, factors, kept, amaxes, statistics = this.product.forward(
         call.take(x),
         call.take(weight),
         call.take_optional(bias),
@@ -146,14 +157,19 @@ def forward(
         [settings.saves_codes and each for each in (settings.needs_dw, settings.needs_dx)],
         this.kept,
         this.scales_for(weight),
+        before(call) if before else None,
     )
     this.keep(kept)
     this.record("forward", amaxes)
     saved = [each for factor in factors for each in factor or (None, None)]
-    return call.give(y), *[call.give(each) if each else x.new_empty(0) for each in saved]
+    results = call.give(y), *[call.give(each) if each else x.new_empty(0) for each in saved]
+    if before is None:
+        return results
+    none = x.new_empty(0, dtype=torch.float32)
+    return *results, *[call.give(each) if each else none.clone() for each in statistics]
 
 
-def _forward_shapes(x: Tensor, weight: Tensor, bias: Any, out: torch.dtype, *rest: Any) -> Any:
+def forward_shapes(x: Tensor, weight: Tensor, bias: Any, out: torch.dtype, *rest: Any) -> Any:
     settings, saved = Settings(*rest), []
     recipe, _ = _recipe_of(settings.recipe)
     matrices = [math.prod(x.shape[:-1]), x.shape[-1]], weight.shape
@@ -163,8 +179,9 @@ def _forward_shapes(x: Tensor, weight: Tensor, bias: Any, out: torch.dtype, *res
             continue
         block, is_e8m0 = recipe.saved_layouts()[side]
         scale_type = torch.uint8 if is_e8m0 else torch.float32
-        saved.append(x.new_empty(matrices[side], dtype=torch.uint8))
-        saved.append(x.new_empty(scale_grid(block, *matrices[side]), dtype=scale_type))
+        order = -1 if settings.turns else 1
+        saved.append(x.new_empty(matrices[side][::order], dtype=torch.uint8))
+        saved.append(x.new_empty(scale_grid(block, *matrices[side])[::order], dtype=scale_type))
     return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=out), *saved
 
 
@@ -198,16 +215,17 @@ def backward(
         given = this.given("forward")
         factors, _ = this.product.factors(call.take(x), call.take(weight), wanted, this.kept, given)
     types = [type_name(each) if each else None for each in (dx_type, dw_type, db_type)]
-    gradients, amax = this.product.backward(factors, call.take(dy), types, this.given("backward"))
+    found, amax = this.product.backward(factors, call.take(dy), types, this.given("backward"))
     this.record("backward", amax)
-    return tuple(call.give(each) if each else dy.new_empty(0) for each in gradients)
+    return tuple(call.give(each) if each else dy.new_empty(0) for each in found)
 
 
 def _backward_shapes(
     dy: Tensor, x: Tensor, x_scale: Tensor, weight: Tensor, weight_scale: Tensor, *rest: Any
 ) -> Any:
     (dx_type, dw_type, db_type), settings = rest[:3], Settings(*rest[3:])
-    outputs, inputs = dy.shape[-1], (weight if settings.needs_dx else x).shape[-1]
+    axis = 0 if settings.turns and settings.saves_codes else -1
+    outputs, inputs = dy.shape[-1], (weight if settings.needs_dx else x).shape[axis]
     return (
         dy.new_empty((*dy.shape[:-1], inputs), dtype=dx_type)
         if settings.needs_dx
@@ -219,7 +237,7 @@ def _backward_shapes(
 
 _backward_op = _op.define(
     "linear_backward(Tensor dy, Tensor x, Tensor x_scale, Tensor weight, Tensor weight_scale, "
-    f"ScalarType dx_type, ScalarType dw_type, ScalarType? db_type, {_SETTINGS}) "
+    f"ScalarType dx_type, ScalarType dw_type, ScalarType? db_type, {SETTINGS}) "
     "-> (Tensor, Tensor, Tensor)",
     backward,
     _backward_shapes,
@@ -236,20 +254,20 @@ def save(arguments: Sequence[Any], codes: Sequence[Tensor]) -> tuple[Sequence[Te
     return saved, (scaling, *types, *rest)
 
 
-def _gradients(saved: Sequence[Tensor], held: Any, dy: Tensor) -> list[Tensor | None]:
+def gradients(saved: Sequence[Tensor], held: Any, dy: Tensor) -> list[Tensor | None]:
     rest = held[1:]
     settings = Settings(*rest[3:])
     needs = settings.needs_dx, settings.needs_dw, rest[2] is not None
-    gradients = _backward_op(dy, *saved, *rest)
-    return [gradients[index] if needs[index] else None for index in range(3)]
+    found = _backward_op(dy, *saved, *rest)
+    return [found[index] if needs[index] else None for index in range(3)]
 
 
 linear = _op.differentiable(
     "linear",
-    f"Tensor x, Tensor weight, Tensor? bias, ScalarType out, {_SETTINGS}",
+    f"Tensor x, Tensor weight, Tensor? bias, ScalarType out, {SETTINGS}",
     5,
     forward,
-    _forward_shapes,
+    forward_shapes,
     save,
-    _gradients,
+    gradients,
 )

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from .. import _native
-from .._arrays import Call
+from .._arrays import Call, is_queued
 from .._errors import BadValue
-from . import _op, _private, _ranks
+from . import _captures, _op, _private, _ranks
 
 _STEP = "parallel_cross_entropy"
 
@@ -31,7 +31,9 @@ _Totals = tuple[Call, _native.VocabularyShard, _native.Tensor, _native.Tensor, t
 
 def _forward_alone(logits: torch.Tensor, target: torch.Tensor, options: Any) -> _Totals:
     target, call, place = _shaped(logits, target), Call(logits), (0, logits.shape[-1])
-    shard = _native.VocabularyShard(call.take(logits), call.take(target), *place, *options)
+    shard = _native.VocabularyShard(
+        call.take(logits), call.take(target), is_queued(logits), *place, *options
+    )
     return call, shard, *shard.totals(), place
 
 
@@ -51,7 +53,9 @@ def _forward_on_ranks(
                 "the ranks differ in rows, targets or options; only the vocabulary may be divided"
             )
         call, classes = Call(logits), _shaped(logits, target)
-        shard = _native.VocabularyShard(call.take(logits), call.take(classes), *place, *options)
+        shard = _native.VocabularyShard(
+            call.take(logits), call.take(classes), False, *place, *options
+        )
         return call, shard, call.give(shard.range())
 
     call, shard, own_extremes = _ranks.together(group, _STEP, start)
@@ -66,6 +70,8 @@ def _forward(logits: torch.Tensor, target: torch.Tensor, group: str | None, *opt
         if group is None
         else _forward_on_ranks(logits, target, options, _private.group_named(group))
     )
+    if capture := _captures.current():
+        capture.before[call.device.name] = call.device.raise_fault
     results = shard.loss(extremes, sums), extremes, sums
     return *map(call.give, results), torch.tensor(place, device="cpu")
 
@@ -82,7 +88,7 @@ def _backward(logits: torch.Tensor, target: torch.Tensor, *rest: Any) -> Any:
     extremes, sums, place, incoming, *options = rest
     call, classes = Call(logits), _shaped(logits, target)
     shard = _native.VocabularyShard(
-        call.take(logits), call.take(classes), *place.tolist(), *options
+        call.take(logits), call.take(classes), is_queued(logits), *place.tolist(), *options
     )
     return call.give(shard.gradient(call.take(extremes), call.take(sums), call.take(incoming)))
 

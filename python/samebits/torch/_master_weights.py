@@ -55,7 +55,7 @@ class _Job:
         self.recipe = _autocast.checked(recipe or active or own or MXFP8BlockScaling())
         engine, given = self.recipe._build(), None
         if owner is not None and self.recipe.delayed():
-            given = self.call.take(owner.given("forward", self.product, engine))
+            given = self.call.take_optional(owner.given("forward", self.product, engine))
         self.steps = _native.ShardedWeight(engine, weight.shape, type_name(weight.dtype), given)
 
     def partial_amax(self) -> torch.Tensor:

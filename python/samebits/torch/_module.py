@@ -11,8 +11,8 @@ from .._arrays import Call, is_dtensor, type_name
 from .._errors import BadType, BadValue
 from . import _context, _ranks, _state_file
 from ._fp8_weight import is_stored
-from ._layer_ops import draw_seed
 from ._name import Name
+from ._seeds import draw_seed
 
 Initializer: TypeAlias = Callable[[torch.Tensor], object] | None
 Device: TypeAlias = torch.device | str | int | None

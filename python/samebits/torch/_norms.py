@@ -8,7 +8,7 @@ import torch
 from .. import _native
 from .._errors import Unsupported, whole
 from . import _op, _upstream
-from ._layer_ops import norm
+from ._linear_after import Before
 from ._module import Device, Module, autocast_type
 
 
@@ -37,11 +37,17 @@ class Normalizing(Module):
         else:
             self.register_parameter(f"{prefix}bias", None)
 
-    def _normalize(self, x: torch.Tensor, gamma: Any, beta: Any) -> torch.Tensor:
+    def _norm_step(self, x: torch.Tensor, gamma: Any, beta: Any) -> tuple[torch.Tensor, Before]:
+        """The norm's input, and the norm."""
         _op.check_input(x)
         _op.check_parameters(x, gamma, beta)
-        rule = self.normalization.lower(), float(self.eps), bool(self.zero_centered_gamma)
-        return norm(x.to(autocast_type(x) or x.dtype), gamma, beta, *rule)
+        rule = float(self.eps), bool(self.zero_centered_gamma)
+        step = Before(self.normalization.lower(), gamma, beta, *rule)
+        return x.to(autocast_type(x) or x.dtype), step
+
+    def _normalize(self, x: torch.Tensor, gamma: Any, beta: Any) -> torch.Tensor:
+        x, step = self._norm_step(x, gamma, beta)
+        return step.of(x)
 
 
 class _Norm(Normalizing):

@@ -1,17 +1,24 @@
 """AdamW with the same bits on every machine."""
 
+import functools
+from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 
-from .. import _native
+from .. import _cards, _native
 from .._arrays import Call, is_dtensor
 from .._errors import BadType, BadValue, Unsupported
-from . import _main_grad
+from . import _captures, _main_grad
 from ._fp8_weight import is_stored
+from ._private import PLAIN
 
+_Member: TypeAlias = tuple[Any, dict[str, Any]]
+"""A parameter with its group."""
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+_KEPT = (*_MOMENTS, "master_param")
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _OPTIONS = {
     "amsgrad": False,
@@ -50,8 +57,6 @@ def _check(parameter: Any) -> None:
         raise BadType(f"a parameter is {parameter.dtype}; expected float32, bfloat16 or float16")
     if is_dtensor(parameter) and any(each.is_partial() for each in parameter.placements):
         raise Unsupported("AdamW takes no DTensor parameter that is a partial sum")
-    if parameter.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise Unsupported("AdamW cannot be captured in a CUDA graph")
 
 
 def _local(tensor: Any, parameter: Any) -> Any:
@@ -75,10 +80,21 @@ def _count(steps: int) -> torch.Tensor:
     return torch.tensor(steps, dtype=torch.float32, device="cpu")
 
 
+def _card_that_overwrites(parameter: Any, state: Mapping[str, Any]) -> int | None:
+    """The card whose kernel can step it in place, if there is one."""
+    tensors = [parameter, *[state[name] for name in _KEPT if name in state]]
+    is_plain = all(type(it) in PLAIN and it.is_cuda and it.is_contiguous() for it in tensors)
+    is_plain = is_plain and all(it.dtype == torch.float32 for it in tensors[1:])
+    card = _cards.of(parameter) if is_plain else None
+    names = {f"cuda:{card}", "cuda" if card == 0 else None}
+    return card if card is not None and Call(parameter).device.name in names else None
+
+
 class AdamW(torch.optim.Optimizer):
     """PyTorch's AdamW. Moments are f32, and a 16-bit or FP8 parameter has an f32 `master_param`.
 
-    `foreach`, `fused` and `capturable` have no effect. `amsgrad` and `differentiable` are refused.
+    On a CUDA card one launch steps all parameters, and a graph can hold it. So `foreach`, `fused`
+    and `capturable` have no effect. `amsgrad` and `differentiable` are refused.
     """
 
     _keeps_master_weights = True
@@ -102,6 +118,7 @@ class AdamW(torch.optim.Optimizer):
         defaults.update(amsgrad=amsgrad, maximize=maximize, differentiable=differentiable)
         defaults.update(foreach=foreach, capturable=capturable, fused=fused)
         super().__init__(params, defaults)
+        _captures.follow()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         _settings({**self.defaults, **param_group})
@@ -112,17 +129,83 @@ class AdamW(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure and closure()
         # Whatever is refused is refused before any parameter has changed.
-        work = []
+        by_card: dict[int | None, list[_Member]] = defaultdict(list)
+        addresses = set()
         for group in self.param_groups:
-            settings = _settings(group)
+            _settings(group)
             for parameter in group["params"]:
                 _main_grad.check_handed_over(parameter)
                 if parameter.grad is not None:
                     _check(parameter)
-                    work.append((parameter, group.get("maximize", False), settings))
-        for each in work:
-            self._step(*each)
+                    state = self.state.get(parameter, {})
+                    card = _card_that_overwrites(parameter, state) if parameter.is_cuda else None
+                    if card is None or not state:
+                        _captures.refuse("AdamW's first step, or one that is not in place,")
+                    if card is not None:
+                        # Parameters that share their memory take turns.
+                        card = (
+                            None
+                            if parameter.numel() and parameter.data_ptr() in addresses
+                            else card
+                        )
+                        addresses.add(parameter.data_ptr())
+                    by_card[card].append((parameter, group))
+        alone = by_card.pop(None, [])
+        for members in by_card.values():
+            if not self._step_in_place(members):
+                alone += members
+        for parameter, group in alone:
+            _captures.refuse("a step of AdamW that is not in place")
+            self._step(parameter, group.get("maximize", False), _settings(group))
         return loss
+
+    def _step_in_place(self, members: list[_Member]) -> bool:
+        call, capture = Call(members[0][0]), _captures.current()
+        rows: dict[tuple[int, int], int] = {}
+        leaders: list[_Member] = []
+        given, written = [], []
+        for parameter, group in members:
+            state = self.state[parameter]
+            if not state:
+                zeros = functools.partial(torch.zeros_like, parameter, dtype=torch.float32)
+                state.update({name: zeros() for name in _MOMENTS}, step=_count(0))
+            if parameter.dtype == torch.float32:
+                state.pop("master_param", None)
+            elif "master_param" not in state:
+                state["master_param"] = parameter.float()
+            row = rows.setdefault((id(group), int(state["step"])), len(rows))
+            if row == len(leaders):
+                leaders.append((state, group))
+            own = [parameter, *[state[name] for name in _KEPT if name in state]]
+            capsules = [_cards.lend(each.detach()) for each in own]
+            given.append((call.take(parameter.grad), row, bool(group.get("maximize")), capsules))
+            written += own
+
+        def schedules() -> bytes:
+            each = [(int(state["step"]), _settings(group)) for state, group in leaders]
+            return b"".join([_native.adamw_schedule(*it) for it in each])
+
+        def count() -> None:
+            for parameter, _ in members:
+                self.state[parameter]["step"] = _count(int(self.state[parameter]["step"]) + 1)
+            torch.autograd.graph.increment_version(written)
+
+        def ensure_same_state() -> None:
+            now = [self.state.get(it, {}).get(name) for it, _ in members for name in _KEPT]
+            if {id(it) for it in written} - {id(it) for it, _ in members} - set(map(id, now)):
+                raise _captures.Stale("AdamW's state was replaced after this graph was captured")
+
+        if capture is None:
+            table = call.take(np.frombuffer(schedules(), np.float32))
+        else:
+            table = call.take(capture.fed(len(schedules()), schedules).view(torch.float32))
+        if not _native.adamw_in_place(call.device, table, given):
+            return False
+        if capture is None:
+            count()
+        else:
+            capture.before[table], capture.after[table] = ensure_same_state, count
+        return True
 
     def _step(self, parameter: torch.Tensor, maximize: bool, settings: tuple[Any, ...]) -> None:
         state = self.state[parameter]
@@ -145,7 +228,7 @@ class AdamW(torch.optim.Optimizer):
             call.take(-gradient if maximize else gradient),
             [call.take(each) for each in moments],
             steps,
-            *settings,
+            settings,
         )
         weight, *moments = (_placed_as(parameter, call.give(each)) for each in results)
         parameter.copy_(weight)
@@ -173,7 +256,7 @@ class AdamW(torch.optim.Optimizer):
                 if state:
                     self.state[parameter] = {
                         name: state[name].to(parameter.device, torch.float32, copy=True)
-                        for name in (*_MOMENTS, "master_param")
+                        for name in _KEPT
                         if name in state
                     } | {"step": _count(int(state["step"]))}
 

@@ -147,6 +147,28 @@ def map_tensors(kind: Any, change: Callable[[Any], Any], nested: Any) -> Any:
     return _pytree.tree_map_only(kind, change, nested)
 
 
+flatten: Callable[[Any], tuple[list[Any], Any]] = _pytree.tree_flatten
+unflatten: Callable[[Any, Any], Any] = _pytree.tree_unflatten
+
+
+def bytes_of(tensor: torch.Tensor) -> bytes:
+    """Of a tensor on the host."""
+    return tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+
+
+def modes() -> object:
+    """Those of this thread that decide which kernels an op runs. `exact` has dispatch keys."""
+    keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    return *map(str, keys), torch.is_grad_enabled(), torch.get_autocast_dtype("cuda")
+
+
+def is_ordinary() -> bool:
+    """Whether a pass is neither traced, transformed, repeated, nor one whose saved tensors move."""
+    hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    is_traced = torch.compiler.is_compiling() or is_transforming() or may_have_tangents()
+    return not (is_traced or is_in_backward() or (hooks and hooks(True)))
+
+
 def written_by(op: Any, arguments: Any, keywords: dict[str, Any]) -> list[Any]:
     """The arguments that an op may write to. Collective calls do not declare theirs."""
     declared = op._schema.arguments

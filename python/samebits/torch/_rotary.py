@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import _native
 from .._arrays import Call
 from .._errors import BadValue, Unsupported, whole
-from . import _op, _upstream
+from . import _captures, _op, _private, _upstream
 from ._tokens import Tokens, checked_format
 
 
@@ -32,6 +32,8 @@ class RotaryPositionEmbedding(torch.nn.Module):
         super().__init__()
         turned = int(whole("dim", dim) * min(rotary_percent, 1))
         self.dim = whole("dim · rotary_percent", turned, 2)
+        if not rotary_base > 0:
+            raise BadValue(f"rotary_base is {rotary_base!r}; expected a positive number")
         self.rotary_base, self.interleaved = rotary_base, interleaved
         self.seq_len_interpolation_factor = seq_len_interpolation_factor
         self.pretrained_max_position_embeddings = pretrained_max_position_embeddings
@@ -43,8 +45,8 @@ class RotaryPositionEmbedding(torch.nn.Module):
         if self._given is not None:
             return self._given
         # Rounded to f32 before any product, so that no machine's pow shows in the result.
-        pairs = torch.arange(0, self.dim, 2, dtype=torch.float64, device="cpu")
-        return (self.rotary_base ** (-pairs / self.dim)).float()
+        angles = [float(self.rotary_base) ** (-pair / self.dim) for pair in range(0, self.dim, 2)]
+        return torch.tensor(angles, dtype=torch.float32, device="cpu")
 
     @inv_freq.setter
     def inv_freq(self, given: Tensor) -> None:
@@ -83,6 +85,8 @@ class _Table(NamedTuple):
 
 _latest: deque[_Table] = deque(maxlen=4)
 """The layers of a model share their angles, and the host makes the table."""
+_on_cards: deque[tuple[object, Tensor, Tensor, _Table]] = deque(maxlen=4)
+"""Where some angles lie, the tensor that keeps them there, a copy, and their table."""
 
 
 def _table(call: Call, angles: Tensor) -> _Table:
@@ -93,6 +97,34 @@ def _table(call: Call, angles: Tensor) -> _Table:
     turns, exact = _native.Rotary(call.take(angles)), angles.double()
     is_even = bool((exact.diff(n=2, dim=0).abs() <= 1e-6 * exact[2:]).all())
     _latest.append(table := _Table(angles.clone(), backend, turns, is_even))
+    return table
+
+
+def _table_without_waiting(call: Call, angles: Tensor, interleaved: bool) -> _Table:
+    """Angles on a card are read back only when they are new, or PyTorch has seen them change."""
+
+    def place() -> object:
+        layout = angles.data_ptr(), angles.shape, angles.stride(), angles.dtype
+        return *layout, _private.version(angles), interleaved, call.device.name
+
+    capture, now = _captures.current(), place()
+    seen = next((each for each in tuple(_on_cards) if each[0] == now), None)
+    if seen is None:
+        if capture and not capture.is_rehearsal:
+            _captures.refuse("the first use of rotary angles that are on the card")
+        table = _table(call, _as_halves(angles, angles.shape[-1]) if interleaved else angles)
+        _on_cards.append(seen := (place(), angles, angles.clone(), table))
+    else:
+        # A write that PyTorch has not seen must not pass in silence.
+        torch._assert_async((angles == seen[2]).all(), "rotary angles were changed through .data")
+    _, _, copy, table = seen
+
+    def ensure_same() -> None:
+        if place() != now and not torch.equal(angles, copy):
+            raise _captures.Stale("the rotary angles have changed since this graph was captured")
+
+    if capture:
+        capture.before[id(copy)], capture.held[id(table)] = ensure_same, table
     return table
 
 
@@ -107,11 +139,16 @@ def _turn(
     call, width = Call(x), angles.shape[-1]
     if width % 2 or width > x.shape[-1]:
         raise BadValue(f"there are {width} rotary angles for heads of {x.shape[-1]}")
-    table = _table(call, _as_halves(angles, width) if interleaved else angles)
-    if skipped is not None and table.is_even:
-        places = (places - skipped).clamp(min=0)
+    if angles.is_cuda and not angles.is_inference():
+        table = _table_without_waiting(call, angles, interleaved)
+    else:
+        table = _table(call, _as_halves(angles, width) if interleaved else angles)
+    skipped = skipped if table.is_even else None
+    if skipped is not None and not skipped.is_cuda:
+        places, skipped = (places - skipped).clamp(min=0), None
     heads = call.take(_as_halves(x, width) if interleaved else x)
-    y = call.give(table.turns.turn(heads, Call(places, "cpu").take(places), sign))
+    positions = Call(places, "cpu").take(places), call.take_optional(skipped)
+    y = call.give(table.turns.turn(heads, *positions, sign))
     return (_as_halves(y, width, True) if interleaved else y,)
 
 

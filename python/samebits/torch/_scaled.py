@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 
+from .. import _backend
 from .._errors import Unsupported
 from ..recipe import DelayedScaling, Recipe
 from . import _context, _eager_linear, _frozen, _op, _private, _state_file
 from ._context import Plan
 from ._fp8_weight import Fp8Weight, is_stored, keeping_codes
+from ._linear_after import Before, linear_after
 from ._linear_op import Settings, linear
 from ._module import EXTRA_STATE, Module, autocast_type
 from ._scaling import Scaling
@@ -55,8 +57,9 @@ class Scaled(Module):
         bias: Any,
         is_first_microbatch: bool | None,
         product: int = 0,
+        before: Before | None = None,
     ) -> torch.Tensor:
-        """`weight` may be a list of groups of rows."""
+        """`weight` may be a list of groups of rows. `x` goes through `before` first."""
         ambient, scaling = _context.ambient(), self._scaling
         plan, has_gradients = self._plan(ambient), torch.is_grad_enabled()
         parts = weight if isinstance(weight, list) else [weight]
@@ -66,7 +69,12 @@ class Scaled(Module):
         frozen, is_compiling = None, torch.compiler.is_compiling()
         if ambient.plan is not None and not is_compiling:
             self._meet_scope(plan, has_gradients)
-        if plan.is_fp8 and len(parts) == 1 and not (has_state or is_compiling):
+        saves_codes = plan.saves_codes and not ambient.is_debugged
+        is_training = saves_codes and has_gradients and parts[0].requires_grad
+        is_on_card = x.is_cuda or (is_training and not is_compiling and _backend.is_cuda())
+        if before is not None and (is_compiling or not (saves_codes and is_on_card)):
+            x, before = before.of(x), None
+        if plan.is_fp8 and len(parts) == 1 and not (has_state or is_compiling or before):
             will_train = has_gradients or ambient.will_have_gradients
             if _private.is_plain_inference(x, bias) and not (will_train and parts[0].requires_grad):
                 if frozen := _frozen.of(parts[0], plan.recipe, x.ndim < 2 or x.size(-2) == 1):
@@ -98,26 +106,30 @@ class Scaled(Module):
             )
         # A debug session logs both gradients, and a graph or a transform may come to need them.
         needs_both = ambient.is_debugged or _private.is_transforming()
+        sources = [x] if before is None else [x, before.gamma, before.beta]
+        needs_dx = any(each is not None and each.requires_grad for each in sources)
         settings = (
             plan.recipe,
             plan.is_fp8,
-            plan.saves_codes and not ambient.is_debugged,
-            is_exported or (has_gradients and (needs_both or x.requires_grad)),
+            saves_codes,
+            is_exported or (has_gradients and (needs_both or needs_dx)),
             is_exported or (has_gradients and (needs_both or is_trained)),
             scaling.number if has_state else 0,
             product,
             plan.is_delayed
             and (has_gradients or ambient.calibrating or ambient.will_have_gradients),
             None if is_first_microbatch is None else bool(is_first_microbatch),
+            is_on_card and plan.accumulate != "f32" and frozen is None,
         )
         if is_eager:
+            x = x if before is None else before.of(x)
             return _eager_linear.linear(x, parts, bias, out, plan, Settings(*settings), is_fused)
         weight = parts[0] if len(parts) == 1 else torch.cat(parts)
         if out is not None and not plan.is_fp8:
             weight = weight.to(out)
         given = x, weight, bias, x.dtype if out is None else out, *settings
         if frozen is None:
-            return linear(*given)
+            return linear(*given) if before is None else linear_after(before, *given)
         with _frozen.offering(weight, frozen):
             return linear(*given)
 

@@ -1,5 +1,6 @@
 """What a module's products remember from pass to pass: delayed scales, and quantized weights."""
 
+import functools
 import itertools
 import weakref
 import zlib
@@ -11,10 +12,11 @@ import torch
 from torch import nn
 
 from .. import _native
-from .._arrays import Call, is_placed
 from ..recipe import Recipe
-from . import _private, _state_file
+from . import _captures, _private, _state_file
+from ._batches import Batch
 from ._name import Name
+from ._rescale import Request, rescaled
 from ._state_file import Direction as Direction
 from ._state_file import slots as slots
 
@@ -31,7 +33,7 @@ class Moment:
 
     def __init__(self) -> None:
         self.number = next(Moment._numbers)
-        self.replaced: dict[int, dict[int, torch.Tensor]] = {}
+        self.replaced: dict[int, dict[int, torch.Tensor | None]] = {}
         """By the number of each `Scaling` that has been updated since, and then by product."""
         Moment.held[self.number] = self
 
@@ -46,6 +48,7 @@ def _stamp(weight: torch.Tensor) -> tuple[int, int]:
 
 
 def _amax(*weights: torch.Tensor) -> float:
+    _captures.refuse("delayed scaling of a frozen weight, or in a pass without gradients,")
     rows = [each.detach() if each.is_contiguous() else each.detach().T for each in weights]
     return max(
         (abs(float(end)) for each in rows if each.numel() for end in each.aminmax()), default=0
@@ -61,10 +64,6 @@ def _holds_values(weight: torch.Tensor) -> bool:
 def _is_near(amax: float, other: float, factor: float = 1.01) -> bool:
     """By default, as near as a change of type leaves it."""
     return other / factor <= amax <= other * factor
-
-
-def _call_for(state: torch.Tensor) -> Call:
-    return Call(state, None if state.is_cuda or is_placed(state) else "cpu")
 
 
 class Scaling:
@@ -113,9 +112,10 @@ class Scaling:
         self._sound_at: int | None = None
         """The version of the state at which its header was last seen."""
         self._updated_in = Moment.now.number
-        self._used: dict[int, torch.Tensor] = {}
+        self._used: dict[int, torch.Tensor | None] = {}
         """The multipliers that each product's forward passes have had since then."""
         self._views: dict[tuple[int, Direction], tuple[int, _state_file.History]] = {}
+        self.batches: dict[tuple[Direction, int], Batch] = {}
         self.forget_weights()
         Scaling.alive[self.number] = self
 
@@ -169,14 +169,26 @@ class Scaling:
         assert self._state is not None
         return self._state
 
-    def _has_history(self) -> bool:
+    def has_history(self) -> bool:
         """Others may write to the state in place. Bytes that they have mixed up are no history."""
         state = self.state
+        if state.is_cuda and (capture := _captures.current()):
+            capture.before[self] = functools.partial(self._before_replay, state)
+            return True
         if self._sound_at != _private.version(state):
             self._sound_at = _private.version(state) if self._layout.describes(state) else None
             if self._sound_at is None and state.any():
                 state.zero_()
         return self._sound_at is not None
+
+    def begin_history(self) -> None:
+        if not self.has_history():
+            self.state.copy_(self._layout.new())
+
+    def _before_replay(self, captured: torch.Tensor) -> None:
+        if self._state is not captured:
+            raise _captures.Stale("a module has been moved since this CUDA graph was captured")
+        self.begin_history()
 
     def histories(self) -> _state_file.Histories:
         return _state_file.read(self.saved() if self.has_state else None)
@@ -196,7 +208,7 @@ class Scaling:
     def weight_amaxes(self) -> dict[int, float]:
         """For each product that has a history, unless its weight is sharded or has no values."""
         amaxes = {}
-        for product in range(len(self.prefixes) if self.has_state and self._has_history() else 0):
+        for product in range(len(self.prefixes) if self.has_state and self.has_history() else 0):
             parts = self._parts(product)
             if parts and all(_holds_values(each) for each in parts):
                 if self.experts:
@@ -210,13 +222,13 @@ class Scaling:
         Merging an adapter writes through `.data`, which PyTorch does not report. But a frozen
         weight should not change at all, and an optimizer's step seldom doubles another.
         """
-        latest = float(self._history(product, "forward").amaxes[-1, 1])
+        latest = float(self.history(product, "forward").amaxes[-1, 1])
         if (before := self._frozen.get(product, before)) is None:
             return not latest or _is_near(amax, latest, 2)
         return _is_near(amax, before) or _is_near(amax, latest)
 
     def fits(self, product: int, weight: torch.Tensor) -> bool:
-        return not (self.has_state and self._has_history()) or self._fits(product, _amax(weight))
+        return not (self.has_state and self.has_history()) or self._fits(product, _amax(weight))
 
     def fits_weights(self, before: dict[int, float] | None = None) -> bool:
         """`before` has the amaxes of weights that these have replaced."""
@@ -238,7 +250,7 @@ class Scaling:
         if not (is_frozen or product in self._frozen):
             return
         amax = _amax(weight)
-        if product in self._frozen and self._has_history() and not self._fits(product, amax):
+        if product in self._frozen and self.has_history() and not self._fits(product, amax):
             prefix = self.prefixes[product]
             self.load({key: it for key, it in self.histories().items() if key[0] != prefix})
         self._frozen.pop(product, None)
@@ -250,7 +262,7 @@ class Scaling:
         return bool(self._frozen) and not self.fits_weights()
 
     def saved(self) -> torch.Tensor:
-        self._has_history()
+        self.has_history()
         return self.state.detach()
 
     @property
@@ -271,14 +283,14 @@ class Scaling:
         with torch.inference_mode(False):
             self._state = self._buffers[BUFFER] = state.to(devices[0] if devices else "cpu")
         self._unsaved_buffers.add(BUFFER)
-        self._sound_at, self._views = None, {}
+        self._sound_at, self._views, self.batches = None, {}, {}
 
     def remove(self) -> None:
         self._state = None
         self._buffers.pop(BUFFER, None)
         self._unsaved_buffers.discard(BUFFER)
 
-    def _history(self, product: int, direction: Direction) -> _state_file.History:
+    def history(self, product: int, direction: Direction) -> _state_file.History:
         state, found = self.state, self._views.get((product, direction))
         if found is None or found[0] != state.data_ptr():
             found = state.data_ptr(), self._layout.history(state, product, direction)
@@ -287,16 +299,19 @@ class Scaling:
 
     def given(
         self, direction: Direction, product: int, recipe: _native.Recipe, past: Moment | None = None
-    ) -> torch.Tensor:
-        """The multipliers that the history gives, now or in the `past`."""
+    ) -> torch.Tensor | None:
+        """The multipliers that the history gives, now or in the `past`, if there is one."""
         if past is not None and product in past.replaced.get(self.number, ()):
             return past.replaced[self.number][product]
-        if self.has_state and self._has_history():
-            call, history = _call_for(self.state), self._history(product, direction)
-            state = [call.take(history.scale), call.take(history.amaxes)]
-            given: torch.Tensor = call.give(_native.given_scales(recipe, direction, state))
-        else:
-            given = torch.zeros(slots(direction), dtype=torch.float32, device="cpu")
+        given, capture = None, _captures.current()
+        if capture and not (self.has_state or capture.is_rehearsal):
+            _captures.refuse("the first step of a converted layer under delayed scaling")
+        if (self.has_state or capture) and self.has_history():
+            batch = self.batches.get((direction, product))
+            if batch is not None and not (capture and capture.is_rehearsal):
+                given = batch.take(self, product, recipe)
+            if given is None:
+                (given,) = rescaled(direction, [Request(self.history(product, direction), recipe)])
         if direction == "forward":
             self._used[product] = given
         return given
@@ -309,28 +324,22 @@ class Scaling:
             if (moment := Moment.held.get(number)) is not None:
                 moment.replaced.setdefault(self.number, scales)
 
-    def next(
-        self, direction: Direction, recipe: _native.Recipe, amaxes: dict[int, torch.Tensor]
-    ) -> dict[int, list[torch.Tensor]]:
-        """The scales and history of each of these products after an update."""
-        new = None if self._has_history() else self._layout.new()
-        call, states = _call_for(self.state), {}
-        for product, latest in amaxes.items():
-            history = (
-                self._history(product, direction)
-                if new is None
-                else self._layout.history(new, product, direction)
-            )
-            state = [call.take(history.scale), call.take(history.amaxes)]
-            updated = _native.update_scales(recipe, direction, state, [call.take(latest)])
-            states[product] = [call.give(each) for each in updated]
-        return states
-
-    def store(self, direction: Direction, states: dict[int, list[torch.Tensor]]) -> None:
-        if (rows := max((len(amaxes) for _, amaxes in states.values()), default=0)) > self.rows:
+    def make_room(self, rows: int) -> None:
+        if rows > self.rows:
+            if not ((capture := _captures.current()) and capture.is_rehearsal):
+                _captures.refuse(f"the first step with an amax_history_len above {self.rows}")
             self.load(self.histories(), rows)
-        if not self._has_history():
-            self.state.copy_(self._layout.new())
-        for product, state in states.items():
-            self._history(product, direction).write(*state)
-        self._sound_at = _private.version(self.state)
+
+    def before_update(self, direction: Direction) -> list[_state_file.History]:
+        """Each product's history, or an empty one. Nothing is changed."""
+        products = range(len(self.prefixes))
+        if self.has_history():
+            return [self.history(product, direction) for product in products]
+        new = self._layout.new().to(self.state.device)
+        return [self._layout.history(new, product, direction) for product in products]
+
+    def after_update(self) -> None:
+        if capture := _captures.current():
+            capture.after[self] = lambda: self.batches.clear()
+        else:
+            self._sound_at = _private.version(self.state)

@@ -35,6 +35,8 @@ class History(NamedTuple):
     """The first row waits for an update, and the last is the latest."""
     length: torch.Tensor
     """It is 0 until the first update."""
+    whole: torch.Tensor
+    """The three, one after another."""
 
     def write(self, scale: torch.Tensor, amaxes: torch.Tensor) -> None:
         self.scale.copy_(scale)
@@ -97,7 +99,7 @@ class Layout:
     def history(self, state: torch.Tensor, product: int, direction: Direction) -> History:
         start, width = len(self._header) + 4 * self._starts[product, direction], slots(direction)
         floats = state[start : start + 4 * (width * (self.rows + 1) + 1)].view(torch.float32)
-        return History(floats[:width], floats[width:-1].view(self.rows, width), floats[-1])
+        return History(floats[:width], floats[width:-1].view(self.rows, width), floats[-1], floats)
 
 
 @functools.cache

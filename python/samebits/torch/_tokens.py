@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import _arrays
 from .._errors import BadValue
 
 
@@ -13,6 +14,13 @@ def checked_format(layout: str) -> str:
     if layout not in ("sbhd", "bshd", "thd"):
         raise BadValue(f"the input format is {layout!r}; expected sbhd, bshd or thd")
     return layout
+
+
+def within_reach(padding: Tensor) -> Tensor:
+    """CUDA's kernels read a mask themselves. For others the host does, once for all layers."""
+    if _arrays.is_placed(padding):
+        padding = _arrays.placed.remembered(padding, "on the host", padding.cpu)
+    return padding if padding.is_cuda else padding.cpu()
 
 
 class Tokens(NamedTuple):
@@ -110,7 +118,9 @@ class Tokens(NamedTuple):
         """For each token, how much its sequence has."""
         if self.padding is None:
             return None
-        return self._spread((self.padding.cpu() != 0).long().cumprod(1).sum(1, keepdim=True))
+        return self._spread(
+            (within_reach(self.padding) != 0).long().cumprod(1).sum(1, keepdim=True)
+        )
 
     def are_real(self) -> Tensor:
         if self.padding is not None:

@@ -8,11 +8,12 @@ from torch import Tensor
 from .._errors import BadValue
 from . import _upstream
 from ._attention import DotProductAttention, Mask, Window
-from ._layer_ops import draw_seed, dropout_add
+from ._layer_ops import dropout_add
 from ._layers import LayerNormMLP
 from ._module import Device, Initializer, Module, autocast_type, probability
 from ._multihead import MultiheadAttention, check_sequences, microbatch, several
 from ._norms import LayerNorm, RMSNorm
+from ._seeds import draw_seed
 from ._tokens import Tokens
 
 _FIRST, _MLP, _CROSS, _PATHS = range(4)

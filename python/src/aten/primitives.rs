@@ -34,14 +34,17 @@ fn draw(call: &Call<'_>) -> Result<Vec<Tensor>> {
     const DIGITS: u8 = 64;
     const ROW: usize = (DIGITS as usize).pow(2);
     let (like, function) = (call.lent("self")?, call.text("function").parse::<Pointwise>()?);
-    let (len, key) = (like.len(), call.integers("key").first().copied().unwrap_or(0));
+    let (len, key) = match *call.integers("key") {
+        [key] => (like.len(), key.into()),
+        _ => (like.len(), call.tensor("key")?.into()),
+    };
     let starts = Vec::from_iter((0..len as i64).step_by(ROW));
     // A GPU is sent two digits' values, and not a row's.
     let digits = call.device.tensor(&Vec::from_iter(0..DIGITS), &[DIGITS.into()])?.to(DType::I64);
     let offsets = (digits.reshape(&[DIGITS.into(), 1]) * i64::from(DIGITS) + digits).eval()?;
     let positions = call.device.tensor(&starts, &[starts.len(), 1])?
         + sharing::leading(&offsets, &[len.min(ROW)])?;
-    let rows = function.of(vec![key.into(), positions]).eval()?;
+    let rows = function.of(vec![key, positions]).eval()?;
     Ok(vec![sharing::leading(&rows, like.shape())?])
 }
 
@@ -49,8 +52,8 @@ fn scatter_add(call: &Call<'_>) -> Result<Vec<Tensor>> {
     let (x, index, source) = (call.tensor("self")?, call.tensor("index")?, call.tensor("source")?);
     let axis = call.axes("dim", x.shape().len())?.first().copied().unwrap_or(0);
     let sums = x.scatter_add(axis, index, source).eval()?;
-    // A bad index is the error of the device's next read, and only a placed result is sure of one.
-    if !call.flag("is_placed") {
+    // A bad index is the error of a later call, and only a result that stays on a GPU is sure of one.
+    if !call.flag("is_queued") {
         call.device.synchronize()?;
     }
     Ok(vec![sums])
@@ -61,7 +64,7 @@ pub fn ops() -> Vec<Op> {
     vec![
         Op { name: "_to_copy", arguments, run: Box::new(converted) },
         Op::of_floats("samebits::draw", "self function key", draw),
-        Op::of_floats("samebits::scatter_add", "self dim index source is_placed", scatter_add),
+        Op::of_floats("samebits::scatter_add", "self dim index source is_queued", scatter_add),
         Op::of_floats("samebits::order_key", "self", |call| {
             Ok(vec![each(call, ["self"], |[x]| Ok(Pointwise::OrderKey.of(vec![x.clone()])))?])
         }),

@@ -11,10 +11,9 @@ use samebits_core::op::{
 use samebits_core::{Accumulate, DType, Error, Function, MAX_INPUTS, Result, ensure};
 
 use self::tokens::Located;
-pub(crate) use self::tokens::unpadded;
 pub use self::tokens::{QkvFormat, Real, Tokens};
 use super::copy::Strided;
-use super::layers::dropout::{Dropout, ensure_probability};
+use super::layers::dropout::{Dropout, Key, ensure_probability};
 use super::layers::{ensure_floats, with_width};
 use super::terms::Terms;
 use crate::device::Internals;
@@ -66,6 +65,8 @@ struct Call<'a> {
     bias: Option<Tensor>,
     scale: f64,
     dropping: Dropping,
+    /// That of dropout, if it stays on the device.
+    key: Option<&'a Tensor>,
 }
 
 impl Attention {
@@ -100,13 +101,15 @@ impl Attention {
             ensure_floats("attention", name, tensor, &with_width(q.shape(), sizes[1]))?;
         }
         ensure_floats("attention", "the totals", totals, &[queries.shape[0], heads, 2])?;
-        let dots = Terms::of(Function::Dot, dy).each(y).total(Per::Row)?.reshape(&[lines, 1])?;
-        let inverses = Terms::over(device, Function::InverseTotal, [1, 1, lines, 1])
-            .laid(totals, TOTAL)
-            .each(&dots)
-            .store_like(&dots)?;
-        let tops = totals.reshape(&[lines, 2])?.narrow(1, 0, 1)?;
-        let totals = Tensor::concatenate(&[tops, inverses, dots], 1)?;
+        let dots = Terms::of(Function::Dot, dy).each(y).total(Per::Row)?;
+        let of_query = |offset| Strided { offset, ..TOTAL };
+        let columns = device.tensor(&[0f32, 1.0, 2.0], &[3])?;
+        let totals = Terms::over(device, Function::BackwardTotals, [1, 1, lines, 3])
+            .per_column(&columns)
+            .laid(totals, of_query(0))
+            .laid(totals, of_query(1))
+            .per_row(&dots)
+            .store(DType::F32, &[lines, 3])?;
 
         let of_keys =
             |size| device.zeros(DType::F32, &[keys.shape[0], groups, heads / groups, size]);
@@ -207,10 +210,31 @@ impl<'a> Call<'a> {
             slopes: slopes.map(|&slope| (f64::from(slope) * LOG2_E) as f32).collect(),
             bias: None,
             scale,
-            dropping: settings.dropout.map_or(Ok(Dropping::NONE), dropping)?,
+            dropping: Dropping::NONE,
+            key: None,
         };
+        settings.dropout.iter().try_for_each(|mask| call.drop_by(mask))?;
         call.bias = call.whole_bias()?;
         Ok(call)
+    }
+
+    fn drop_by(&mut self, Dropout { probability, key }: &'a Dropout) -> Result<()> {
+        ensure_probability("attention_dropout", *probability)?;
+        let factor = if *probability < 1.0 { 1.0 / (1.0 - probability) } else { 0.0 };
+        (self.dropping.threshold, self.dropping.factor) =
+            ((probability * 65536.0) as u32, factor as f32);
+        match key {
+            Key::Host(words) => self.dropping.key = *words,
+            Key::Device(words) if words.device().backend().fused().is_some() => {
+                self.key = Some(words)
+            }
+            Key::Device(_) => {
+                return Err(Error::Option(
+                    "attention: this backend needs dropout's key on the host".into(),
+                ));
+            }
+        }
+        Ok(())
     }
 
     /// That of the scores.
@@ -256,6 +280,8 @@ impl<'a> Call<'a> {
             strides: std::array::from_fn(|axis| bias.strides()[axis]),
         });
         let scale = self.scale * LOG2_E;
+        let padding =
+            |side: usize| self.sides[side].padding.as_ref().map(Tensor::input).transpose();
         Ok(Scores {
             q: q.input()?,
             k: k.input()?,
@@ -265,6 +291,7 @@ impl<'a> Call<'a> {
             sizes: [keys.shape[2], v.as_matrix()[1]],
             steps: [queries.step, keys.step],
             sequences: &self.sequences,
+            padding: [padding(0)?, padding(1)?],
             window: settings.window.map(|side| side.unwrap_or(MAX_TOKENS).min(MAX_TOKENS)),
             bottom_right: settings.bottom_right,
             scale: scale as f32,
@@ -272,13 +299,8 @@ impl<'a> Call<'a> {
             bias,
             bias_scale: if settings.bias_is_scaled { scale } else { LOG2_E } as f32,
             dropping: self.dropping,
+            key: self.key.map(Tensor::input).transpose()?,
             accumulate: settings.accumulate,
         })
     }
-}
-
-fn dropping(Dropout { probability, key }: Dropout) -> Result<Dropping> {
-    ensure_probability("attention_dropout", probability)?;
-    let factor = if probability < 1.0 { 1.0 / (1.0 - probability) } else { 0.0 };
-    Ok(Dropping { key, threshold: (probability * 65536.0) as u32, factor: factor as f32 })
 }

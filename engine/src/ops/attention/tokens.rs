@@ -2,8 +2,11 @@
 
 use std::ops::Range;
 
-use samebits_core::op::product;
-use samebits_core::{Error, Result, ensure, named_enum};
+use samebits_core::op::{product, unpadded};
+use samebits_core::{DType, Error, Result, ensure, named_enum};
+
+use crate::Tensor;
+use crate::device::Internals;
 
 /// The host keeps a list of them.
 const MAX_SEQUENCES: usize = 1 << 24;
@@ -30,6 +33,8 @@ pub enum Real {
     All,
     /// Those whose byte, in [batch, sequence], is 0.
     Unpadded(Vec<u8>),
+    /// The same, from a mask on the device. A backend that plans on the host waits for it.
+    Unmasked(Tensor),
     /// For each sequence, a stretch of its own axis, or of the packed tokens.
     Within(Vec<Range<usize>>),
 }
@@ -53,6 +58,8 @@ pub(super) struct Located {
     pub len: usize,
     /// [batch, `len`], if there is padding between real tokens.
     pub holes: Option<Vec<u8>>,
+    /// [batch, `len`], if the kernel is to find the real tokens.
+    pub padding: Option<Tensor>,
     /// The tensor as [rows, heads, size].
     pub shape: [usize; 3],
 }
@@ -98,16 +105,30 @@ impl Tokens {
             TooLarge,
             "attention: {batch} sequences; the limit is {MAX_SEQUENCES}"
         );
+        let ensure_fits = |count: usize| {
+            ensure!(
+                count == product(&[batch, len]),
+                Shape,
+                "attention: the padding mask of {name} has {count} elements; expected [{batch}, {len}]"
+            );
+            Ok(())
+        };
+        let mut padding = None;
         let (ranges, holes) = match &self.real {
             Real::All => (vec![0..len; batch], None),
             Real::Within(ranges) => (ranges.clone(), None),
+            Real::Unmasked(mask) => {
+                let mask = mask.reinterpret(DType::U8)?;
+                if mask.device().backend().fused().is_none() {
+                    return Self { format, real: Real::Unpadded(mask.to_vec()?) }
+                        .locate(name, shape);
+                }
+                ensure_fits(mask.len())?;
+                padding = Some(mask);
+                (vec![0..len; batch], None)
+            }
             Real::Unpadded(bytes) => {
-                ensure!(
-                    bytes.len() == product(&[batch, len]),
-                    Shape,
-                    "attention: the padding mask of {name} has {} elements; expected [{batch}, {len}]",
-                    bytes.len()
-                );
+                ensure_fits(bytes.len())?;
                 let ranges =
                     Vec::from_iter((0..batch).map(|item| unpadded(&bytes[item * len..][..len])));
                 let real = bytes.iter().filter(|&&byte| byte == 0).count();
@@ -140,13 +161,8 @@ impl Tokens {
             step,
             len: if is_renumbered { ranges.iter().map(Range::len).max().unwrap_or(0) } else { len },
             holes,
+            padding,
             shape: [product(&[batch, len]), heads, size],
         })
     }
-}
-
-/// From the first byte that is 0 to the last.
-pub(crate) fn unpadded(padding: &[u8]) -> Range<usize> {
-    let end = padding.iter().rposition(|&byte| byte == 0).map_or(0, |last| last + 1);
-    padding.iter().position(|&byte| byte == 0).unwrap_or(0)..end
 }

@@ -6,6 +6,7 @@ use samebits_core::{Function, Result, ensure, named_enum};
 use super::{ensure_floats, with_width};
 use crate::Tensor;
 use crate::ops::copy::Strided;
+use crate::ops::deferred::Deferred;
 use crate::ops::terms::Terms;
 
 named_enum! {
@@ -81,10 +82,7 @@ impl Activation {
 
     /// The function of each element.
     pub fn apply(self, x: &Tensor) -> Result<Tensor> {
-        let (shape, [_, cols], [function, _]) =
-            (self.output_shape(x)?, x.as_matrix(), self.functions().0);
-        let gate = self.is_gated().then_some(x);
-        self.terms(function, x).laid(gate, Strided::rows(cols / 2, cols)).store(x.dtype(), &shape)
+        activated(self, x)?.stored()
     }
 
     /// The gradient of the input.
@@ -103,4 +101,13 @@ impl Activation {
         }
         Ok(dx)
     }
+}
+
+/// [`Activation::apply`], for a quantizer to compute.
+pub fn activated(activation: Activation, x: &Tensor) -> Result<Deferred<'_>> {
+    let (shape, [_, cols], [function, _]) =
+        (activation.output_shape(x)?, x.as_matrix(), activation.functions().0);
+    let gate = activation.is_gated().then_some(x);
+    let terms = activation.terms(function, x).laid(gate, Strided::rows(cols / 2, cols));
+    Deferred::new(&[], terms, (x.dtype(), &shape))
 }

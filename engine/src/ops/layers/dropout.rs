@@ -5,13 +5,22 @@ use samebits_core::{Function, Result, ensure};
 use crate::Tensor;
 use crate::ops::terms::{Terms, add};
 
+/// What decides a mask.
+#[derive(Debug, Clone)]
+pub enum Key {
+    /// Two words.
+    Host([u32; 2]),
+    /// The same as two `I32` on the device, where they can change between the runs of a graph.
+    Device(Tensor),
+}
+
 /// One draw of a mask.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct Dropout {
     /// The share that is dropped.
     pub probability: f64,
     /// What decides which.
-    pub key: [u32; 2],
+    pub key: Key,
 }
 
 /// Fails unless the option `name` lies from 0 to 1.
@@ -21,12 +30,15 @@ pub fn ensure_probability(name: &str, probability: f64) -> Result<()> {
 }
 
 /// `x` under the mask, if there is one, plus `residual`. It is its own gradient.
-pub fn dropout(x: &Tensor, mask: Option<Dropout>, residual: Option<&Tensor>) -> Result<Tensor> {
+pub fn dropout(x: &Tensor, mask: Option<&Dropout>, residual: Option<&Tensor>) -> Result<Tensor> {
     let Some(Dropout { probability, key }) = mask else {
         return residual.map_or(Ok(x.clone()), |residual| add(x, residual));
     };
     let (factor, dropped) = (1.0 / (1.0 - probability), (probability * 65536.0).floor() / 65536.0);
-    let key = x.device().tensor(&key.map(u32::cast_signed), &[2])?;
+    let key = match key {
+        Key::Host(words) => x.device().tensor(&words.map(u32::cast_signed), &[2])?,
+        Key::Device(words) => words.clone(),
+    };
     Terms::of(Function::Dropout, x)
         .each(residual)
         .constants([factor as f32, (1.0 + dropped) as f32, residual.is_some().into()])

@@ -5,7 +5,8 @@ use samebits_core::{Function, Result, ensure, named_enum};
 
 use super::{ensure_floats, ensure_width};
 use crate::Tensor;
-use crate::ops::terms::{Terms, passes};
+use crate::ops::deferred::Deferred;
+use crate::ops::terms::Terms;
 
 named_enum! {
     /// How a row is normalised.
@@ -71,6 +72,17 @@ impl NormRule {
         gamma: &Tensor,
         beta: Option<&Tensor>,
     ) -> Result<(Tensor, NormSaved)> {
+        self.then(x, gamma, beta, Deferred::stored)
+    }
+
+    /// What `next` makes of the output, which it must store or quantize.
+    pub fn then<'a, T>(
+        &self,
+        x: &'a Tensor,
+        gamma: &'a Tensor,
+        beta: Option<&'a Tensor>,
+        next: impl FnOnce(&mut Deferred<'a>) -> Result<T>,
+    ) -> Result<(T, NormSaved)> {
         ensure_width("norm", x, gamma.len())?;
         for (name, vector) in [("gamma", gamma), ("beta", beta.unwrap_or(gamma))] {
             ensure_floats("norm", name, vector, &[gamma.len()])?;
@@ -87,8 +99,9 @@ impl NormRule {
         ];
         let normalized = Terms::of(Function::Normalize, x).of_pass(mean).of_pass(first + 1);
         let last = normalized.per_column(gamma).per_column(beta).constants([gamma_offset]);
-        let (values, y) = passes(&of_rows[1 - first..], last, (x.dtype(), x.shape()))?;
-        Ok((y, self.saved(x, gamma, [values[0].clone(), values[first + 1].clone()])))
+        let mut y = Deferred::new(&of_rows[1 - first..], last, (x.dtype(), x.shape()))?;
+        let (result, values) = (next(&mut y)?, y.of_rows());
+        Ok((result, self.saved(x, gamma, [values[0].clone(), values[first + 1].clone()])))
     }
 }
 
@@ -115,8 +128,9 @@ impl NormSaved {
             [self.weighted(Function::NormDot).each(dy).averaged(), weighted_dy.averaged()];
         let offset = self.mean.as_ref().map(|_| 1);
         let last = self.weighted(Function::NormGradient).each(dy).of_pass(offset).of_pass(0);
-        let (_, dx) =
-            passes(&of_rows[..1 + offset.unwrap_or(0)], last, (self.x.dtype(), self.x.shape()))?;
+        let (of_rows, like_x) =
+            (&of_rows[..1 + offset.unwrap_or(0)], (self.x.dtype(), self.x.shape()));
+        let dx = Deferred::new(of_rows, last, like_x)?.stored()?;
         Ok([
             dx,
             self.terms(Function::NormDot)

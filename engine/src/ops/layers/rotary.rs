@@ -26,6 +26,9 @@ type Remembered = (Vec<i64>, Turns);
 #[derive(Debug, Clone)]
 pub struct Turns(Tensor);
 
+/// Where a position's part of the table has those four.
+const PLANES: [i64; 4] = [0, 1, 2, 0];
+
 impl Rotary {
     /// For sequences of up to `positions`. The usual `base` is 10,000.
     pub fn new(device: &Device, head_size: usize, positions: usize, base: f64) -> Result<Self> {
@@ -111,10 +114,30 @@ impl Turns {
                 2 * half
             )));
         }
-        let lines = positions.iter().flat_map(|position| [0, 1, 2, 0].map(|it| 3 * position + it));
-        let lines = table.device().tensor(&Vec::from_iter(lines), &[4 * positions.len()])?;
-        let turns = table.reshape(&[3 * rows, half])?.gather(0, &lines).eval()?;
-        turns.reshape(&[positions.len(), 4, half]).map(Self)
+        let lines = positions.iter().flat_map(|position| PLANES.map(|it| 3 * position + it));
+        Self::of_lines(
+            table,
+            &table.device().tensor(&Vec::from_iter(lines), &[4 * positions.len()])?,
+        )
+    }
+
+    /// The same, with each position less its `I64` in `skipped`, and at least 0. One that the table lacks is the
+    /// error of a later call.
+    pub fn after(
+        Rotary { table, .. }: &Rotary,
+        positions: &[i64],
+        skipped: &Tensor,
+    ) -> Result<Self> {
+        let (device, shape) = (table.device(), [positions.len(), 1]);
+        let positions = (device.tensor(positions, &shape)? - skipped.reshape(&shape)?).maximum(0);
+        let lines = (positions * 3 + device.tensor(&PLANES, &[4])?).eval()?;
+        Self::of_lines(table, &lines.reshape(&[lines.len()])?)
+    }
+
+    fn of_lines(table: &Tensor, lines: &Tensor) -> Result<Self> {
+        let (rows, half) = (table.shape()[0], table.shape()[2]);
+        let turns = table.reshape(&[3 * rows, half])?.gather(0, lines).eval()?;
+        turns.reshape(&[lines.len() / 4, 4, half]).map(Self)
     }
 
     /// `x`, of [tokens..., heads, size], turned forward (`sign` 1) or back (-1). Turning back is the gradient.

@@ -4,7 +4,8 @@ use samebits_core::op::ensure_dtype;
 use samebits_core::{DType, Format, Function, Result, ensure};
 
 use crate::ops::copy::Strided;
-use crate::ops::terms::{Terms, passes};
+use crate::ops::deferred::Deferred;
+use crate::ops::terms::Terms;
 use crate::{Device, Tensor, convert};
 
 /// f32 counts positions exactly up to here.
@@ -70,11 +71,11 @@ pub fn softmax(
     };
     let of_rows = [masked(Function::MaxScore), masked(Function::SumOfExps).of_pass(0)];
     let last = masked(Function::Softmax).of_pass(0).of_pass(1);
-    Ok(passes(&of_rows, last, (out, scores.shape()))?.1)
+    Deferred::new(&of_rows, last, (out, scores.shape()))?.stored()
 }
 
 /// The gradient of the scores, from the probabilities and theirs.
 pub fn softmax_gradient(p: &Tensor, dp: &Tensor, scale: f32) -> Result<Tensor> {
     let last = Terms::of(Function::SoftmaxGradient, p).each(dp).of_pass(0).constants([scale]);
-    Ok(passes(&[Terms::of(Function::Dot, p).each(dp)], last, (p.dtype(), p.shape()))?.1)
+    Deferred::new(&[Terms::of(Function::Dot, p).each(dp)], last, (p.dtype(), p.shape()))?.stored()
 }

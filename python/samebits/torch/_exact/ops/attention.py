@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .... import _arrays
 from ...._errors import BadValue
-from ... import _private
 from ..._attention_op import Arguments, attention
 from .. import keys
 from ..compose import Missing, composes
+from . import padding
 from .draws import draw_key
 
 
@@ -19,22 +18,6 @@ def _as_batch(x: Tensor, leading: Any) -> Tensor:
     """[batch, heads, rows, columns]"""
     x = x if x.ndim > 2 else x[None]
     return x.expand(*leading, *x.shape[-3:]).reshape(math.prod(leading), *x.shape[-3:])
-
-
-def _padding(mask: Tensor, is_hidden: Tensor, batch: int, lengths: tuple[int, int]) -> list[Tensor]:
-    """The queries that see nothing, and the keys that nothing sees. Sums start after them."""
-
-    def sides() -> Any:
-        everywhere = is_hidden.all(1)
-        return everywhere.all(2), everywhere.all(1)
-
-    def on_host() -> Any:
-        return torch.cat(sides(), 1).cpu().split(is_hidden.shape[2:], 1)
-
-    # The kernels are planned on the host, and a model gives one mask to all of its layers.
-    is_kept = _arrays.is_placed(mask) and not _private.is_transforming()
-    found = _arrays.placed.remembered(mask, is_hidden.shape, on_host) if is_kept else sides()
-    return [side.expand(batch, length) for side, length in zip(found, lengths, strict=True)]
 
 
 @composes(above=True, widens=False, lays_out=True)
@@ -78,7 +61,8 @@ def scaled_dot_product_attention(
             is_later, False if attn_mask.dtype == torch.bool else -math.inf, attn_mask
         )
         is_causal = False
-    bias, mask, paddings = None, None, [None, None]
+    bias, mask, of_queries = None, None, None
+    paddings: list[Any] = [None, None]
     if attn_mask is not None:
         laid = _as_batch(torch.atleast_2d(attn_mask), leading if attn_mask.ndim > 3 else [1])
         if laid.dtype == torch.bool:
@@ -87,7 +71,14 @@ def scaled_dot_product_attention(
             # Models hide a key with the least number of its type.
             is_hidden = laid <= torch.finfo(laid.dtype).min
             bias = laid.masked_fill(is_hidden, -math.inf)
-        paddings = _padding(attn_mask, is_hidden, len(q), (q.shape[2], k.shape[2]))  # type: ignore[assignment]
+        if (found := padding.for_the_kernels(attn_mask, is_hidden)) is not None:
+            paddings = [it.expand(len(q), x.shape[2]) for it, x in zip(found, (q, k), strict=True)]
+        else:
+            of_queries, of_keys = map(padding.Turn, padding.sides(is_hidden))
+            q, k, v = of_queries(q, 2), of_keys(k, 2), of_keys(v, 2)
+            bias, mask = (
+                it if it is None else of_keys(of_queries(it, 2), 3) for it in (bias, mask)
+            )
     arguments = Arguments(
         bias=bias,
         mask=mask,
@@ -112,5 +103,7 @@ def scaled_dot_product_attention(
         probability=dropout_p,
     )
     y = attention(*[each.transpose(1, 2) for each in (q, k, v)], *arguments).transpose(1, 2)
+    if of_queries is not None:
+        y = of_queries(y, 2, is_back=True).transpose(1, 2).contiguous().transpose(1, 2)
     y = y.contiguous() if query.is_contiguous() else y
     return y.view(*leading, *y.shape[1 + (max(each.ndim for each in given) == 2) :])

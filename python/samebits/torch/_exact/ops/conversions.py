@@ -118,7 +118,11 @@ def _count(start: float, end: float, step: float) -> float:
 
 @composes(widens=False)
 def arange(end: float, out: Tensor, start: float = 0, step: float = 1) -> Tensor:
-    return _filled(out, _steps(start, step, math.ceil(_count(start, end, step))))
+    count = math.ceil(_count(start, end, step))
+    if out.is_cuda and isinstance(start, int) and isinstance(step, int):
+        # A copy from the host would be a wait.
+        return _filled(out, by_pytorch(torch.arange, count, device=out.device) * step + start)
+    return _filled(out, _steps(start, step, count))
 
 
 @composes("range", widens=False)

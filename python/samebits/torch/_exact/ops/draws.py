@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...._errors import BadValue
+from ... import _captures, _seeds
 from ..compose import Missing, composes, widened
 from ..keys import by_pytorch, is_inside
 from ..native import primitive
@@ -21,16 +22,20 @@ _LARGEST = torch.iinfo(torch.int64).max
 def draw_key(generator: torch.Generator | None = None) -> Tensor:
     if generator is not None and generator.device.type != "cpu":
         raise Missing(f"with a generator on {generator.device}; one on the CPU serves every device")
-    key: Tensor = by_pytorch(
-        torch.empty((), dtype=torch.int64, device="cpu").random_, generator=generator
+    return _seeds.drawn(
+        lambda: by_pytorch(
+            torch.empty((), dtype=torch.int64, device="cpu").random_, generator=generator
+        )
     )
-    return key
 
 
 def _drawn(kind: str, like: Tensor, generator: Any) -> Tensor:
     """One for each element, which depends on the key and on its row-major position."""
+    if not like.is_cuda:
+        _captures.refuse("a random op on the host")
     shape = torch.empty((), dtype=torch.float32, device=like.device).expand(like.shape)
-    return primitive("samebits::draw")(shape, f"random_{kind}", int(draw_key(generator)))
+    key = _seeds.as_replayed(draw_key(generator))
+    return primitive("samebits::draw")(shape, f"random_{kind}", key)
 
 
 def _require(holds: Any, message: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._arrays import is_placed
+from ...._arrays import is_placed, is_queued
 from ...._errors import BadValue
 from ..compose import composes
 from ..keys import by_pytorch
@@ -49,7 +49,7 @@ def added_at(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
         return _combined_at(x.movedim(dim, 0), index, source.movedim(dim, 0), torch.add).movedim(
             0, dim
         )
-    return primitive("samebits::scatter_add")(x, dim, index, source, is_placed(x))
+    return primitive("samebits::scatter_add")(x, dim, index, source, is_queued(x))
 
 
 def _may_race(target: Tensor) -> bool:
@@ -63,7 +63,7 @@ def _last_wins(places: Tensor, count: int, values: Tensor) -> Tensor:
     last = places.new_empty(count).scatter_reduce_(0, places, turns, "amax", include_self=False)[
         places
     ]
-    return values if torch.equal(last, turns) else values[last]
+    return values if not is_queued(last) and torch.equal(last, turns) else values[last]
 
 
 @composes(integers=True, widens=False)

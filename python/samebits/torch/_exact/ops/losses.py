@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, softplus
 
-from ...._arrays import is_placed
+from ...._arrays import is_queued
 from ...._errors import BadValue
 from ..compose import composes
 from ..keys import by_pytorch
@@ -105,7 +105,7 @@ def _classes(
     is_ignored = target == ignore_index
     classes = target.masked_fill(is_ignored, 0)
     # On our own device the next read reports it, which spares the host a wait.
-    if not is_placed(x) and (outside := (classes < 0) | (classes >= count)).any():
+    if not is_queued(x) and (outside := (classes < 0) | (classes >= count)).any():
         raise IndexError(f"Target {int(classes[outside][0])} is out of bounds.")
     weights = x.new_ones(len(target)) if weight is None else weight[classes]
     return classes[:, None], is_ignored, weights.masked_fill(is_ignored, 0)
