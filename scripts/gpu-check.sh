@@ -34,7 +34,7 @@ pip=(python3 -m pip --quiet --disable-pip-version-check)
   # All are pure Python. pytest needs the last two on Python 3.10, whichever Python runs pip here.
   "${pip[@]}" download --only-binary :all: --platform any --python-version 3.10 -d "$staged/wheels" \
     "$(grep '^pytest==' python/tests/requirements.txt)" exceptiongroup tomli
-  python3 -m zipfile -c "$staged/tests.zip" pyproject.toml python/tests/*.py
+  python3 -m zipfile -c "$staged/tests.zip" pyproject.toml python/tests/*.py benches/card.py
   cp python/tests/check.py "$staged"
 } >&2
 

@@ -42,6 +42,19 @@ fn a_sound_card_passes_every_step() {
 }
 
 #[test]
+fn the_targets_have_a_value_or_say_what_they_need() {
+    let outcome = check("90", "", "--only targets --size 32");
+    assert_outcome(&outcome, (0, true, true));
+    let rows = outcome.1["backends"][0]["targets"].as_array().unwrap();
+    let measured = Vec::from_iter(rows.iter().map(|row| row["value"].is_number()));
+    assert_eq!(measured, [true, false, true, true], "{rows:?}");
+    assert!(
+        rows[0]["value"].as_f64() <= rows[0]["at_most"].as_f64() && rows[1]["needs"].is_string()
+    );
+    assert!(outcome.0.out.contains("launches of a TransformerLayer's step: "), "{}", outcome.0.out);
+}
+
+#[test]
 fn a_hundred_steps_on_the_tensor_cores_give_the_digest_of_cpu() {
     let outcome = check("90", "", "--only training");
     assert_outcome(&outcome, (0, true, true));

@@ -6,6 +6,7 @@ mod checkpoint;
 mod cublaslt;
 #[cfg(feature = "wgpu")]
 mod shaders;
+pub(super) mod targets;
 mod training;
 mod workloads;
 

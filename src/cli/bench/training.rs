@@ -5,7 +5,7 @@ use samebits_engine::Device;
 use samebits_engine::debug::SessionInternals;
 use samebits_engine::debug::{Session, SessionOptions};
 use samebits_engine::nn::{Activation, LayerOptions, Norm};
-use samebits_engine::ops::layers::dropout::{Dropout, dropout};
+use samebits_engine::ops::layers::dropout::{Dropout, Key, dropout};
 use samebits_engine::ops::layers::norm::bias_gradient;
 use samebits_engine::ops::layers::softmax::softmax;
 use samebits_engine::train::{Config, RecipeName, Text, Trainer};
@@ -17,7 +17,7 @@ pub(super) fn kernels(device: &Device, side: usize) -> Result<Group> {
     let host = bell(5, DType::F32, [side, side]);
     let (x, bytes) = (host.upload(device)?, host.bytes.len());
     let norm = Norm::new(device, side, &LayerOptions::default())?;
-    let mask = Some(Dropout { probability: 0.1, key: [0; 2] });
+    let mask = Some(Dropout { probability: 0.1, key: Key::Host([0; 2]) });
     let [a, b, c, d, e] = [(); 5].map(|()| x.clone());
     let mut jobs = baselines::copy(&x, host.bytes)?;
     jobs.extend([
@@ -25,7 +25,7 @@ pub(super) fn kernels(device: &Device, side: usize) -> Result<Group> {
         Job::new("gelu", move || Activation::Gelu.apply(&b)).moving(2 * bytes),
         Job::new("softmax", move || softmax(&c, [1, 1, side, side], None, 1.0, DType::F32))
             .moving(2 * bytes),
-        Job::new("dropout", move || dropout(&d, mask, None)).moving(2 * bytes),
+        Job::new("dropout", move || dropout(&d, mask.as_ref(), None)).moving(2 * bytes),
         Job::new("bias gradient", move || bias_gradient(&e)).moving(bytes),
     ]);
     Ok(Group { shape: format!("{side}x{side} f32"), jobs })

@@ -61,7 +61,7 @@ pub(super) fn bell(seed: u64, dtype: DType, shape: [usize; 2]) -> HostTensor {
     floats(&mut Random::new(seed), Data::Bell, dtype, &shape)
 }
 
-fn scaling(device: &Device, dtype: DType, side: usize) -> Result<Group> {
+pub(super) fn scaling(device: &Device, dtype: DType, side: usize) -> Result<Group> {
     let host = bell(1, dtype, [side, side]);
     let x = host.upload(device)?;
     let (mut jobs, bytes) = (baselines::copy(&x, host.bytes)?, x.len() * (dtype.size() + 1));
@@ -85,7 +85,7 @@ fn scaling(device: &Device, dtype: DType, side: usize) -> Result<Group> {
     Ok(Group { shape: format!("{side}x{side} {dtype}"), jobs })
 }
 
-fn products(device: &Device, side: usize) -> Result<Group> {
+pub(super) fn products(device: &Device, side: usize) -> Result<Group> {
     // The plain shader takes whole vectors only.
     let side = if family(device) == "wgpu" { side.next_multiple_of(4) } else { side };
     let [host_a, host_b] = [2, 3].map(|seed| bell(seed, DType::F32, [side, side]));

@@ -148,7 +148,7 @@ pub(super) fn run(options: &Options) -> Result<Status> {
         let (now, is_last) = (Instant::now(), index + 1 == plan.len());
         let left = limit.saturating_duration_since(now);
         let deadline = now + if is_last { left } else { left * 2 / 3 };
-        let Finding { summary, mut details, differs, error } = match &name {
+        let Finding { summary, lines, mut details, differs, error } = match &name {
             None => run_tests(&options.tests, deadline),
             Some(name) if step == Step::Kernels => trials::supervise(name, deadline),
             Some(name) => {
@@ -161,6 +161,7 @@ pub(super) fn run(options: &Options) -> Result<Status> {
         }
         let summary = error.map_or(summary, |error| format!("UNFINISHED: {error}"));
         terminal::print(format!("{title}: {summary} ({:.0} s)", now.elapsed().as_secs_f64()))?;
+        lines.iter().try_for_each(|line| terminal::print(format!("  {line}")))?;
         report.identical &= !differs;
         report.step_seconds.insert(title, now.elapsed().as_secs_f64());
         let steps = backend.map_or(&mut report.steps, |index| &mut report.backends[index].steps);
@@ -197,6 +198,7 @@ fn run_tests(words: &[OsString], deadline: Instant) -> Finding {
     let last = output.last().map_or("", String::as_str);
     Finding {
         summary: format!("{}: {last}", if status == Some(0) { "passed" } else { "FAILED" }),
+        lines: Vec::new(),
         details: json!(Tests { command, passed: status == Some(0), output }),
         differs: status == Some(1),
         error: (!matches!(status, Some(0 | 1))).then(|| end.to_string()),

@@ -24,12 +24,15 @@ pub(super) enum Step {
     Training,
     LargeCases,
     Tests,
+    Targets,
     Bench,
 }
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Finding {
     pub summary: String,
+    /// What is printed below the summary.
+    pub lines: Vec<String>,
     pub details: Value,
     /// Whether a result had other bits than it should.
     pub differs: bool,
@@ -39,7 +42,7 @@ pub(super) struct Finding {
 
 impl Finding {
     pub fn new(summary: String, details: impl Serialize, differs: bool) -> Self {
-        Self { summary, details: json!(details), differs, error: None }
+        Self { summary, details: json!(details), differs, ..Self::default() }
     }
 
     pub fn unfinished(why: String) -> Self {
@@ -54,7 +57,11 @@ impl Step {
     }
 
     pub fn applies_to(self, backend: &str) -> bool {
-        self != Self::Cublaslt || backend.starts_with("cuda")
+        match self {
+            Self::Cublaslt => backend.starts_with("cuda"),
+            Self::Targets => backend.starts_with("cuda") || backend.starts_with("wgpu"),
+            _ => true,
+        }
     }
 
     /// `size` is that of the large cases and the benchmarks.
@@ -68,6 +75,7 @@ impl Step {
                 let chip = device.info().native_profile.unwrap_or(Accumulate::Hopper);
                 conformance(device, &large_cases(size, chip), "cpu")
             }
+            Self::Targets => targets(device, size),
             Self::Bench => benchmarks(device, size),
             _ => Err(Error::Option(format!("{} does not run on a device", self.key()))),
         }
@@ -108,6 +116,16 @@ fn training(device: &Device, size: usize) -> Result<Finding> {
         Training { steps: TRAINING_STEPS, settings: config.settings(), digest, cpu_digest },
         differs,
     ))
+}
+
+/// A miss is no failure: the aims are for an H100.
+fn targets(device: &Device, size: usize) -> Result<Finding> {
+    let rows = bench::targets::rows(device, size)?;
+    let met = Vec::from_iter(rows.iter().filter_map(|row| row.is_met()));
+    let summary =
+        format!("{} of {} aims met", met.iter().filter(|&&is_met| is_met).count(), met.len());
+    let lines = rows.iter().map(ToString::to_string).collect();
+    Ok(Finding { lines, ..Finding::new(summary, rows, false) })
 }
 
 fn benchmarks(device: &Device, size: usize) -> Result<Finding> {
