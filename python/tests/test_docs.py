@@ -49,6 +49,7 @@ def test_the_tutorial_runs_as_one_session(tmp_path, monkeypatch):
         "docs/python.md",
         "docs/pytorch.md",
         "docs/attention.md",
+        "docs/cuda-graphs.md",
         "docs/jax.md",
         "docs/case-files.md",
     ],
