@@ -11,7 +11,7 @@ def _torch() -> Any:
     return sys.modules["torch"]
 
 
-def _stream(card: int) -> int:
+def stream(card: int) -> int:
     # The public way makes an object, and every call asks.
     return int(_torch()._C._cuda_getCurrentRawStream(card))
 
@@ -22,7 +22,7 @@ def _storage(card: int, size: int) -> Any:
 
 @functools.cache
 def _follow(card: int) -> int:
-    _native.follow(card, functools.partial(_stream, card), functools.partial(_storage, card))
+    _native.follow(card, functools.partial(stream, card), functools.partial(_storage, card))
     return card
 
 

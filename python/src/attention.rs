@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 use samebits_engine::nn::hosted::{self, Geometry};
 use samebits_engine::nn::{self, LayerOptions};
 use samebits_engine::ops::attention::{self, QkvFormat, Real, Tokens};
-use samebits_engine::ops::layers::rotary::Turns;
+use samebits_engine::ops::layers::rotary;
 use samebits_engine::{Error, Result};
 
 use crate::recipe::Recipe;
@@ -27,23 +27,24 @@ impl Rotary {
         })
     }
 
-    /// `positions` has an `I64` for each token of `x`, and so has `skipped`, which stays on the device.
-    fn turn(
-        &self,
-        py: Python<'_>,
-        x: Tensor,
-        positions: Tensor,
-        skipped: Option<Tensor>,
-        sign: f32,
-    ) -> PyResult<Tensor> {
-        run(py, || {
-            let positions = positions.0.to_vec()?;
-            let turns = match skipped {
-                Some(skipped) => Turns::after(&self.0, &positions, &skipped.0)?,
-                None => Turns::new(&self.0, &positions)?,
-            };
-            turns.turn(&x.0, sign).map(Tensor)
-        })
+    /// For tokens at these `I64` positions, which the host reads.
+    fn at(&self, py: Python<'_>, positions: Tensor) -> PyResult<Turns> {
+        run(py, || rotary::Turns::new(&self.0, &positions.0.to_vec()?).map(Turns))
+    }
+
+    /// The same, counted from `skipped`. Both stay on the device.
+    fn after(&self, py: Python<'_>, positions: Tensor, skipped: Tensor) -> PyResult<Turns> {
+        run(py, || rotary::Turns::after(&self.0, &positions.0, &skipped.0).map(Turns))
+    }
+}
+
+#[pyclass(frozen)]
+pub struct Turns(rotary::Turns);
+
+#[pymethods]
+impl Turns {
+    fn turn(&self, py: Python<'_>, x: Tensor, sign: f32) -> PyResult<Tensor> {
+        run(py, || self.0.turn(&x.0, sign).map(Tensor))
     }
 }
 

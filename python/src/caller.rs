@@ -1,5 +1,6 @@
 //! The cards on which PyTorch has tensors. There our work goes to its current stream, in its memory.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
@@ -21,6 +22,15 @@ static FOLLOWED: PerProcess<Mutex<Vec<Followed>>> = PerProcess::unused();
 /// Until then, a call need not ask which process it is in.
 static HAS_FOLLOWED: AtomicBool = AtomicBool::new(false);
 
+thread_local! {
+    static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) };
+}
+
+/// What the allocator has raised in this thread's call: PyTorch's own error, or a Ctrl-C.
+pub fn raised() -> PyResult<()> {
+    RAISED.take().map_or(Ok(()), Err)
+}
+
 /// `stream()` gives the handle of this thread's stream on the card, which is never destroyed.
 /// `storage(bytes)` gives memory for that stream, which has a `data_ptr()`.
 #[pyfunction]
@@ -30,7 +40,13 @@ pub fn follow(card: i32, stream: Py<PyAny>, storage: Py<PyAny>) {
             let storage = storage.call1(py, (bytes,))?;
             Ok((storage.call_method0(py, intern!(py, "data_ptr"))?.extract(py)?, Box::new(storage)))
         };
-        Python::attach(|py| allocate(py).map_err(|error| Error::OutOfMemory(error.to_string())))
+        Python::attach(|py| {
+            allocate(py).map_err(|error| {
+                let text = error.to_string();
+                RAISED.set(Some(error));
+                Error::OutOfMemory(text)
+            })
+        })
     });
     let mut followed = lock(FOLLOWED.get());
     followed.push(Followed { card, stream: Arc::new(stream), allocator });

@@ -114,7 +114,8 @@ impl Device {
 
     #[getter]
     fn stream(&self, py: Python<'_>) -> PyResult<Option<usize>> {
-        run(py, || Ok(self.0.backend_as::<Cuda>().map(Cuda::stream)))
+        // DLPack has 1 for the default stream.
+        run(py, || Ok(self.0.backend_as::<Cuda>().map(|cuda| cuda.stream().max(1))))
     }
 
     /// Raises the error of a bad label or scale that a card has met by now. It does not wait.

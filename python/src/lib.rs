@@ -30,7 +30,7 @@ mod _native {
     #[pymodule_export]
     use super::{
         aten::{Engine, Inference, Kernel, Shortcut, Switch, kernel_signatures, linear_in_steps},
-        attention::{Attention, Rotary, alibi_slopes, attention_geometry, through_fp8},
+        attention::{Attention, Rotary, Turns, alibi_slopes, attention_geometry, through_fp8},
         caller::follow,
         command::run_command,
         context::{Live, Setting},

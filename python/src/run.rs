@@ -87,6 +87,7 @@ pub fn run_for<T: Send>(
     };
     let outcome = if bytes < 64 << 10 { work() } else { py.detach(work) };
     let mut warnings = WARNINGS.replace(outer).unwrap_or_default();
+    caller::raised()?;
     if HAS_HAD_UNCLAIMED.load(Ordering::Relaxed) {
         warnings.append(&mut lock(UNCLAIMED.get()));
     }

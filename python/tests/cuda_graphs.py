@@ -127,6 +127,26 @@ def test_kept_weights_follow_work_into_another_stream(card):
     assert_as_on_the_host(card, lambda: multiply([contextlib.nullcontext] * 3), in_streams)
 
 
+def test_delayed_scales_follow_layers_into_other_streams(card):
+    def multiply(stream, join=lambda: None):
+        layers, x = [start(te.Linear, (32, 32))[0] for _ in range(2)], batch(0)
+        with te.autocast(recipe=DELAYED):
+            results = [layer(x) for layer in layers]
+        join()
+        for _ in range(2):
+            with te.autocast(recipe=DELAYED):
+                for layer in layers:
+                    with stream():
+                        results.append(layer(x))
+        join()
+        return results + [it for layer in layers for it in layer.state_dict().values()]
+
+    def in_streams():
+        return multiply(lambda: torch.cuda.stream(torch.cuda.Stream()), torch.cuda.synchronize)
+
+    assert_as_on_the_host(card, lambda: multiply(contextlib.nullcontext), in_streams)
+
+
 @pytest.mark.parametrize("is_checkpointed", [False, True])
 def test_a_whole_step_replays_with_its_scales_dropout_and_schedule(card, is_checkpointed):
     def train(is_graphed=False):
@@ -224,6 +244,7 @@ def test_pytorchs_own_layers_replay_under_exact(card):
 def replays(monkeypatch):
     found, replay = [], te._captures.Capture.replay
     monkeypatch.setattr(te._captures.Capture, "replay", lambda *it: found.append(replay(*it)))
+    monkeypatch.setattr(te._captures.Capture, "is_needed", lambda _: True)
     return found
 
 
@@ -267,6 +288,68 @@ def test_calls_that_the_graphs_do_not_fit_run_without_them(card, replays):
     assert len(replays) == 4
 
 
+def test_gradients_are_summed_and_hooked_as_without_graphs(card, replays):
+    def train():
+        layer = start(te.Linear, (32, 32))[0]
+        layer.weight.register_hook(lambda gradient: gradient * 3)
+        with te.autocast(recipe=MXFP8):
+            x = batch(0).requires_grad_()
+            graphed = te.make_graphed_callables(lambda x: layer(layer(x)) + x, (x,))
+            y = layer(graphed(x)) * x
+        y.backward(batch(1))
+        return x.grad, layer.weight.grad, layer.bias.grad
+
+    assert_as_on_the_host(card, train, train)
+    assert len(replays) == 2
+
+
+def test_changes_after_the_capture_are_not_missed(card, replays):
+    with card():
+        model = torch.nn.Sequential(start(te.Linear, (32, 16))[0])
+        model.register_buffer("unused", batch(0))
+        model = te.make_graphed_callables(model, (batch(0),))
+        y = model(batch(1))
+        with torch.no_grad():
+            model[0].weight.mul_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace"):
+            y.backward(y.detach())
+        with model[0].register_forward_hook(lambda *given: given[-1] * 0):
+            assert not model(batch(1)).any()
+        old, model.unused = model.unused, batch(1)
+        model(old)
+        assert len(replays) == 1
+        for function, cause in [(torch.Tensor.neg_, "a write"), (lambda x: (-x, x), "one result")]:
+            with pytest.warns(samebits.Warning, match=cause):
+                te.make_graphed_callables(function, (batch(0).requires_grad_(cause != "a write"),))
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_rotary_angles_and_positions_travel_once(card, replays):
+    with card():
+        layer, x = start(te.MultiheadAttention, (32, 2))[0], batch(0)
+        angles = {"rotary_pos_emb": te.RotaryPositionEmbedding(16)(8).to(x.device)}
+        layer = te.make_graphed_callables(layer, (x,), sample_kwargs=angles)
+        with without_waits():
+            for _ in range(2):
+                layer(x, **angles).backward(x)
+        assert len(replays) == 4
+        before = samebits.traffic("cuda")["uploaded"]
+        te.apply_rotary_pos_emb(x.view(8, 2, 2, 16), angles["rotary_pos_emb"])
+        assert samebits.traffic("cuda")["uploaded"] == before
+
+
+def test_parameters_that_share_memory_are_stepped_in_their_order(card):
+    def train():
+        weight = randn(0, 8, 8).to(torch.get_default_device())
+        tied = [torch.nn.Parameter(it) for it in (weight.T, weight)]
+        for index, each in enumerate(tied):
+            each.grad = randn(1 + index, 8, 8).to(weight.device)
+        te.AdamW(tied, lr=0.3).step()
+        return [weight]
+
+    assert_as_on_the_host(card, train, train)
+
+
 def test_a_copy_of_a_graphed_module_has_its_own_weights(card):
     with card():
         layer = start(te.Linear, (32, 16), bias=False)[0]
@@ -308,6 +391,10 @@ def test_a_graph_whose_state_was_replaced_refuses_to_replay(card):
         step(layer, optimizer, x, MXFP8)
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             step(layer, optimizer, x, MXFP8)
+        layer.weight.grad = torch.ones_like(layer.weight)
+        optimizer.step()
+        with pytest.raises(samebits.Error, match="missed a step"):
+            graph.replay()
         optimizer.load_state_dict(optimizer.state_dict())
         with pytest.raises(samebits.Error, match="state was replaced"):
             graph.replay()

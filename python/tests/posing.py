@@ -75,8 +75,8 @@ def wait():
 
 
 class Stream:
-    def __init__(self):
-        self.cuda_stream = made("cuStreamCreate", 1)
+    def __init__(self, handle=None):
+        self.cuda_stream = made("cuStreamCreate", 1) if handle is None else handle
 
     def wait_stream(self, other):
         event = c_void_p(made("cuEventCreate", 2))
@@ -239,6 +239,7 @@ def as_a_card(patch):
             "is_cuda": property(is_cuda),
             "is_cpu": property(lambda tensor: not is_cuda(tensor)),
             "pin_memory": on_host,
+            "record_stream": lambda tensor, stream: None,
             "to": functools.partialmethod(functools.partial(to, torch.Tensor.to)),
             "cpu": functools.partialmethod(functools.partial(read, torch.Tensor.cpu)),
             "tolist": functools.partialmethod(functools.partial(read, torch.Tensor.tolist)),
@@ -252,6 +253,7 @@ def as_a_card(patch):
             "graph": capturing,
             "Stream": Stream,
             "stream": in_stream,
+            "current_stream": lambda _=None: Stream(state.stream),
             "device": lambda _: contextlib.nullcontext(),
             "synchronize": lambda: call("cuCtxSynchronize"),
             "is_initialized": lambda: True,
@@ -266,7 +268,7 @@ def as_a_card(patch):
         for name, value in names.items():
             patch.setattr(owner, name, value, raising=False)
     # The engine keeps these two for good.
-    _cards._stream, _cards._storage = lambda card: state.stream, storage
+    _cards.stream, _cards._storage = lambda card: state.stream, storage
     _captures.follow.__wrapped__()
     patch.setattr(_captures, "follow", lambda: None)
     try:

@@ -87,6 +87,8 @@ def _side(call: Call, layout: str, padding: Tensor | None, *sums: Tensor | None)
 
 
 def _engine(call: Call, q: Tensor, it: Arguments) -> _native.Attention:
+    if it.slopes is not None and it.slopes.is_cuda:
+        _captures.refuse("attention that reads alibi_slopes back from the card")
     slopes = None if it.slopes is None else it.slopes.float().flatten().tolist()
     if slopes is None and it.bias_type == "alibi":
         slopes = _native.alibi_slopes(q.shape[-2])

@@ -13,6 +13,7 @@ from .. import _native
 from . import _captures, _private
 from ._rescale import Request, rescaled
 from ._state_file import Direction
+from ._streams import used_here
 
 if TYPE_CHECKING:
     from ._scaling import Scaling
@@ -37,7 +38,7 @@ class Batch:
         del scaling.batches[self._direction, product]
         version, given = self._given.pop((scaling.number, product), (None, None))
         is_fresh = self._asked_for == occasion and version == _private.version(scaling.state)
-        return given if is_fresh else None
+        return used_here(given) if is_fresh and given is not None else None
 
     def _ask(self, recipe: _native.Recipe) -> None:
         members = [

@@ -110,6 +110,6 @@ def _replay(method: Callable[..., None], graph: Any) -> None:
 
 @functools.cache
 def follow() -> None:
-    """PyTorch has no hooks for these. A graph without our work runs as before."""
+    """Older PyTorch has no hooks for these. A graph without our work runs as before."""
     for name, wrapper in ("capture_begin", _begin), ("capture_end", _end), ("replay", _replay):
         wrap(torch.cuda.CUDAGraph, name, wrapper)

@@ -1,6 +1,7 @@
 """One callable's forward and backward pass as two CUDA graphs, for calls like a sample one."""
 
 import contextlib
+import functools
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -13,16 +14,47 @@ from .._errors import Error, Unsupported
 from . import _captures, _context, _private
 from ._updates import Updates
 
+_Edge = tuple[Any, int, Tensor]
+"""A node, the number of one of its gradients, and the leaf that takes that."""
+_HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 
-def _leaves(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """All that takes a gradient from them. A function's parameters can be found in no other way."""
-    nodes: list[Any] = [each.grad_fn for each in outputs if each.grad_fn]
-    seen = set(nodes)
+
+def _edges(output: Tensor) -> list[_Edge]:
+    """To all that takes a gradient. A function's parameters can be found in no other way."""
+    nodes: list[Any] = [output.grad_fn]
+    seen, edges = set(nodes), []
     for node in nodes:
-        fresh = dict.fromkeys(it for it, _ in node.next_functions if it and it not in seen)
-        seen.update(fresh)
-        nodes += fresh
-    return [node.variable for node in nodes if hasattr(node, "variable")]
+        for index, (later, _) in enumerate(node.next_functions):
+            if hasattr(later, "variable"):
+                edges.append((node, index, later.variable))
+            elif later is not None and later not in seen:
+                seen.add(later)
+                nodes.append(later)
+    return edges
+
+
+def _gradients(output: Tensor, incoming: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Each leaf with each of its gradients, unsummed and in autograd's order.
+
+    Others may come from outside the graph, and a sum has its bits only in that order.
+    """
+    edges, found = _edges(output), list[tuple[Tensor, Tensor]]()
+
+    def note(index: int, leaf: Tensor, gradients: Sequence[Tensor | None], _: object) -> None:
+        if (gradient := gradients[index]) is not None:
+            found.append((leaf, gradient))
+
+    leaves = list({id(leaf): leaf for _, _, leaf in edges}.values())
+    with contextlib.ExitStack() as undo:
+        for node, index, leaf in edges:
+            undo.enter_context(node.register_hook(functools.partial(note, index, leaf)))
+        # They run when a replay's gradient arrives.
+        for hooks in filter(None, [leaf._backward_hooks for leaf in leaves]):
+            undo.callback(hooks.update, hooks.copy())
+            hooks.clear()
+        # What the forward pass has saved stays, so that a second backward pass is right too.
+        torch.autograd.grad(output, leaves, incoming, retain_graph=True, allow_unused=True)
+    return found
 
 
 def _is_on_card(value: object) -> bool:
@@ -61,7 +93,8 @@ def _leaving_no_trace(modules: Sequence[torch.nn.Module], device: torch.device) 
 def _refusing_waits() -> Iterator[None]:
     """A wait inside a capture would spoil it, and leave PyTorch's allocator in disorder."""
     before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         torch.cuda.set_sync_debug_mode("error")
     try:
         yield
@@ -85,6 +118,10 @@ class Graphed:
             for it in given
         ]
         self._inputs = list(filter(_is_on_card, self._given))
+        self._sources: list[tuple[Callable[[], object], int]] = [
+            (weakref.ref(it), _private.version(it)) for it in filter(_is_on_card, given)
+        ]
+        """The tensor that each input was last copied from, and its version then."""
         self._passes = 0
         self._unfinished: Callable[[], object] = lambda: None
         """The latest pass, while a backward pass may yet need its memory."""
@@ -99,46 +136,59 @@ class Graphed:
                 torch.cuda.synchronize()
         self._signature = self._signature_of(given, self._layout)
 
-    def _forward(self) -> tuple[list[Any], Any]:
+    def _forward(self) -> tuple[list[Any], Any, Tensor | None]:
+        """The last is the one result that has a gradient."""
         arguments, keywords = _private.unflatten(self._given, self._layout)
+        versions = list(map(_private.version, self._inputs))
         results, layout = _private.flatten(self._function(*arguments, **keywords))
         if not all(it is None or _is_on_card(it) for it in results):
             raise Unsupported("a result that is not a CUDA tensor cannot come from a CUDA graph")
-        return results, layout
+        if versions != list(map(_private.version, self._inputs)):
+            raise Unsupported("a write to an input would reach only the graph's copy of it")
+        outputs = [it for it in results if it is not None and it.requires_grad]
+        if outputs[1:] or any(it.is_leaf for it in outputs):
+            # A loss may leave one out, and a backward graph could not.
+            raise Unsupported("only one result may have a gradient, and it must be computed")
+        return results, layout, next(iter(outputs), None)
 
     def _rehearse(self, warm_ups: int) -> None:
         # Only the first pass may wait, as it does to make a table.
         for index in range(max(warm_ups, 2)):
             with _captures.rehearsal(), _refusing_waits() if index else contextlib.nullcontext():
-                results = [it for it in self._forward()[0] if it is not None and it.requires_grad]
-                if leaves := _leaves(results):
-                    torch.autograd.grad(results, leaves, list(map(torch.zeros_like, results)))
+                if (output := self._forward()[2]) is not None:
+                    _gradients(output, torch.zeros_like(output))
 
     def _capture(self, stream: torch.cuda.Stream) -> None:
         self._graphs = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
         with torch.cuda.graph(self._graphs[0], stream=stream):
-            results, self._result_layout = self._forward()
-        self._are_differentiable = [it is not None and it.requires_grad for it in results]
+            results, self._result_layout, output = self._forward()
+        self._output = next((at for at, it in enumerate(results) if it is output), -1)
         self._results = [it if it is None else it.detach() for it in results]
-        results = [it for it in results if it is not None and it.requires_grad]
-        leaves, own = _leaves(results), {id(it) for it in self._inputs}
-        self._parameters = [it for it in leaves if id(it) not in own]
-        self._incoming = [torch.zeros_like(it) for it in results]
-        if not leaves:
-            return
-        with torch.cuda.graph(self._graphs[1], pool=self._graphs[0].pool(), stream=stream):
-            # What the forward pass has saved stays, so that a second backward pass is right too.
-            found = torch.autograd.grad(
-                results, leaves, self._incoming, retain_graph=True, allow_unused=True
-            )
-        by_leaf = dict(zip(map(id, leaves), found, strict=True))
-        self._gradients = [by_leaf.get(id(it)) for it in (*self._inputs, *self._parameters)]
+        self._gradients: list[tuple[Tensor, Tensor]] = []
+        if output is not None:
+            self._incoming = torch.zeros_like(output)
+            with torch.cuda.graph(self._graphs[1], pool=self._graphs[0].pool(), stream=stream):
+                self._gradients = _gradients(output, self._incoming)
+        own = set(map(id, self._inputs))
+        self._parameters = [leaf for leaf, _ in self._gradients if id(leaf) not in own]
 
     def _signature_of(self, given: Sequence[Any], layout: Any) -> object:
-        owned = [it for each in self._modules for it in each._parameters.values() if it is not None]
-        parameters = [(it.data_ptr(), it.requires_grad) for it in (*owned, *self._parameters)]
+        groups = [it for each in self._modules for it in (each._parameters, each._buffers)]
+        owned = [it for each in groups for it in each.values() if it is not None]
+        tensors = [(it.data_ptr(), it.requires_grad) for it in (*owned, *self._parameters)]
+        hooks = [list(getattr(each, name)) for each in self._modules[1:] for name in _HOOKS]
         modes = [each.training for each in self._modules], _private.modes(), _context.ambient()
-        return layout, list(map(_describe, given)), parameters, modes
+        scope = _context.current().scope
+        functions = scope and [*filter(callable, vars(scope.recipe).values()), scope.group]
+        return layout, list(map(_describe, given)), tensors, hooks, modes, functions
+
+    def _copy_in(self, inputs: Sequence[Tensor]) -> None:
+        for index, (own, given) in enumerate(zip(self._inputs, inputs, strict=True)):
+            source, version = self._sources[index]
+            # The copy counts as changed only when the input does, so rotary angles cost no wait.
+            is_same = source() is given and version == _private.version(given)
+            (own.data if is_same else own).copy_(given)
+            self._sources[index] = weakref.ref(given), _private.version(given)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         """Runs the function itself where the graphs could give another result."""
@@ -150,7 +200,10 @@ class Graphed:
             and self._signature_of(given, layout) == self._signature
         ):
             with contextlib.suppress(_captures.Stale):
-                results = _Replay.apply(self, *filter(_is_on_card, given), *self._parameters)
+                inputs = list(filter(_is_on_card, given))
+                by_copy = dict(zip(map(id, self._inputs), inputs, strict=True))
+                takers = [by_copy.get(id(leaf), leaf) for leaf, _ in self._gradients]
+                results = _Replay.apply(self, inputs, *takers)
                 return _private.unflatten(results, self._result_layout)
         return self._function(*arguments, **keywords)
 
@@ -163,27 +216,30 @@ class _Replay(torch.autograd.Function):
     """All results are copies. The graphs' own memory is overwritten by the next pass."""
 
     @staticmethod
-    def forward(ctx: Any, graphed: Graphed, *tensors: Tensor) -> Any:
-        for own, given in zip(graphed._inputs, tensors, strict=False):
-            own.copy_(given)
+    def forward(ctx: Any, graphed: Graphed, inputs: list[Tensor], *takers: Tensor) -> Any:
+        graphed._copy_in(inputs)
         graphed._graphs[0].replay()
         graphed._passes += 1
         ctx.graphed, ctx.number, ctx.token = graphed, graphed._passes, _Pass()
         graphed._unfinished = weakref.ref(ctx.token)
         results = [it if it is None else it.clone() for it in graphed._results]
-        pairs = zip(results, graphed._are_differentiable, strict=True)
-        ctx.mark_non_differentiable(*[it for it, is_so in pairs if it is not None and not is_so])
+        others = [it for at, it in enumerate(results) if it is not None and at != graphed._output]
+        ctx.mark_non_differentiable(*others)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*graphed._parameters)
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *incoming: Tensor) -> Any:
+    def backward(ctx: Any, *incoming: Tensor | None) -> Any:
         graphed, ctx.token = ctx.graphed, None
         if torch.is_grad_enabled():
             raise Unsupported("a graphed callable does not work with create_graph=True")
         if ctx.number != graphed._passes:
             raise Error("a graphed callable has run again since this pass's first backward pass")
-        pairs = zip(incoming, graphed._are_differentiable, strict=True)
-        for own, given in zip(graphed._incoming, [it for it, is_so in pairs if is_so], strict=True):
-            own.copy_(given)
+        # This raises if a parameter has changed since the forward pass.
+        _ = ctx.saved_tensors
+        if (given := incoming[graphed._output]) is None:
+            return None, None, *[None for _ in graphed._gradients]
+        graphed._incoming.copy_(given)
         graphed._graphs[1].replay()
-        return None, *[it if it is None else it.clone() for it in graphed._gradients]
+        return None, None, *[gradient.clone() for _, gradient in graphed._gradients]

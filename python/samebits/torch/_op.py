@@ -34,7 +34,10 @@ def check_allocated(*saved: Tensor) -> None:
 
 def define(schema: str, kernel: Kernel, shapes: Kernel, tags: Sequence[torch.Tag] = ()) -> Kernel:
     """`torch.ops.samebits.NAME`. `shapes` takes the same arguments, and gives empty results."""
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+    # Ours keep tensors between calls, which the CUDA graphs of `torch.compile` do not allow.
+    name = _library.define(
+        schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe, *tags)
+    )
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"samebits::{name}", shapes, lib=_library)
     op: Kernel = getattr(torch.ops.samebits, name).default

@@ -1,7 +1,7 @@
 """AdamW with the same bits on every machine."""
 
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -37,6 +37,8 @@ def _settings(group: Mapping[str, Any]) -> tuple[float, tuple[float, float], flo
     for name in ("amsgrad", "differentiable"):
         if group.get(name):
             raise Unsupported(f"AdamW supports only {name}=False")
+    if any(getattr(it, "is_cuda", False) for it in (group["lr"], *group["betas"])):
+        _captures.refuse("an lr or a beta that is a tensor on the card")
     rate, eps, decay = (float(group[name]) for name in ("lr", "eps", "weight_decay"))
     betas = [float(beta) for beta in group["betas"]]
     if not (rate >= 0 and eps >= 0 and decay >= 0):
@@ -130,7 +132,8 @@ class AdamW(torch.optim.Optimizer):
             loss = closure and closure()
         # Whatever is refused is refused before any parameter has changed.
         by_card: dict[int | None, list[_Member]] = defaultdict(list)
-        addresses = set()
+        due = [it for each in self.param_groups for it in each["params"] if it.grad is not None]
+        sharers = Counter(it.data_ptr() for it in due if type(it) in PLAIN and it.is_cuda)
         for group in self.param_groups:
             _settings(group)
             for parameter in group["params"]:
@@ -139,16 +142,11 @@ class AdamW(torch.optim.Optimizer):
                     _check(parameter)
                     state = self.state.get(parameter, {})
                     card = _card_that_overwrites(parameter, state) if parameter.is_cuda else None
+                    # Parameters that share their memory take turns.
+                    if card is not None and parameter.numel() and sharers[parameter.data_ptr()] > 1:
+                        card = None
                     if card is None or not state:
                         _captures.refuse("AdamW's first step, or one that is not in place,")
-                    if card is not None:
-                        # Parameters that share their memory take turns.
-                        card = (
-                            None
-                            if parameter.numel() and parameter.data_ptr() in addresses
-                            else card
-                        )
-                        addresses.add(parameter.data_ptr())
                     by_card[card].append((parameter, group))
         alone = by_card.pop(None, [])
         for members in by_card.values():
@@ -181,6 +179,8 @@ class AdamW(torch.optim.Optimizer):
             given.append((call.take(parameter.grad), row, bool(group.get("maximize")), capsules))
             written += own
 
+        own_rows = [each[1] for each in given]
+
         def schedules() -> bytes:
             each = [(int(state["step"]), _settings(group)) for state, group in leaders]
             return b"".join([_native.adamw_schedule(*it) for it in each])
@@ -194,6 +194,9 @@ class AdamW(torch.optim.Optimizer):
             now = [self.state.get(it, {}).get(name) for it, _ in members for name in _KEPT]
             if {id(it) for it in written} - {id(it) for it, _ in members} - set(map(id, now)):
                 raise _captures.Stale("AdamW's state was replaced after this graph was captured")
+            for (parameter, _), row in zip(members, own_rows, strict=True):
+                if int(self.state[parameter]["step"]) != int(leaders[row][0]["step"]):
+                    raise _captures.Stale("a parameter has missed a step since this capture")
 
         if capture is None:
             table = call.take(np.frombuffer(schedules(), np.float32))

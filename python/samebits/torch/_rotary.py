@@ -1,13 +1,14 @@
 """Rotary positions: their angles, and the op that turns queries and keys by them."""
 
 from collections import deque
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from .. import _native
-from .._arrays import Call
+from .._arrays import Call, is_queued
 from .._errors import BadValue, Unsupported, whole
 from . import _captures, _op, _private, _upstream
 from ._tokens import Tokens, checked_format
@@ -87,6 +88,8 @@ _latest: deque[_Table] = deque(maxlen=4)
 """The layers of a model share their angles, and the host makes the table."""
 _on_cards: deque[tuple[object, Tensor, Tensor, _Table]] = deque(maxlen=4)
 """Where some angles lie, the tensor that keeps them there, a copy, and their table."""
+_of_places: deque[tuple[object, Tensor, Any, _Table]] = deque(maxlen=2)
+_T = TypeVar("_T")
 
 
 def _table(call: Call, angles: Tensor) -> _Table:
@@ -120,12 +123,29 @@ def _table_without_waiting(call: Call, angles: Tensor, interleaved: bool) -> _Ta
     _, _, copy, table = seen
 
     def ensure_same() -> None:
+        nonlocal now
         if place() != now and not torch.equal(angles, copy):
             raise _captures.Stale("the rotary angles have changed since this graph was captured")
+        now = place()
 
     if capture:
         capture.before[id(copy)], capture.held[id(table)] = ensure_same, table
     return table
+
+
+def _kept(table: _Table, places: Tensor, is_padded: bool, make: Callable[[], _T]) -> _T:
+    """Every layer asks for the same places, and they would travel to the device each time."""
+    capture, same = _captures.current(), (id(table), is_padded)
+    seen = (it for it in tuple(_of_places) if it[0] == same and torch.equal(it[1], places))
+    if (entry := next(seen, None)) is None:
+        entry = same, places.clone(), make(), table
+        # What a capture has made has no values until it is replayed.
+        if capture is None or capture.is_rehearsal:
+            _of_places.append(entry)
+    if capture:
+        capture.held[id(entry)] = entry
+    found: _T = entry[2]
+    return found
 
 
 def _as_halves(x: Tensor, width: int, is_undoing: bool = False) -> Tensor:
@@ -142,13 +162,23 @@ def _turn(
     if angles.is_cuda and not angles.is_inference():
         table = _table_without_waiting(call, angles, interleaved)
     else:
+        if angles.is_cuda:
+            _captures.refuse("rotary angles that were made under inference_mode")
         table = _table(call, _as_halves(angles, width) if interleaved else angles)
     skipped = skipped if table.is_even else None
     if skipped is not None and not skipped.is_cuda:
         places, skipped = (places - skipped).clamp(min=0), None
     heads = call.take(_as_halves(x, width) if interleaved else x)
-    positions = Call(places, "cpu").take(places), call.take_optional(skipped)
-    y = call.give(table.turns.turn(heads, *positions, sign))
+    if not is_queued(x):
+        turns = table.turns.at(Call(places, "cpu").take(places))
+    elif skipped is None:
+        turns = _kept(
+            table, places, False, lambda: table.turns.at(Call(places, "cpu").take(places))
+        )
+    else:
+        on_card = _kept(table, places, True, lambda: call.take(places))
+        turns = table.turns.after(on_card, call.take(skipped))
+    y = call.give(turns.turn(heads, sign))
     return (_as_halves(y, width, True) if interleaved else y,)
 
 
@@ -200,5 +230,7 @@ def apply_rotary_pos_emb(
         _op.check_input(start_positions)
         if start_positions.ndim != 1 or len(start_positions) < tokens.batch():
             raise BadValue(f"start_positions must have one for each of {tokens.batch()} sequences")
+        if start_positions.is_cuda:
+            _captures.refuse("reading start_positions back from the card")
         places = places + start_positions.cpu()[tokens.sequences()]
     return turned(t, freqs, places, None, interleaved)

@@ -19,6 +19,7 @@ from ._name import Name
 from ._rescale import Request, rescaled
 from ._state_file import Direction as Direction
 from ._state_file import slots as slots
+from ._streams import Order, used_here
 
 BUFFER = "_scaling_state"
 """It holds bytes, so that `half()` and mixed precision leave it alone."""
@@ -116,6 +117,7 @@ class Scaling:
         """The multipliers that each product's forward passes have had since then."""
         self._views: dict[tuple[int, Direction], tuple[int, _state_file.History]] = {}
         self.batches: dict[tuple[Direction, int], Batch] = {}
+        self.order = Order()
         self.forget_weights()
         Scaling.alive[self.number] = self
 
@@ -171,7 +173,7 @@ class Scaling:
 
     def has_history(self) -> bool:
         """Others may write to the state in place. Bytes that they have mixed up are no history."""
-        state = self.state
+        self.order.follow(state := self.state)
         if state.is_cuda and (capture := _captures.current()):
             capture.before[self] = functools.partial(self._before_replay, state)
             return True
@@ -302,7 +304,10 @@ class Scaling:
     ) -> torch.Tensor | None:
         """The multipliers that the history gives, now or in the `past`, if there is one."""
         if past is not None and product in past.replaced.get(self.number, ()):
-            return past.replaced[self.number][product]
+            if (given := past.replaced[self.number][product]) is None:
+                return None
+            self.order.follow(given)
+            return used_here(given)
         given, capture = None, _captures.current()
         if capture and not (self.has_state or capture.is_rehearsal):
             _captures.refuse("the first step of a converted layer under delayed scaling")

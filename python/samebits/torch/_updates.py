@@ -9,6 +9,7 @@ from ..recipe import DelayedScaling
 from . import _captures, _matching, _private, _ranks, _rescale
 from ._batches import Batch
 from ._scaling import Direction, Moment, Scaling
+from ._streams import used_here
 
 
 @dataclass
@@ -23,9 +24,9 @@ class _Record:
 
 
 def _of_all_products(scaling: Scaling, amaxes: dict[int, torch.Tensor]) -> list[torch.Tensor]:
-    like = next(iter(amaxes.values()))
+    scaling.order.follow(like := next(iter(amaxes.values())))
     products = range(len(scaling.prefixes))
-    return [amaxes[it] if it in amaxes else torch.zeros_like(like) for it in products]
+    return [used_here(amaxes[it]) if it in amaxes else torch.zeros_like(like) for it in products]
 
 
 def _news(
@@ -65,8 +66,9 @@ class Updates:
             waiting[scaling] = _Record(recipe, group, {}, scaling.loads)
         record = waiting[scaling]
         record.recipe, record.group = recipe, group
+        scaling.order.follow(amaxes)
         if product in record.amaxes:
-            amaxes = torch.maximum(record.amaxes[product].to(amaxes.device), amaxes)
+            amaxes = torch.maximum(used_here(record.amaxes[product]).to(amaxes.device), amaxes)
         record.amaxes[product] = amaxes
         if self.is_held:
             scaling.make_room(recipe.amax_history_len)

@@ -125,11 +125,11 @@ impl Turns {
     /// error of a later call.
     pub fn after(
         Rotary { table, .. }: &Rotary,
-        positions: &[i64],
+        positions: &Tensor,
         skipped: &Tensor,
     ) -> Result<Self> {
         let (device, shape) = (table.device(), [positions.len(), 1]);
-        let positions = (device.tensor(positions, &shape)? - skipped.reshape(&shape)?).maximum(0);
+        let positions = (positions.reshape(&shape)? - skipped.reshape(&shape)?).maximum(0);
         let lines = (positions * 3 + device.tensor(&PLANES, &[4])?).eval()?;
         Self::of_lines(table, &lines.reshape(&[lines.len()])?)
     }
