@@ -1,34 +1,99 @@
-//! How NVIDIA's tensor cores add. A chip is a row of parameters for one rule.
+//! How matrix units add. A chip is a row of parameters for one rule.
 
-use crate::{DType, Encoding, Format, named_enum};
+use std::fmt;
+use std::str::FromStr;
+
+use crate::{DType, Encoding, Error, Format, Result, ensure, named_enum};
+
+/// How the products of a GEMM are added. Every profile gives the same bits on every backend.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Default)]
+#[non_exhaustive]
+pub enum Accumulate {
+    /// In ascending order, with each product and each sum rounded to f32.
+    #[default]
+    F32,
+    /// As the tensor cores of an H100 or H200 do.
+    Hopper,
+    /// As those of an RTX 40 or L40 do.
+    Ada,
+    /// As those of a B200 or RTX 50 do.
+    Blackwell,
+    /// By a rule that is parsed from text, such as `block=32,align=13,result=13,round=truncate`.
+    Rule(TensorCore),
+}
+
+impl Accumulate {
+    /// Every value that has a name.
+    pub const ALL: &'static [Self] = &[Self::F32, Self::Hopper, Self::Ada, Self::Blackwell];
+}
+
+impl fmt::Display for Accumulate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::F32 => f.pad("f32"),
+            Self::Hopper => f.pad("hopper"),
+            Self::Ada => f.pad("ada"),
+            Self::Blackwell => f.pad("blackwell"),
+            Self::Rule(TensorCore { block, aligned_bits, result_bits, rounding, .. }) => {
+                f.pad(&format!(
+                    "block={block},align={aligned_bits},result={result_bits},round={rounding}"
+                ))
+            }
+        }
+    }
+}
+
+impl FromStr for Accumulate {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        if let Some(&named) = Self::ALL.iter().find(|named| named.to_string() == text) {
+            return Ok(named);
+        }
+        let pairs = Vec::from_iter(text.split(',').map(|pair| pair.split_once('=')));
+        let value =
+            |key| pairs.iter().flatten().find(|it| it.0.trim() == key).map(|it| it.1.trim());
+        let number = |key| value(key)?.parse::<u32>().ok();
+        match (pairs.len(), number("block"), number("align"), number("result"), value("round")) {
+            (4, Some(block), Some(aligned), Some(result), Some(rounding)) => {
+                TensorCore::new(block as usize, aligned, result, rounding.parse()?).map(Self::Rule)
+            }
+            _ => Err(Error::Option(format!(
+                "accumulate is {text:?}; expected one of f32, hopper, ada, blackwell, or a rule \
+                 such as block=32,align=13,result=13,round=truncate"
+            ))),
+        }
+    }
+}
 
 named_enum! {
-    /// How the products of a GEMM are added. Every profile gives the same bits on every backend.
-    #[derive(Default)]
-    pub enum Accumulate as "accumulate" {
-        /// In ascending order, with each product and each sum rounded to f32.
-        #[default]
-        F32 = "f32",
-        /// As the tensor cores of an H100 or H200 do.
-        Hopper = "hopper",
-        /// As those of an RTX 40 or L40 do.
-        Ada = "ada",
-        /// As those of a B200 or RTX 50 do.
-        Blackwell = "blackwell",
+    /// How a block's sum loses its last bits.
+    pub enum SumRounding as "round" {
+        /// Toward zero.
+        Truncate = "truncate",
+        /// To nearest, ties to even.
+        Nearest = "nearest",
+        /// Toward -Inf.
+        Down = "down",
+        /// Toward +Inf.
+        Up = "up",
     }
 }
 
 /// One instruction's way to add a block of products to a running sum.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub struct TensorCore {
-    /// Products in a block: 8, 16 or 32.
+    /// Products in a block: a power of two, up to 128.
     pub block: usize,
-    /// Fraction bits that each term keeps, below the block's largest exponent. At most 25.
+    /// Fraction bits that each term keeps, below the block's largest exponent.
     pub aligned_bits: u32,
     /// Fraction bits that the sum keeps.
     pub result_bits: u32,
     /// The least exponent that terms are aligned to.
     pub min_exponent: i32,
+    /// That of the sum.
+    pub rounding: SumRounding,
 }
 
 /// An operand as a tensor core sees it.
@@ -57,6 +122,36 @@ impl Factor {
 }
 
 impl TensorCore {
+    /// The longest block. Each divides a span.
+    pub const MAX_BLOCK: usize = 128;
+    /// The most bits that a term may keep. A block's sum then still fits an f64.
+    pub const MAX_ALIGNED_BITS: u32 = 40;
+
+    /// A rule that has no name.
+    pub fn new(
+        block: usize,
+        aligned_bits: u32,
+        result_bits: u32,
+        rounding: SumRounding,
+    ) -> Result<Self> {
+        ensure!(
+            block.is_power_of_two() && block <= Self::MAX_BLOCK,
+            Option,
+            "accumulate: block is {block}; expected a power of two, up to {}",
+            Self::MAX_BLOCK
+        );
+        for (name, bits, most) in
+            [("align", aligned_bits, Self::MAX_ALIGNED_BITS), ("result", result_bits, 23)]
+        {
+            ensure!(
+                (1..=most).contains(&bits),
+                Option,
+                "accumulate: {name} is {bits}; expected 1 to {most}"
+            );
+        }
+        Ok(Self { block, aligned_bits, result_bits, min_exponent: -133, rounding })
+    }
+
     /// The unit of `chip` that multiplies these two types, if it has one.
     pub fn of(chip: Accumulate, types: [DType; 2]) -> Option<Self> {
         let is_fp8 =
@@ -68,9 +163,16 @@ impl TensorCore {
             Accumulate::Blackwell if is_fp8 => (32, 25, 23, -133),
             Accumulate::Ada if is_16_bit => (8, 24, 23, -132),
             Accumulate::Hopper | Accumulate::Blackwell if is_16_bit => (16, 25, 23, -133),
+            Accumulate::Rule(rule) if is_fp8 || is_16_bit => return Some(rule),
             _ => return None,
         };
-        Some(Self { block, aligned_bits, result_bits, min_exponent })
+        Some(Self {
+            block,
+            aligned_bits,
+            result_bits,
+            min_exponent,
+            rounding: SumRounding::Truncate,
+        })
     }
 
     /// c + Σ a·b for one block. Every f64 step here is exact.
@@ -91,6 +193,12 @@ impl TensorCore {
 
         let sum = units as f64 / per_unit;
         let last_bit = two_to_the(exponent_of(sum).max(-126) - self.result_bits as i32);
-        ((sum / last_bit) as i64 as f64 * last_bit) as f32
+        let kept = match self.rounding {
+            SumRounding::Truncate => sum / last_bit,
+            SumRounding::Nearest => (sum / last_bit).round_ties_even(),
+            SumRounding::Down => (sum / last_bit).floor(),
+            SumRounding::Up => (sum / last_bit).ceil(),
+        };
+        (kept as i64 as f64 * last_bit) as f32
     }
 }
