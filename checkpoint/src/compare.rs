@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 use samebits_core::{DType, Error, Result};
 use samebits_engine::file::HostTensor;
-use samebits_engine::file::{Difference, Elements, Tally};
+use samebits_engine::file::{Difference, Elements, NanBits, Tally};
 use samebits_engine::{Device, convert};
 
 use super::work::{Watcher, report};
@@ -36,8 +36,13 @@ impl Distance {
         Some(whole)
     }
 
+    /// The largest absolute error.
+    pub fn largest(&self) -> f64 {
+        self.largest
+    }
+
     /// The 2-norm of the errors over that of the first side.
-    pub(super) fn relative(&self) -> f64 {
+    pub fn relative(&self) -> f64 {
         match self.squared_error {
             0.0 => 0.0,
             error => (error / self.squared_norm).sqrt(),
@@ -100,19 +105,22 @@ pub(super) fn first_distance(pair: Pair<'_>) -> Option<Distance> {
     Distance::between(&(&a).into(), &(&b).into())
 }
 
-fn compare_one(pair: Pair<'_>, device: &Device, watcher: Watcher<'_>) -> Result<Outcome> {
+fn compare_one(
+    pair: Pair<'_>,
+    nan_bits: NanBits,
+    device: &Device,
+    watcher: Watcher<'_>,
+) -> Result<Outcome> {
     let [(first, a), (second, b)] = pair;
     let [left, right] = [a, b].map(|weight| Elements::stored(weight.info(), &[]));
     let types = [left.type_name.clone(), right.type_name.clone()];
     let has_values = a.has_values() && b.has_values();
     if a.shape() != b.shape() || !(has_values || types[0] == types[1]) {
-        let difference = Some(Box::new(Difference::Kind(
-            [left, right].map(|side| format!("{} {:?}", side.type_name, side.shape)),
-        )));
+        let difference = Some(Box::new(Difference::in_kind([&left, &right])));
         return Ok(Outcome::Compared { types, difference, distance: None });
     }
     let _open = [first.keep_open(a)?, second.keep_open(b)?];
-    let (mut tally, mut distance) = (Tally::default(), None);
+    let (mut tally, mut distance) = (Tally::new(nan_bits), None);
     let mut add = |left: Elements<'_>, right: Elements<'_>| {
         tally.add(&left, &right);
         if let Some(part) = Distance::between(&left, &right) {
@@ -142,6 +150,7 @@ fn compare_one(pair: Pair<'_>, device: &Device, watcher: Watcher<'_>) -> Result<
 /// Every name that either has, in order. An FP8 tensor counts as its codes times its scales.
 pub fn compare<'a>(
     sources: [&'a Source; 2],
+    nan_bits: NanBits,
     device: &Device,
     watcher: Watcher<'_>,
 ) -> Result<Vec<(&'a str, Outcome)>> {
@@ -153,7 +162,7 @@ pub fn compare<'a>(
     }
     sources[0].for_each(&Vec::from_iter(pairs), |&(name, pair)| match pair {
         [Some(a), Some(b)] => {
-            Ok((name, compare_one([(sources[0], a), (sources[1], b)], device, watcher)?))
+            Ok((name, compare_one([(sources[0], a), (sources[1], b)], nan_bits, device, watcher)?))
         }
         [a, _] => Ok((name, Outcome::OnlyIn(a.is_none().into()))),
     })

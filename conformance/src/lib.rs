@@ -14,7 +14,7 @@ use std::fmt;
 use samebits_core::{Error, Random, Result};
 use samebits_engine::Device;
 use samebits_engine::device::Internals;
-use samebits_engine::file::{Difference, Tensors};
+use samebits_engine::file::{Difference, Elements, Tensors};
 
 pub use self::cases::{large_cases, random_case, suite};
 use crate::case::Case;
@@ -110,7 +110,8 @@ pub fn compare(
         (Ok(expected), Ok(found)) => {
             let pairs = expected.iter().zip(found.values());
             let mut differences = pairs.filter_map(|((name, expected), found)| {
-                Some(format!("{name}: {}", Difference::between(expected.into(), found.into())?))
+                let expected = Elements::from(expected).or_code(case.code(name));
+                Some(format!("{name}: {}", Difference::between(expected, found.into())?))
             });
             differences.next().unwrap_or_else(|| "the outputs have other names".into())
         }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use pollster::block_on;
-use samebits_conformance::case::{Case, save_results};
+use samebits_conformance::case::Case;
 use samebits_core::{Error, Result};
 use samebits_engine::Device;
 
@@ -53,7 +53,7 @@ fn evaluate(
             owner.display()
         )));
     }
-    save_results(&destination, &block_on(case.run(device))?)?;
+    case.save_results(&destination, &block_on(case.run(device))?)?;
     taken.insert(destination.canonicalize()?, path.into());
     Ok(destination)
 }

@@ -327,6 +327,7 @@ fn what_a_terminal_would_obey_is_shown_as_text() {
         "inspect model",
         "inspect model --json",
         "diff model case",
+        "diff model case --json",
         "eval --backend cpu --out-dir out case",
         &format!("eval --backend cpu --out-dir out {name}"),
         &format!("report {name} -o page"),
@@ -370,32 +371,6 @@ fn a_table_counts_the_width_of_each_character() {
     let out = folder.run("inspect model").out;
     let rests = names.map(|name| out.lines().find_map(|line| line.strip_prefix(name)).unwrap());
     assert_eq!(rests, [rests[0]; 3], "{out}");
-}
-
-#[test]
-fn diff_gives_count_position_bits_and_ulps() {
-    let folder = Folder::new();
-    let nudged = f32::from_bits(3f32.to_bits() + 2);
-    folder.save("a", "", &[("d", Dtype::F32, &[2, 2], f32s(&[1.0, f32::NAN, 3.0, 0.0])), X]);
-    folder.save(
-        "b",
-        "note=other",
-        &[("d", Dtype::F32, &[2, 2], f32s(&[1.0, f32::NAN, nudged, -0.0])), X],
-    );
-    folder.save("c", "", &[("d", Dtype::F32, &[4], f32s(&[1.0; 4]))]);
-    let run = |arguments| {
-        let ran = folder.run(arguments);
-        (ran.status, ran.out)
-    };
-    assert_eq!(run("diff a a"), (0, "identical: 2 tensors\n".into()));
-    let elements = "d: 2 of 4 elements differ, first at [1, 0]: 0x40400000 against 0x40400002 (2 ulps); at most 2 ulps; \
-        absolute error at most 4.768e-7, relative error 1.508e-7";
-    assert_eq!(run("diff a b"), (1, format!("{elements}\ndifferent: 1 of 2 tensors\n")));
-    assert_eq!(
-        run("diff a c"),
-        (1, "d: f32 [2, 2] against f32 [4]\nx: only in a\ndifferent: 2 of 2 tensors\n".into())
-    );
-    folder.run("diff a absent").assert_refused(&["absent"]);
 }
 
 #[test]

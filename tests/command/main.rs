@@ -7,5 +7,7 @@ mod checkpoints;
 #[cfg(feature = "wgpu")]
 mod cli;
 mod debug;
+mod diff;
+mod export;
 mod release;
 mod training;

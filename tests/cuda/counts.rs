@@ -6,7 +6,7 @@ use samebits::recipe::{
 };
 use samebits::{Accumulate, DType, Device};
 use samebits_backends::cuda::{Cuda, Options, Target, cards};
-use samebits_conformance::case::{Case, save_results};
+use samebits_conformance::case::Case;
 use samebits_conformance::data::{Data, floats, from_values};
 use samebits_core::Random;
 use samebits_engine::device::Internals;
@@ -82,7 +82,7 @@ fn a_norm_and_its_quantization_read_their_input_once() {
     for recipe in ["delayed", "mxfp8", "block"] {
         let (folder, case) = (Folder::new(), case.clone().option("recipe", recipe));
         case.save(&folder.path("case")).unwrap();
-        save_results(&folder.path("expected"), &common::run(&case, &common::cpu())).unwrap();
+        case.save_results(&folder.path("expected"), &common::run(&case, &common::cpu())).unwrap();
         // The first run may hold trials.
         if recipe == "delayed" {
             assert_right(&folder, &emulated(&folder, "90", &[], EVAL));

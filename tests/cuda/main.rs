@@ -18,7 +18,6 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use common::command::{Folder, Ran};
-use samebits_conformance::case::save_results;
 use samebits_conformance::suite;
 
 /// Where NVRTC and nvdisasm are installed.
@@ -44,7 +43,7 @@ fn with_case(name: &str) -> Folder {
     let (folder, entries) = (Folder::new(), suite(false));
     let case = entries.iter().find(|entry| entry.name == name).unwrap().build();
     case.save(&folder.path("case")).unwrap();
-    save_results(&folder.path("expected"), &common::run(&case, &common::cpu())).unwrap();
+    case.save_results(&folder.path("expected"), &common::run(&case, &common::cpu())).unwrap();
     folder
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use samebits::{Accumulate, Device};
 use samebits_backends::cuda::{Compiler, Cuda, Image, Options, Target, cards};
-use samebits_conformance::case::{Case, save_results};
+use samebits_conformance::case::Case;
 use samebits_conformance::data::{Data, codes, floats, scales};
 use samebits_core::{Backend, Block, DType, Format, Random, Tiling};
 use samebits_cuda::gemm::{Spans, Wgmma};
@@ -78,7 +78,7 @@ impl Product {
     fn saved(self, accumulate: Accumulate) -> Folder {
         let (folder, case) = (Folder::new(), self.case(accumulate));
         case.save(&folder.path("case")).unwrap();
-        save_results(&folder.path("expected"), &run(&case, &cpu())).unwrap();
+        case.save_results(&folder.path("expected"), &run(&case, &cpu())).unwrap();
         folder
     }
 }

@@ -120,7 +120,7 @@ fn a_wrong_rounding_is_named_with_op_options_position_and_bits() {
     assert_eq!(
         caught(Flaw::TiesAwayFromZero, "cast").to_string(),
         "cast(format=e4m3, overflow=saturate): q: 126 of 1536 elements differ, first at [8]: \
-         0x00 against 0x01 (1 ulp); at most 1 ulp"
+         0x00 (0.0) against 0x01 (0.001953125), 1 ulp; none is further apart"
     );
 }
 
@@ -139,5 +139,5 @@ fn a_write_past_the_output_is_caught() {
 #[test]
 fn an_element_left_unwritten_is_caught() {
     let failure = caught(Flaw::SkipsTheLastElement, "cast");
-    assert!(failure.cause.contains("first at [1535]: 0xFE against 0xA5"), "{failure}");
+    assert!(failure.cause.contains("first at [1535]: 0xFE (-448.0) against 0xA5"), "{failure}");
 }

@@ -185,7 +185,7 @@ def test_a_fault_that_escapes_the_trial_is_shown_with_the_first_differing_bits(v
     shown = page.locator("#failures li").all_inner_texts()
     failures = report_of(page)["backends"][0]["failures"]
     assert len(shown) == len(failures) == page.locator("#grid i.bad").count() > 0
-    assert re.search(r"first at \[[\d, ]+\]: 0x\w\w against 0x\w\w \(1 ulp\)", shown[0])
+    assert re.search(r"first at \[[\d, ]+\]: 0x\w\w \S+ against 0x\w\w \S+ 1 ulp", shown[0])
     assert failures[0]["cause"] in shown[0]
     assert f"{len(failures)} of" in page.inner_text("#verdict")
     assert f"✗ {len(failures)} of" in page.inner_text("#grid")

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod attention;
+mod describe;
 mod layer_ops;
 mod linear;
 mod ops;
@@ -15,6 +16,7 @@ use samebits_engine::device::Internals;
 use samebits_engine::file::{self, HostTensor, Metadata, TensorFile, Tensors};
 
 use self::arguments::Arguments;
+pub use self::describe::code_in;
 
 /// The version of case and result files. A file that states none has the first.
 const VERSION: &str = "1";
@@ -80,6 +82,18 @@ impl Case {
         file::save(path, &self.tensors, &metadata)
     }
 
+    /// Writes a result file, whose metadata says what its bytes stand for.
+    pub fn save_results(&self, path: &Path, results: &Tensors) -> Result<()> {
+        let bytes = results.iter().filter(|(_, tensor)| tensor.dtype == DType::U8);
+        let mut metadata = versioned();
+        metadata.extend(
+            bytes.filter_map(|(name, _)| {
+                Some((file::format_key(name), self.code(name)?.to_string()))
+            }),
+        );
+        file::save(path, results, &metadata)
+    }
+
     /// The op's outputs on `device`, with FP8 codes as bytes.
     pub async fn run(&self, device: &Device) -> Result<Tensors> {
         let op = ops::find(&self.op)?;
@@ -106,9 +120,4 @@ impl Case {
 
 fn versioned() -> Metadata {
     Metadata::from([("version".into(), VERSION.into())])
-}
-
-/// Writes a result file.
-pub fn save_results(path: &Path, results: &Tensors) -> Result<()> {
-    file::save(path, results, &versioned())
 }

@@ -11,10 +11,17 @@ use super::{Metadata, TensorFile};
 
 /// The `format` in the metadata of a training state.
 pub const STATE_FORMAT: &str = "samebits training state";
+/// The `format` of a list of exported cases.
+pub const CASE_LIST_FORMAT: &str = "samebits cases";
 /// How the title of every report page ends.
 pub const PAGE_TITLE_END: &str = ": FP8 statistics</title>";
 /// Of a file that holds no tensors, no more than this is read to tell its kind.
 const MOST_TEXT_BYTES: u64 = 16 << 20;
+
+/// The key in a file's metadata that says what the bytes of this tensor stand for.
+pub fn format_key(tensor: &str) -> String {
+    format!("format_{tensor}")
+}
 
 /// What a file holds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -23,6 +30,8 @@ pub enum FileKind {
     Case,
     /// What a case gave.
     Results,
+    /// The list that comes with exported cases.
+    CaseList,
     /// A training run.
     State,
     /// Any other safetensors file.
@@ -35,12 +44,13 @@ pub enum FileKind {
 
 impl FileKind {
     /// Of a safetensors file.
-    pub(super) fn of_metadata(metadata: &Metadata) -> Self {
+    pub fn of_metadata(metadata: &Metadata) -> Self {
+        let others = metadata.keys().filter(|key| !key.starts_with(&format_key("")));
         if metadata.get("format").is_some_and(|format| format == STATE_FORMAT) {
             Self::State
         } else if metadata.contains_key("op") {
             Self::Case
-        } else if metadata.keys().eq(["version"]) {
+        } else if others.eq(["version"]) {
             Self::Results
         } else {
             Self::Weights
@@ -59,6 +69,9 @@ impl FileKind {
             return Ok(Some(Self::Page));
         }
         let json: Value = serde_json::from_str(&text).unwrap_or_default();
+        if json["format"] == CASE_LIST_FORMAT {
+            return Ok(Some(Self::CaseList));
+        }
         let is_report = ["samebits", "complete"].iter().all(|key| json.get(key).is_some());
         Ok(is_report.then_some(Self::CheckReport))
     }
@@ -67,6 +80,7 @@ impl FileKind {
         match self {
             Self::Case => "a case file",
             Self::Results => "a result file",
+            Self::CaseList => "a list of cases",
             Self::State => "a training state",
             Self::Weights => "a file of weights",
             Self::Page => "a page of `samebits report`",

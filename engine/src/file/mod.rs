@@ -1,6 +1,7 @@
 //! Tensors on the host, and in safetensors files.
 
 mod difference;
+mod elements;
 mod kind;
 pub(crate) mod named;
 mod positioned;
@@ -12,8 +13,9 @@ use std::collections::BTreeMap;
 use safetensors::Dtype;
 use samebits_core::{DType, Format, Result};
 
-pub use self::difference::{Difference, Elements, Tally};
-pub use self::kind::{FileKind, PAGE_TITLE_END, STATE_FORMAT};
+pub use self::difference::{Counts, Difference, Mismatch, NanBits, Tally};
+pub use self::elements::{Code, Elements, Number};
+pub use self::kind::{CASE_LIST_FORMAT, FileKind, PAGE_TITLE_END, STATE_FORMAT, format_key};
 pub use self::positioned::write_at;
 pub use self::read::TensorFile;
 pub use self::write::{

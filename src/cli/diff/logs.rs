@@ -5,8 +5,10 @@ use std::path::Path;
 
 use samebits_core::{Result, ensure};
 use samebits_engine::debug::log::{Key, Log, Logged, read_folder};
+use serde_json::{Value, json};
 
-use crate::cli::{Status, terminal};
+use super::report::{Report, SIDES, cause, joined};
+use crate::cli::Status;
 
 type Logs = BTreeMap<usize, Log>;
 
@@ -17,6 +19,12 @@ struct Pair<'a> {
     key: &'a Key,
     ours: &'a Logged,
     theirs: Option<&'a Logged>,
+}
+
+impl Pair<'_> {
+    fn json(&self) -> Value {
+        joined(json!({ "step": self.step, "rank": self.rank }), json!(self.key))
+    }
 }
 
 /// All our values, in the order in which each rank took them.
@@ -46,7 +54,7 @@ fn first_and_count<'a>(pairs: impl Iterator<Item = Pair<'a>>) -> (Option<Pair<'a
 }
 
 /// Two runs are identical only if each has every value of the other.
-pub(super) fn run(paths: [&Path; 2]) -> Result<Status> {
+pub(super) fn compare(paths: [&Path; 2]) -> Result<Report> {
     let (a, b) = (read_folder(paths[0])?, read_folder(paths[1])?);
     let [left, right] = paths.map(Path::display);
     let shared = || pairs(&a, &b).filter(|pair| pair.theirs.is_some());
@@ -63,36 +71,49 @@ pub(super) fn run(paths: [&Path; 2]) -> Result<Status> {
     };
     let (first, different) =
         first_and_count(shared().filter(|pair| pair.theirs != Some(pair.ours)));
+    let (mut findings, mut parting, mut numbers) = (Vec::new(), None, None);
     if let Some(pair @ Pair { key, ours, theirs: Some(theirs), .. }) = &first {
-        terminal::print(format!("the runs part at {}", place(pair)))?;
-        terminal::print(format!("{}: {ours} against {theirs}", key.stat))?;
+        findings.push(format!("the runs part at {}", place(pair)));
+        findings.push(format!("{}: {ours} against {theirs}", key.stat));
+        parting = Some(joined(pair.json(), json!({ "values": [ours, theirs] })));
         // A resumed run may have had another number for a while.
         let [ours, theirs] = [&a, &b].map(|logs| &logs[&pair.rank].arithmetic);
-        let mut numbers =
+        let mut both =
             ours.range(..=pair.step).filter_map(|(step, &a)| Some([a, *theirs.get(step)?]));
-        numbers.rfind(|[a, b]| a != b).map_or(Ok(()), super::print_cause)?;
+        numbers = both.rfind(|[a, b]| a != b);
+        findings.extend(numbers.map(cause));
     }
-    let mut unmatched = 0;
-    for (path, ours, theirs) in [(left, &a, &b), (right, &b, &a)] {
+    let (mut unmatched, mut only_in) = (0, Vec::new());
+    for (side, path, ours, theirs) in [(SIDES[0], left, &a, &b), (SIDES[1], right, &b, &a)] {
         if let (Some(first), count) =
             first_and_count(pairs(ours, theirs).filter(|pair| pair.theirs.is_none()))
         {
-            terminal::print(format!(
-                "only in {path}: {count} values, the first at {}",
-                place(&first)
-            ))?;
+            findings
+                .push(format!("only in {path}: {count} values, the first at {}", place(&first)));
+            only_in.push(json!({ "side": side, "values": count, "first": first.json() }));
             unmatched += count;
         }
     }
-    terminal::print(match (different, unmatched) {
-        (0, 0) => {
-            let digests = shared().filter(|pair| pair.key.stat == "digest").count();
-            format!("identical: {compared} values, of which {digests} are digests")
-        }
+    let digests = shared().filter(|pair| pair.key.stat == "digest").count();
+    let verdict = match (different, unmatched) {
+        (0, 0) => format!("identical: {compared} values, of which {digests} are digests"),
         (_, 0) => format!("different: {different} of {compared} values"),
         _ => format!(
             "different: {different} of {compared} values that both have, and {unmatched} that one lacks"
         ),
-    })?;
-    Ok(Status::of_comparison(different + unmatched == 0))
+    };
+    let json = json!({
+        "values": compared,
+        "digests": digests,
+        "different": different,
+        "first": parting,
+        "only_in": only_in,
+        "arithmetic": numbers,
+    });
+    Ok(Report {
+        findings,
+        verdict,
+        json,
+        status: Status::of_comparison(different + unmatched == 0),
+    })
 }

@@ -1,83 +1,86 @@
 //! `samebits diff`.
 
+mod files;
+mod folders;
+mod formats;
 mod logs;
 mod models;
+mod report;
 
-use std::collections::BTreeSet;
-use std::fmt::Display;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
-use samebits_checkpoint::{Distance, is_model_folder};
-use samebits_core::Result;
-use samebits_engine::file::TensorFile;
-use samebits_engine::file::{Difference, Elements};
-use samebits_engine::train::SavedRun;
+use samebits_checkpoint::is_model_folder;
+use samebits_core::{Error, Result, ensure};
+use samebits_engine::debug::log::has_logs;
+use samebits_engine::file::NanBits;
 
-use super::{Status, terminal};
+use self::files::Comparer;
+use self::formats::{Formats, Given};
+use self::report::Report;
+use super::Status;
 
 #[derive(Args)]
 pub(super) struct Options {
-    /// A safetensors file, a model folder, or a folder of debug logs
+    /// A safetensors file, a folder of them, a model folder, or a folder of debug logs
     a: PathBuf,
     /// Another; metadata is not compared
     b: PathBuf,
-}
-
-fn with_errors(finding: impl Display, distance: Option<Distance>) -> String {
-    distance.map_or_else(|| finding.to_string(), |distance| format!("{finding}; {distance}"))
-}
-
-/// Names the cause of a difference, if that is the runs' numbers.
-fn print_cause([a, b]: [u32; 2]) -> Result<()> {
-    if a == b {
-        return Ok(());
-    }
-    terminal::print(format!(
-        "the cause: arithmetic {a} against arithmetic {b}; only runs under one number have the same bits"
-    ))
-}
-
-fn verdict(different: usize, all: usize) -> String {
-    let tensors = format!("{all} tensor{}", if all == 1 { "" } else { "s" });
-    match different {
-        0 => format!("identical: {tensors}"),
-        count => format!("different: {count} of {tensors}"),
-    }
+    /// Read U8 tensors as codes of e4m3, e5m2, e4m3fnuz, e5m2fnuz or e8m0; may be repeated [default: what either file says]
+    #[arg(long = "format", value_name = "[TENSOR=]FORMAT")]
+    formats: Vec<Given>,
+    /// Take any NaN as equal to any other
+    #[arg(long)]
+    ignore_nan_bits: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
 }
 
 pub(super) fn run(options: &Options) -> Result<Status> {
-    if is_model_folder(&options.a) || is_model_folder(&options.b) {
-        return models::run([&options.a, &options.b]);
+    let paths = [options.a.as_path(), &options.b];
+    for path in paths {
+        path.metadata().map_err(|error| Error::from(error).in_file(path))?;
     }
-    if options.a.is_dir() {
-        return logs::run([&options.a, &options.b]);
+    let (mode, report) = compare(paths, options)?;
+    report.print(mode, paths, options.json)
+}
+
+fn compare(paths: [&Path; 2], options: &Options) -> Result<(&'static str, Report)> {
+    let nan_bits = if options.ignore_nan_bits { NanBits::Ignored } else { NanBits::Compared };
+    let mut comparer = Comparer { nan_bits, formats: Formats::new(&options.formats) };
+    let (are_folders, are_logs) = (paths.map(Path::is_dir), paths.into_iter().any(has_logs));
+    let listings = match are_folders {
+        [true, true] if !are_logs => folders::listings(paths, !options.formats.is_empty())?,
+        _ => None,
+    };
+    let compared = if are_folders == [false; 2] {
+        ("files", comparer.compare(paths)?)
+    } else if let Some(listings) = listings {
+        ("folders", folders::compare(paths, &listings, &mut comparer))
+    } else {
+        let are_models = paths.into_iter().any(is_model_folder);
+        let [a, b] = paths.map(Path::display);
+        ensure!(
+            are_models || are_logs || are_folders == [true; 2],
+            Io,
+            "of {a} and {b}, one is a folder and one is a file; expected two of a kind"
+        );
+        ensure!(
+            are_models || are_logs,
+            Malformed,
+            "{a} and {b} hold no safetensors files, no model and no debug logs"
+        );
+        ensure!(options.formats.is_empty(), Option, "--format is not for models or debug logs");
+        if are_models {
+            ("models", models::compare(paths, nan_bits)?)
+        } else {
+            ("logs", logs::compare(paths)?)
+        }
+    };
+    // A file that could not be read may have had the tensor.
+    if compared.1.status != Status::BadInput {
+        comparer.formats.finish()?;
     }
-    let (a, b) = (TensorFile::open(&options.a)?, TensorFile::open(&options.b)?);
-    let names: BTreeSet<_> = a.entries.keys().chain(b.entries.keys()).collect();
-    let mut findings = Vec::new();
-    for name in &names {
-        let finding = match (a.entries.get(*name), b.entries.get(*name)) {
-            (Some(left), Some(right)) => {
-                let bytes = (a.bytes(left)?, b.bytes(right)?);
-                let (left, right) =
-                    (Elements::stored(left, &bytes.0), Elements::stored(right, &bytes.1));
-                Difference::between(left.clone(), right.clone())
-                    .map(|found| with_errors(found, Distance::between(&left, &right)))
-            }
-            (left, _) => Some(format!(
-                "only in {}",
-                if left.is_some() { &options.a } else { &options.b }.display()
-            )),
-        };
-        findings.extend(finding.map(|finding| format!("{name}: {finding}")));
-    }
-    findings.iter().try_for_each(terminal::print)?;
-    if let [Some(a), Some(b)] = [&a, &b].map(|file| SavedRun::arithmetic_in(&file.metadata))
-        && !findings.is_empty()
-    {
-        print_cause([a, b])?;
-    }
-    terminal::print(verdict(findings.len(), names.len()))?;
-    Ok(Status::of_comparison(findings.is_empty()))
+    Ok(compared)
 }

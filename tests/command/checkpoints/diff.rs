@@ -19,8 +19,7 @@ fn folders_are_compared_by_value_with_absolute_and_relative_error() {
         &[("fc.weight", &codes), ("fc.weight_scale", &two), ("ids", &other_ids), ("y", &weight)],
     );
     let ran = folder.run("diff a b");
-    let elements =
-        "1 of 2 elements differ, first at [0, 0]: 0x40400000 against 0x40000000 (4194304 ulps)";
+    let elements = "1 of 2 elements differ, first at [0, 0]: 0x40400000 (3.0) against 0x40000000 (2.0), 4194304 ulps";
     let errors = "absolute error at most 1.000e0, relative error 2.000e-1";
     assert_eq!(
         (ran.status, Vec::from_iter(ran.out.lines())),
@@ -28,7 +27,7 @@ fn folders_are_compared_by_value_with_absolute_and_relative_error() {
             1,
             vec![
                 &format!("fc.weight: f32 against e4m3; in f32, {elements}; {errors}")[..],
-                "ids: 1 of 1 elements differ, first at [0]: 0x0000000000000001 against 0x0000000000000002 (1 ulp)",
+                "ids: 1 of 1 elements differ, first at [0]: 0x0000000000000001 (1) against 0x0000000000000002 (2)",
                 "x: only in a",
                 "y: f32 [] against f32 [1, 2]",
                 &format!("different: 4 of 4 tensors; {errors}"),

@@ -8,7 +8,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub use self::read::{Log, read_folder};
+pub use self::read::{Log, has_logs, read_folder};
 pub(super) use self::write::Writer;
 
 const FOLDER: &str = "samebits_logs";

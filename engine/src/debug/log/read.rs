@@ -69,10 +69,7 @@ pub fn read_folder(folder: &Path) -> Result<BTreeMap<usize, Log>> {
         let mut logs = BTreeMap::new();
         for file in std::fs::read_dir(inner.as_deref().unwrap_or(folder))? {
             let path = file?.path();
-            let name = path.file_name().and_then(|name| name.to_str());
-            if let Some(rank) = name
-                .and_then(|name| name.strip_prefix("rank-")?.strip_suffix(".jsonl")?.parse().ok())
-            {
+            if let Some(rank) = rank_of(&path) {
                 logs.insert(rank, read_file(&path).map_err(|error| error.in_file(path))?);
             }
         }
@@ -89,4 +86,14 @@ pub fn read_folder(folder: &Path) -> Result<BTreeMap<usize, Log>> {
         Ok(logs)
     };
     read().map_err(|error: Error| error.in_file(folder))
+}
+
+fn rank_of(file: &Path) -> Option<usize> {
+    file.file_name()?.to_str()?.strip_prefix("rank-")?.strip_suffix(".jsonl")?.parse().ok()
+}
+
+/// Whether a folder looks like one for [`read_folder`], which may still find its logs damaged.
+pub fn has_logs(folder: &Path) -> bool {
+    let mut files = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    folder.join(FOLDER).is_dir() || files.any(|file| rank_of(&file.path()).is_some())
 }

@@ -1,19 +1,20 @@
 //! `samebits conform`.
 
-use std::path::{Path, PathBuf};
+mod export;
+mod filter;
+
+use std::path::PathBuf;
 
 use clap::Args;
 use pollster::block_on;
-use samebits_conformance::case::save_results;
 use samebits_conformance::report::{Failures, Report};
 use samebits_conformance::{Entry, check, expect, suite};
 use samebits_core::Result;
 use samebits_engine::Device;
-use samebits_engine::file::FileKind;
 
+use self::export::Export;
+use self::filter::Filter;
 use super::{Backends, Status, terminal};
-
-const EXPORT_FOLDERS: [&str; 2] = ["cases", "results"];
 
 #[derive(Args)]
 pub(super) struct Options {
@@ -25,16 +26,20 @@ pub(super) struct Options {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// Write each case to DIR/cases, and the reference's result to DIR/results
+    /// Write each case to DIR/cases, the reference's result to DIR/results, and a list to DIR/cases.json
     #[arg(long, value_name = "DIR")]
     export: Option<PathBuf>,
+    #[command(flatten)]
+    filter: Filter,
 }
 
 pub(super) fn run(options: &Options) -> Result<Status> {
-    let (devices, entries) = (options.backends.open(false)?, suite(options.full));
-    options.export.iter().try_for_each(|folder| prepare_export(folder, &entries))?;
-    let failures =
-        failures(&entries, &Device::open("reference")?, &devices, options.export.as_deref())?;
+    let devices = options.backends.open(false)?;
+    let entries = options.filter.apply(suite(options.full))?;
+    let export = options.export.as_ref().map(|folder| Export::prepare(folder, &entries));
+    let mut export = export.transpose()?;
+    let failures = failures(&entries, &Device::open("reference")?, &devices, export.as_mut())?;
+    export.map_or(Ok(()), Export::finish)?;
     let identical = failures.iter().all(Vec::is_empty);
     let reports: Vec<_> = devices.iter().zip(&failures).collect();
     if options.json {
@@ -50,7 +55,7 @@ pub(super) fn failures(
     entries: &[Entry],
     oracle: &Device,
     devices: &[Device],
-    export_to: Option<&Path>,
+    mut export: Option<&mut Export>,
 ) -> Result<Vec<Failures>> {
     let progress = terminal::progress(entries.len());
     let mut failures = vec![Failures::new(); devices.len()];
@@ -58,10 +63,8 @@ pub(super) fn failures(
         progress.set_message(entry.name.clone());
         let case = entry.build();
         let expected = block_on(expect(&case, oracle))?;
-        if let (Ok(results), Some(folder)) = (&expected, export_to) {
-            let [case_path, results_path] = exported(folder, &entry.name);
-            case.save(&case_path)?;
-            save_results(&results_path, results)?;
+        if let (Ok(results), Some(export)) = (&expected, &mut export) {
+            export.add(&entry.name, &case, results)?;
         }
         for (device, failures) in devices.iter().zip(&mut failures) {
             let failure = block_on(check(&case, &expected, device));
@@ -70,20 +73,6 @@ pub(super) fn failures(
         progress.inc(1);
     }
     Ok(failures)
-}
-
-/// Where a case goes, and where its result goes.
-fn exported(folder: &Path, name: &str) -> [PathBuf; 2] {
-    EXPORT_FOLDERS.map(|inner| folder.join(inner).join(format!("{name}.safetensors")))
-}
-
-/// A file that is in the way is found before any is written.
-fn prepare_export(folder: &Path, entries: &[Entry]) -> Result<()> {
-    for [case, results] in entries.iter().map(|entry| exported(folder, &entry.name)) {
-        FileKind::Case.ensure_may_replace(&case)?;
-        FileKind::Results.ensure_may_replace(&results)?;
-    }
-    EXPORT_FOLDERS.iter().try_for_each(|inner| super::create_folder(&folder.join(inner)))
 }
 
 fn print_text(reports: &[(&Device, &Failures)], cases: usize) -> Result<()> {
