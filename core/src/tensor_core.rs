@@ -25,6 +25,18 @@ pub enum Accumulate {
 impl Accumulate {
     /// Every value that has a name.
     pub const ALL: &'static [Self] = &[Self::F32, Self::Hopper, Self::Ada, Self::Blackwell];
+
+    /// A rule's fields can be set after it was made.
+    pub(crate) fn validate(self) -> Result<()> {
+        let Self::Rule(rule) = self else { return Ok(()) };
+        let TensorCore { block, aligned_bits, result_bits, min_exponent, rounding } = rule;
+        ensure!(
+            (-133..=-132).contains(&min_exponent),
+            Option,
+            "accumulate has min_exponent = {min_exponent}; expected -133 or -132"
+        );
+        TensorCore::new(block, aligned_bits, result_bits, rounding).map(drop)
+    }
 }
 
 impl fmt::Display for Accumulate {
@@ -56,7 +68,12 @@ impl FromStr for Accumulate {
         let number = |key| value(key)?.parse::<u32>().ok();
         match (pairs.len(), number("block"), number("align"), number("result"), value("round")) {
             (4, Some(block), Some(aligned), Some(result), Some(rounding)) => {
-                TensorCore::new(block as usize, aligned, result, rounding.parse()?).map(Self::Rule)
+                let rounding = rounding.parse().map_err(|_| {
+                    Error::Option(format!(
+                        "accumulate has round={rounding}; expected truncate, nearest, down or up"
+                    ))
+                })?;
+                TensorCore::new(block as usize, aligned, result, rounding).map(Self::Rule)
             }
             _ => Err(Error::Option(format!(
                 "accumulate is {text:?}; expected one of f32, hopper, ada, blackwell, or a rule \
@@ -104,11 +121,14 @@ pub struct Factor {
     exponent: i32,
 }
 
+#[inline]
 fn exponent_of(x: f64) -> i32 {
     (x.to_bits() >> 52 & 0x7FF) as i32 - 1023
 }
 
-fn two_to_the(exponent: i32) -> f64 {
+/// 2^`exponent`, which must be a normal f64.
+#[inline]
+pub fn two_to_the(exponent: i32) -> f64 {
     f64::from_bits(((exponent + 1023) as u64) << 52)
 }
 
@@ -137,7 +157,7 @@ impl TensorCore {
         ensure!(
             block.is_power_of_two() && block <= Self::MAX_BLOCK,
             Option,
-            "accumulate: block is {block}; expected a power of two, up to {}",
+            "accumulate has block={block}; expected a power of two, up to {}",
             Self::MAX_BLOCK
         );
         for (name, bits, most) in
@@ -146,13 +166,14 @@ impl TensorCore {
             ensure!(
                 (1..=most).contains(&bits),
                 Option,
-                "accumulate: {name} is {bits}; expected 1 to {most}"
+                "accumulate has {name}={bits}; expected 1 to {most}"
             );
         }
         Ok(Self { block, aligned_bits, result_bits, min_exponent: -133, rounding })
     }
 
-    /// The unit of `chip` that multiplies these two types, if it has one.
+    /// The unit of `chip` that multiplies these two types, if it has one. A rule that spells
+    /// the row of a profile for these types is that row, with its least exponent.
     pub fn of(chip: Accumulate, types: [DType; 2]) -> Option<Self> {
         let is_fp8 =
             types.iter().all(|dtype| matches!(dtype, DType::Fp8(Format::E4m3 | Format::E5m2)));
@@ -163,7 +184,11 @@ impl TensorCore {
             Accumulate::Blackwell if is_fp8 => (32, 25, 23, -133),
             Accumulate::Ada if is_16_bit => (8, 24, 23, -132),
             Accumulate::Hopper | Accumulate::Blackwell if is_16_bit => (16, 25, 23, -133),
-            Accumulate::Rule(rule) if is_fp8 || is_16_bit => return Some(rule),
+            Accumulate::Rule(rule) if is_fp8 || is_16_bit => {
+                let is_spelled =
+                    |row: &Self| Self { min_exponent: row.min_exponent, ..rule } == *row;
+                return Self::of_profiles(types).find(is_spelled).or(Some(rule));
+            }
             _ => return None,
         };
         Some(Self {
@@ -173,6 +198,15 @@ impl TensorCore {
             min_exponent,
             rounding: SumRounding::Truncate,
         })
+    }
+
+    fn of_profiles(types: [DType; 2]) -> impl Iterator<Item = Self> {
+        Accumulate::ALL.iter().filter_map(move |&chip| Self::of(chip, types))
+    }
+
+    /// Whether a named profile adds these types so. The quick kernels serve only such rules.
+    pub fn is_of_a_profile(self, types: [DType; 2]) -> bool {
+        Self::of_profiles(types).any(|row| row == self)
     }
 
     /// c + Σ a·b for one block. Every f64 step here is exact.
@@ -190,8 +224,15 @@ impl TensorCore {
         let largest = terms.clone().map(|term| term.exponent).fold(self.min_exponent, i32::max);
         let per_unit = two_to_the(self.aligned_bits as i32 - largest);
         let units: i64 = terms.map(|term| (term.value * per_unit) as i64).sum();
+        self.rounded(units as f64 / per_unit)
+    }
 
-        let sum = units as f64 / per_unit;
+    /// A block's result, from the exact sum of its aligned terms.
+    #[inline]
+    pub fn rounded(self, sum: f64) -> f32 {
+        if !sum.is_finite() {
+            return sum as f32;
+        }
         let last_bit = two_to_the(exponent_of(sum).max(-126) - self.result_bits as i32);
         let kept = match self.rounding {
             SumRounding::Truncate => sum / last_bit,

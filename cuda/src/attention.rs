@@ -12,8 +12,10 @@ use crate::{Kernel, Target};
 pub enum Chains {
     /// By the `f32` profile.
     Fma,
-    /// By any tensor core's rule, in integers.
+    /// By the rule of any tensor-core profile, in integers.
     Emulated,
+    /// By any rule at all.
+    AnyRule,
     /// On the card's own tensor cores, for inputs of this type.
     Mma(DType),
 }
@@ -32,7 +34,7 @@ impl Chains {
     /// Those that a card has.
     pub fn all(target: Target) -> impl Iterator<Item = Self> {
         let on_units = Self::own_profile(target).map(|_| [DType::Bf16, DType::F16].map(Self::Mma));
-        [Self::Fma, Self::Emulated].into_iter().chain(on_units.into_iter().flatten())
+        [Self::Fma, Self::Emulated, Self::AnyRule].into_iter().chain(on_units.into_iter().flatten())
     }
 
     /// The kernel of one pass.
@@ -44,6 +46,7 @@ impl Chains {
         match self {
             Self::Fma => kernel.name("CHAINS", "CHAINS_FMA"),
             Self::Emulated => kernel.name("CHAINS", "CHAINS_EMULATED"),
+            Self::AnyRule => kernel.name("CHAINS", "CHAINS_ANY_RULE"),
             Self::Mma(dtype) => kernel
                 .name("CHAINS", "CHAINS_MMA")
                 .name("Element", type_name(dtype))

@@ -1,7 +1,9 @@
 //! Values that are printed into every kernel, so that they are written down once.
 
 use samebits_core::op::{LOG2_SCALE_RANGE, Summed};
-use samebits_core::{CANONICAL_NAN, attention_math, loss_math as math, statistics_math};
+use samebits_core::{
+    CANONICAL_NAN, SumRounding, attention_math, loss_math as math, statistics_math,
+};
 
 macro_rules! shared_constants {
     ($($(#[$doc:meta])* $name:ident: $type:ty = $value:expr;)+) => {
@@ -39,6 +41,12 @@ shared_constants! {
     RULE_E8M0_FLOOR: u32 = 3;
     /// No rule: the input is a multiplier.
     RULE_RECIPROCAL: u32 = 4;
+    /// A tensor core's sum rounds to nearest.
+    ROUND_NEAREST: u32 = SumRounding::Nearest as u32;
+    /// Toward -Inf.
+    ROUND_DOWN: u32 = SumRounding::Down as u32;
+    /// Toward +Inf.
+    ROUND_UP: u32 = SumRounding::Up as u32;
     /// A panel of f32 values.
     PACK_FLOATS: u32 = 0;
     /// A panel of exponents, signs and significands.

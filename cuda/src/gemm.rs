@@ -12,6 +12,8 @@ use crate::{Field, Instruction, Kernel, Target, Variant};
 pub const F32_TILE: usize = 128;
 /// The side of a tile of [`emulate`].
 pub const EMULATE_TILE: usize = 64;
+/// The side of a tile of [`any_rule`].
+pub const ANY_RULE_TILE: usize = 32;
 /// The rows of a tile of either tensor-core kernel, and the columns of a narrow one.
 pub const TENSOR_TILE: usize = 128;
 /// The bytes in a row of every box that [`Wgmma`] copies.
@@ -53,9 +55,14 @@ pub fn f32_profile() -> Kernel<PanelGemmArgs> {
     on_panels("gemm_f32", F32_TILE, 16)
 }
 
-/// Any tensor-core rule with blocks of this many products.
+/// The rule of any tensor-core profile with blocks of this many products.
 pub fn emulate(block: usize) -> Kernel<PanelGemmArgs> {
     on_panels("gemm_emulate", EMULATE_TILE, 32).number("BLOCK", block)
+}
+
+/// Any rule at all.
+pub fn any_rule() -> Kernel<PanelGemmArgs> {
+    plain("gemm_any_rule").number("TILE", ANY_RULE_TILE)
 }
 
 fn with_types<A: Field>(kernel: Kernel<A>, [a, b]: [DType; 2]) -> Kernel<A> {

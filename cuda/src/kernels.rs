@@ -228,7 +228,7 @@ pub fn all(target: Target) -> Vec<Variant> {
     add!(put(), rescale(), adam());
     add!(statistics(5), statistics(2), statistics(3), block_range());
     Chains::all(target).for_each(|chains| add!(chains.kernel(false), chains.kernel(true)));
-    add!(gemm::f32_profile());
+    add!(gemm::f32_profile(), gemm::any_rule());
     [8, 16, 32].into_iter().for_each(|block| add!(gemm::emulate(block)));
     all.extend(gemm::TensorKernel::all(target).iter().map(gemm::TensorKernel::variant));
     all

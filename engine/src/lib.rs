@@ -27,7 +27,8 @@ pub use half::{bf16, f16};
 pub use samebits_backends::webgpu::wgpu;
 pub use samebits_core::op::Reduction;
 pub use samebits_core::{
-    Accumulate, Block, DType, DeviceInfo, Error, Format, Overflow, Result, ScaleRule, Traffic,
+    Accumulate, Block, DType, DeviceInfo, Error, Format, Overflow, Result, ScaleRule, SumRounding,
+    TensorCore, Traffic,
 };
 
 pub use crate::device::Device;

@@ -141,8 +141,9 @@ def gemm(
 ) -> Array:
     """a · bᵀ + bias, for a of [..., M, K] and b of [..., N, K].
 
-    `accumulate` is how products are added: `"f32"`, or as on a `"hopper"`, `"ada"` or
-    `"blackwell"` chip. An operand that is transposed has K as its next to last dimension.
+    `accumulate` is how products are added: `"f32"`, as on a `"hopper"`, `"ada"` or `"blackwell"`
+    chip, or by a rule such as `"block=32,align=13,result=13,round=truncate"`.
+    An operand that is transposed has K as its next to last dimension.
     """
     call = Call(a.codes if isinstance(a, Quantized) else a, backend)
 

@@ -58,8 +58,9 @@ class QParams:
 class Recipe:
     """The base class of the four recipes, with the options that they share.
 
-    `accumulate` is how products are added: `"f32"`, or as on a `"hopper"`, `"ada"` or
-    `"blackwell"` chip. `fp8_dpa` or `fp8_mha` rounds the inputs of attention to FP8 too.
+    `accumulate` is how products are added: `"f32"`, as on a `"hopper"`, `"ada"` or `"blackwell"`
+    chip, or by a rule such as `"block=32,align=13,result=13,round=truncate"`.
+    `fp8_dpa` or `fp8_mha` rounds the inputs of attention to FP8 too.
     """
 
     _kind: ClassVar[str] = ""

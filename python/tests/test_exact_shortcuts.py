@@ -41,13 +41,14 @@ def test_calls_that_differ_in_one_respect_are_not_mistaken_for_each_other():
 
 def test_the_profile_is_part_of_a_call():
     a, b = randn(0, 8, 96).bfloat16(), randn(1, 96, 8).bfloat16()
+    rules = [f"block=4,align=30,result=9,round={each}" for each in ("up", "down")]
     found = []
     for backend in "cpu", "reference":
-        for accumulate in "f32", "hopper":
+        for accumulate in "f32", "hopper", *rules:
             with te.exact(backend, accumulate=accumulate):
                 found.append(torch.mm(a, b, out_dtype=torch.float32))
-    assert_same(found[:2], found[2:])
-    assert not torch.equal(*found[:2])
+    assert_same(found[:4], found[4:])
+    assert len({each.numpy().tobytes() for each in found}) == 4
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -44,6 +44,20 @@ def test_a_chips_profile_takes_only_the_default_accumulators(kind, splits):
         kind(accumulate="hopper", fp8_gemm_wgrad=MMParams(False))
 
 
+def test_a_rule_as_text_stands_where_a_profile_does():
+    layer, x = te.Linear(96, 32), randn(0, 16, 96)
+
+    @torch.no_grad()
+    def output(accumulate):
+        with te.autocast(recipe=Float8CurrentScaling(accumulate=accumulate)):
+            return layer(x)
+
+    assert_same(output("block=32,align=13,result=13,round=truncate"), output("hopper"))
+    assert not torch.equal(output("block=32,align=13,result=13,round=up"), output("hopper"))
+    with pytest.raises(samebits.Error, match="align=41; expected 1 to 40"):
+        output("block=32,align=41,result=13,round=up")
+
+
 def test_qparams_are_obeyed_or_refused():
     @dataclass
     class Powers(Float8CurrentScaling):

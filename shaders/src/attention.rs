@@ -9,8 +9,10 @@ pub enum Chains {
     DriverFma,
     /// By an fma that is built from exact steps, or from integers.
     BuiltFma,
-    /// By a tensor core's rule.
+    /// By the rule of a tensor-core profile.
     TensorCore,
+    /// By any rule.
+    AnyRule,
 }
 
 /// One of them.
@@ -24,11 +26,16 @@ pub struct AttentionVariant {
 
 impl AttentionVariant {
     pub(crate) fn all() -> impl Iterator<Item = Self> {
-        let chains = [Chains::DriverFma, Chains::BuiltFma, Chains::TensorCore].into_iter();
+        let chains =
+            [Chains::DriverFma, Chains::BuiltFma, Chains::TensorCore, Chains::AnyRule].into_iter();
         chains.flat_map(|chains| [false, true].map(|is_backward| Self { is_backward, chains }))
     }
 
     pub(crate) fn has_form(self, form: Form) -> bool {
-        self.chains != if form == Form::Native { Chains::TensorCore } else { Chains::DriverFma }
+        match self.chains {
+            Chains::DriverFma => form == Form::Native,
+            Chains::BuiltFma => true,
+            Chains::TensorCore | Chains::AnyRule => form == Form::Integer,
+        }
     }
 }

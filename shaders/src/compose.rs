@@ -52,6 +52,7 @@ impl Kernel {
     fn specialisation(self, form: Form, fallback: Fallback) -> String {
         let flag = |name: &str, value: bool| format!("const {name} = {value};\n");
         let size = |name: &str, value: usize| format!("const {name} = {value}u;\n");
+        let is_paired = |value: &str| format!("fn is_paired() -> bool {{ return {value}; }}\n");
         match self {
             Self::GemmNative(variant, shape) => {
                 size("ROW_QUADS", if shape == TileShape::Staged { 1 } else { 2 })
@@ -63,7 +64,8 @@ impl Kernel {
                     + &flag("BUILT_FMA", variant.products == Products::BuiltFma)
                     + &flag("POWER_OF_TWO_SCALES", variant.power_of_two_scales)
             }
-            Self::GemmTensorCore { paired } => flag("PAIRED", paired),
+            Self::GemmTensorCore { paired } => is_paired(&paired.to_string()),
+            Self::GemmAnyRule => is_paired("params.args.is_paired != 0u"),
             Self::Attention(AttentionVariant { is_backward, chains }) => {
                 flag("IS_BACKWARD", is_backward)
                     + &flag("DRIVER_FMA", chains == Chains::DriverFma)

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use samebits_core::op::Summed;
-use samebits_core::{attention_math, loss_math as math};
+use samebits_core::{SumRounding, attention_math, loss_math as math};
 
 macro_rules! shared_constants {
     ($($(#[$doc:meta])* $name:ident = $value:expr;)+) => {
@@ -61,6 +61,12 @@ shared_constants! {
     RULE_E8M0_FLOOR = 3;
     /// No rule: the input is a multiplier.
     RULE_RECIPROCAL = 4;
+    /// A tensor core's sum rounds to nearest.
+    ROUND_NEAREST = SumRounding::Nearest as u32;
+    /// Toward -Inf.
+    ROUND_DOWN = SumRounding::Down as u32;
+    /// Toward +Inf.
+    ROUND_UP = SumRounding::Up as u32;
     /// a + b.
     OPERATION_ADD = 0;
     /// a · b.

@@ -137,6 +137,7 @@ pub enum Kernel {
     GemmTensorPack,
     GemmTensorCore { paired: bool },
     GemmTensorFloats,
+    GemmAnyRule,
     GemmBias,
     GemmScale,
     GemmScaleAndBias,
@@ -194,6 +195,7 @@ impl Kernel {
             GemmTensorCore { paired: true },
             GemmTensorCore { paired: false },
             GemmTensorFloats,
+            GemmAnyRule,
             GemmBias,
             GemmScale,
             GemmScaleAndBias,
@@ -334,6 +336,10 @@ impl Kernel {
         };
         let map = |sources, inputs| with(Entry::Map, sources, &["out"], inputs);
         let runs = |sources, outputs, inputs| with(Entry::Runs, sources, outputs, inputs);
+        let tensor_rule = |is_any| match is_any {
+            true => sources!("gemm/tensor_word", "gemm/tensor_rule", "gemm/tensor_wide_sums"),
+            false => sources!("gemm/tensor_word", "gemm/tensor_rule", "gemm/tensor_sums"),
+        };
         let repairs = ["a", "b", "bounds"].map(|name| Array(name, "u32"));
         let epilogue = |own: Vec<&'static str>, inputs| {
             let shared = sources!("gemm/args", "gemm/repair", "gemm/totals");
@@ -443,7 +449,7 @@ impl Kernel {
             Self::GemmTensorPack => {
                 map(sources!("gemm/tensor_word", "gemm/tensor_pack"), &["values", "scale"])
             }
-            Self::GemmTensorCore { .. } | Self::GemmTensorFloats => {
+            Self::GemmTensorCore { .. } | Self::GemmTensorFloats | Self::GemmAnyRule => {
                 let (entry, span, words) = match self {
                     Self::GemmTensorFloats => {
                         (Entry::Groups, sources!("gemm/tensor_floats"), "vec4u")
@@ -457,7 +463,8 @@ impl Kernel {
                 Definition {
                     entry,
                     sources: [
-                        sources!("gemm/tensor_word", "gemm/tensor_rule", "gemm/tensor_core"),
+                        tensor_rule(self == Self::GemmAnyRule),
+                        sources!("gemm/tensor_core"),
                         span,
                     ]
                     .concat(),
@@ -527,12 +534,11 @@ impl Kernel {
                 let sources = [
                     sources!("threefry", "attention/exponents", "attention/math", "attention/tile"),
                     match chains {
-                        Chains::TensorCore => sources!(
-                            "gemm/tensor_word",
-                            "gemm/tensor_rule",
-                            "gemm/tensor_block",
-                            "attention/tensor_chain"
-                        ),
+                        Chains::TensorCore | Chains::AnyRule => [
+                            tensor_rule(chains == Chains::AnyRule),
+                            sources!("gemm/tensor_block", "attention/tensor_chain"),
+                        ]
+                        .concat(),
                         _ => sources!("attention/chain"),
                     },
                     if is_backward {

@@ -110,6 +110,7 @@ fn each_case(
 /// factors as (value, least exponent, exponent of its scale).
 fn chain(
     [block, aligned, kept, least]: [i32; 4],
+    rounding: &str,
     c: f32,
     products: &[[(f64, i32, i32); 2]],
 ) -> f32 {
@@ -141,23 +142,35 @@ fn chain(
         let (unit, top) =
             (largest - aligned, sum.unsigned_abs().checked_ilog2().unwrap_or(0) as i32);
         let dropped = ((unit + top).max(-126) - kept - unit).max(0);
-        (toward_zero(sum, dropped) as f64 * 2f64.powi(unit + dropped)) as f32
+        let step = 1i128 << dropped;
+        let (below, rest) = (sum.div_euclid(step), sum.rem_euclid(step));
+        let goes_up = match rounding {
+            "nearest" => 2 * rest > step || (2 * rest == step && below % 2 != 0),
+            "up" => rest > 0,
+            "down" => false,
+            _ => rest > 0 && sum < 0,
+        };
+        ((below + i128::from(goes_up)) as f64 * 2f64.powi(unit + dropped)) as f32
     })
 }
 
 #[test]
 fn every_result_is_the_contracts() {
     each_case(|name, case, [a, b], d, outputs| {
-        let rule =
-            match (&*option(case, "accumulate", "f32".to_string()), case.tensors["a"].dtype.size())
-            {
-                ("f32", _) => None,
-                ("ada", 1) => Some([16, 13, 13, -132]),
-                ("hopper", 1) => Some([32, 13, 13, -133]),
-                ("blackwell", 1) => Some([32, 25, 23, -133]),
-                ("ada", _) => Some([8, 24, 23, -132]),
-                _ => Some([16, 25, 23, -133]),
-            };
+        let profile = option(case, "accumulate", "f32".to_string());
+        let field = |key| profile.split(',').find_map(|pair| pair.strip_prefix(key));
+        let number = |key| field(key).unwrap().parse().unwrap();
+        let rule = match (&*profile, case.tensors["a"].dtype.size()) {
+            ("f32", _) => None,
+            ("ada", 1) => Some([16, 13, 13, -132]),
+            ("hopper", 1) => Some([32, 13, 13, -133]),
+            ("blackwell", 1) => Some([32, 25, 23, -133]),
+            ("ada", _) | ("block=8,align=24,result=23,round=truncate", 2) => {
+                Some([8, 24, 23, -132])
+            }
+            ("hopper" | "blackwell", _) => Some([16, 25, 23, -133]),
+            _ => Some([number("block="), number("align="), number("result="), -133]),
+        };
         let is_mx = option(case, "accumulate", Accumulate::F32) == Accumulate::Blackwell
             && a.is_mx
             && b.is_mx;
@@ -183,6 +196,7 @@ fn every_result_is_the_contracts() {
                 let t = match rule {
                     Some(rule) => chain(
                         rule,
+                        field("round=").unwrap_or("truncate"),
                         if start == 0 { c[index % c.len()] as f32 } else { 0.0 },
                         &Vec::from_iter(pairs.map(|(&x, &y)| [factor(a, x), factor(b, y)])),
                     ),

@@ -6,7 +6,10 @@ use std::sync::LazyLock;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use samebits::Accumulate::{Ada, Blackwell, Hopper};
-use samebits::{Accumulate, Block, DType, Device, Error, Format, GemmOptions, Operand, gemm};
+use samebits::{
+    Accumulate, Block, DType, Device, Error, Format, GemmOptions, Operand, SumRounding, TensorCore,
+    gemm,
+};
 use samebits_conformance::data::from_values;
 
 use crate::common;
@@ -175,6 +178,73 @@ fn blackwell_takes_mx_scales_into_its_exponents() {
         assert_eq!(product(Blackwell, [0x38, 0], [127, 254]), 0x3F80_0000);
         assert_eq!(product(Blackwell, [0x38, 0], [127, 255]), NAN.to_bits());
     }
+}
+
+fn rule(block: usize, align: u32, result: u32, round: &str) -> Accumulate {
+    format!("block={block},align={align},result={result},round={round}").parse().unwrap()
+}
+
+#[test]
+fn a_rule_rounds_its_sum_as_it_says() {
+    // The results' last bit is worth 1/4 here, and the sums are 1 + 1/8, 1 + 3/8 and just above 1 + 1/8.
+    let tails = [[0.125, 0.0], [0.375, 0.0], [0.125, two_to(-40)]];
+    for (round, above, below) in [
+        ("truncate", [1.0, 1.25, 1.0], [1.0, 1.25, 1.0]),
+        ("nearest", [1.0, 1.5, 1.25], [1.0, 1.5, 1.25]),
+        ("down", [1.0, 1.25, 1.0], [1.25, 1.5, 1.25]),
+        ("up", [1.25, 1.5, 1.25], [1.0, 1.25, 1.0]),
+    ] {
+        for (sign, sums) in [(1.0, above), (-1.0, below)] {
+            for (tail, sum) in tails.into_iter().zip(sums) {
+                let pairs = tail.map(|term| (term, sign));
+                assert_dot(rule(2, 40, 2, round), DType::Bf16, sign, &pairs, sign * sum);
+            }
+        }
+    }
+    let tiny = [(two_to(-80), two_to(-80))];
+    assert_dot(rule(1, 40, 23, "up"), DType::Bf16, 0.0, &tiny, two_to(-149));
+    assert_dot(rule(1, 40, 23, "nearest"), DType::Bf16, 0.0, &tiny, 0.0);
+    assert_dot(rule(1, 40, 22, "nearest"), DType::Bf16, f32::MAX, &tiny, INF);
+}
+
+#[test]
+fn the_widest_sum_of_the_longest_block_is_exact() {
+    let pairs = [(-65504.0, 65504.0); 128];
+    let expected = (-128.0 * 65504f64.powi(2)) as f32;
+    assert_dot(rule(128, 40, 23, "up"), DType::F16, 0.0, &pairs, expected);
+}
+
+#[test]
+fn a_rule_that_spells_a_profile_is_that_profile() {
+    for (chip, dtype, text) in [
+        (Hopper, E4M3, rule(32, 13, 13, "truncate")),
+        (Ada, E5M2, rule(16, 13, 13, "truncate")),
+        (Ada, DType::Bf16, rule(8, 24, 23, "truncate")),
+    ] {
+        assert_eq!(TensorCore::of(text, [dtype; 2]), TensorCore::of(chip, [dtype; 2]));
+    }
+}
+
+#[test]
+fn a_rule_comes_back_from_its_text_and_a_bad_one_is_a_clear_error() {
+    let parsed: Accumulate = "round=up, result=9, align=3, block=4".parse().unwrap();
+    assert_eq!(parsed.to_string(), "block=4,align=3,result=9,round=up");
+    for (text, cause) in [
+        ("block=3,align=13,result=13,round=up", "block=3; expected a power of two, up to 128"),
+        ("block=4,align=41,result=13,round=up", "align=41; expected 1 to 40"),
+        ("block=4,align=13,result=0,round=up", "result=0; expected 1 to 23"),
+        ("block=4,align=13,result=13,round=odd", "round=odd; expected truncate, nearest"),
+        ("block=4,align=13,result=13", "or a rule such as block=32,align=13"),
+        ("block=4,block=4,align=13,result=13,round=up", "or a rule such as"),
+    ] {
+        let error = text.parse::<Accumulate>().unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+    let mut changed = TensorCore::new(4, 3, 9, SumRounding::Up).unwrap();
+    changed.block = 0;
+    let codes = common::cpu().zeros(E4M3, &[2, 32]).unwrap();
+    let error = gemm(&codes, &codes, &on(Accumulate::Rule(changed))).unwrap_err();
+    assert!(error.to_string().contains("block=0"), "{error}");
 }
 
 #[test]

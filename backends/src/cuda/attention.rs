@@ -41,6 +41,9 @@ impl Cuda {
         let (rule, on_units) = (op.tensor_core(), Chains::Mma(op.q.dtype).kernel(is_backward));
         Ok(match rule {
             None => Chains::Fma.kernel(is_backward),
+            Some(rule) if !rule.is_of_a_profile([op.q.dtype; 2]) => {
+                Chains::AnyRule.kernel(is_backward)
+            }
             _ if Chains::is_own(self.card.target, rule)
                 && (self.admission.is_twin() || !self.options.emulating_only)
                 && self.may_use(on_units.variant())? =>
@@ -88,7 +91,6 @@ impl Cuda {
             key: op.key.map_or(Ok(own_key), address)?,
             threshold: op.dropping.threshold,
             kept_factor: op.dropping.factor,
-            block: rule.map_or(0, |rule| rule.block as u32),
             unit: rule.map(TensorCore::from).unwrap_or_default(),
             ..AttentionArgs::default()
         };

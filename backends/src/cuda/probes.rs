@@ -173,6 +173,13 @@ impl Table {
                 Chains::Fma => (FLOATS, Accumulate::F32),
                 Chains::Emulated => (&[DType::Bf16, DType::F16][..], other),
                 Chains::Mma(dtype) => (std::slice::from_ref(dtype), own),
+                Chains::AnyRule => {
+                    for is_backward in [false, true] {
+                        let probes = Attending::under_rules(is_backward).map(Probe::Attention);
+                        self.add(chains.kernel(is_backward), probes);
+                    }
+                    continue;
+                }
             };
             for is_backward in [false, true] {
                 let forms = dtypes.iter().map(|&dtype| (dtype, false)).chain([(dtypes[0], true)]);
@@ -195,6 +202,7 @@ impl Table {
         let deep = Product { shape: [131, 70, 75], scales: in_spans, ..Product::FP8 };
         let inexact = Product { types: [E4M3, DType::F32], ..deep };
         self.add(gemm::f32_profile(), [inexact, shallow].map(Probe::Gemm));
+        self.add(gemm::any_rule(), Product::under_rules().map(Probe::Gemm));
         for (block, accumulate, types, scales) in [
             (8, Accumulate::Ada, [DType::F16; 2], scales),
             (16, Accumulate::Ada, fp8, scales),

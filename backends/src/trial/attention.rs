@@ -2,9 +2,10 @@
 
 use samebits_core::attention_math::MAX_TOKENS;
 use samebits_core::op::{Attend, AttendBack, Dropping, Laid, Op, Scores, Sequence};
-use samebits_core::{Accumulate, Buffer, CANONICAL_NAN, DType, Result};
+use samebits_core::{Accumulate, Buffer, CANONICAL_NAN, DType, Result, SumRounding};
 
 use super::bench::{Bench, encode};
+use super::product::rule;
 
 /// One pass over two sequences.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -14,6 +15,22 @@ pub(crate) struct Attending {
     pub is_backward: bool,
     /// Whether masks on the device decide where the sequences start and end.
     pub is_padded: bool,
+}
+
+impl Attending {
+    /// Rules that no profile has.
+    pub fn under_rules(is_backward: bool) -> [Self; 2] {
+        [
+            (DType::Bf16, rule(64, 40, 23, SumRounding::Nearest)),
+            (DType::F16, rule(4, 20, 15, SumRounding::Down)),
+        ]
+        .map(|(dtype, accumulate)| Self {
+            dtype,
+            accumulate,
+            is_backward,
+            is_padded: false,
+        })
+    }
 }
 
 /// The first has two tiles of keys. The second has the awkward values, and a query that sees nothing.

@@ -1,7 +1,9 @@
 //! The probe of GEMM.
 
 use samebits_core::op::{self, GemmOperand, Op};
-use samebits_core::{Accumulate, Block, Buffer, DType, Format, Result, Tiling};
+use samebits_core::{
+    Accumulate, Block, Buffer, DType, Format, Result, SumRounding, TensorCore, Tiling,
+};
 
 use super::bench::{Bench, awkward, encode};
 
@@ -30,6 +32,28 @@ impl Product {
         split_k: 1,
         out: DType::F32,
     };
+
+    /// Rules that no profile has: each rounding, the shortest and longest blocks, and the widest terms.
+    pub fn under_rules() -> [Self; 4] {
+        let Self { types: fp8, scales, .. } = Self::FP8;
+        [
+            (rule(1, 9, 12, SumRounding::Up), [DType::F16; 2], scales),
+            (rule(128, 40, 23, SumRounding::Nearest), [DType::Bf16; 2], scales),
+            (rule(4, 30, 7, SumRounding::Down), fp8, (Block::Tile(1, 32), DType::F32)),
+            (rule(64, 17, 15, SumRounding::Truncate), fp8, scales),
+        ]
+        .map(|(accumulate, types, scales)| Self {
+            shape: [9, 34, 139],
+            accumulate,
+            types,
+            scales,
+            ..Self::FP8
+        })
+    }
+}
+
+pub(super) fn rule(block: usize, align: u32, result: u32, rounding: SumRounding) -> Accumulate {
+    Accumulate::Rule(TensorCore::new(block, align, result, rounding).expect("a valid rule"))
 }
 
 impl Bench<'_> {

@@ -105,7 +105,8 @@ impl Recorder<'_> {
         let batches = batches(op);
         let kernel = match op.tensor_core() {
             _ if batches.is_empty() => return Ok(()),
-            Some(_) => with(Chains::TensorCore),
+            Some(rule) if rule.is_of_a_profile([op.q.dtype; 2]) => with(Chains::TensorCore),
+            Some(_) => with(Chains::AnyRule),
             None if self.gpu.admits(Variant::native(with(Chains::DriverFma)))? => {
                 with(Chains::DriverFma)
             }
@@ -300,8 +301,9 @@ impl Recorder<'_> {
 
 /// The arguments that say how scores are made and summed.
 fn rules(Batch { op, first, .. }: &Batch<'_>) -> impl Iterator<Item = u32> {
-    let unit = op.tensor_core().map_or([0; 4], |unit| {
-        [unit.block as u32, unit.aligned_bits, unit.result_bits, unit.min_exponent as u32]
+    let unit = op.tensor_core().map_or([0; 5], |unit| {
+        let (least, rounding) = (unit.min_exponent as u32, unit.rounding as u32);
+        [unit.block as u32, unit.aligned_bits, unit.result_bits, least, rounding]
     });
     let window = [op.diagonal(first) as u32, op.window[0] as u32, op.window[1] as u32];
     let scales = [op.scale, op.bias_scale].map(f32::to_bits);

@@ -23,6 +23,8 @@ pub(super) const INTEGER_STEP: u64 = 37;
 pub(super) const NATIVE_STEP: u64 = 8;
 const BUILT_FMA_STEP: u64 = 14;
 const TENSOR_CORE_STEP: u64 = 14;
+/// At its slowest, where each product is a block.
+const ANY_RULE_STEP: u64 = 80;
 
 /// As many as an exponential and a division have, unless the formula is longer.
 fn steps_of(formula: Formula<'_>) -> u64 {
@@ -48,6 +50,7 @@ pub(super) fn of_position(Variant { kernel, form }: Variant) -> u64 {
 pub(super) fn of_attention(Variant { kernel, form }: Variant, sizes: [usize; 2]) -> u64 {
     let step = match kernel {
         Kernel::Attention(AttentionVariant { chains: Chains::DriverFma, .. }) => NATIVE_STEP,
+        Kernel::Attention(AttentionVariant { chains: Chains::AnyRule, .. }) => ANY_RULE_STEP,
         _ if form == Form::Native => BUILT_FMA_STEP,
         _ => INTEGER_STEP,
     };
@@ -62,6 +65,7 @@ pub(super) enum Summing {
     Integer,
     TensorCore,
     TensorFloats,
+    AnyRule,
 }
 
 impl Summing {
@@ -72,6 +76,7 @@ impl Summing {
                 Self::Native(_) => NATIVE_STEP,
                 Self::Integer => INTEGER_STEP,
                 Self::TensorCore | Self::TensorFloats => TENSOR_CORE_STEP,
+                Self::AnyRule => ANY_RULE_STEP,
             }
     }
 
@@ -80,7 +85,7 @@ impl Summing {
         match self {
             Self::Native(_) => products * (NATIVE_STEP - 1),
             Self::Integer => self.work(products),
-            Self::TensorCore | Self::TensorFloats => 0,
+            Self::TensorCore | Self::TensorFloats | Self::AnyRule => 0,
         }
     }
 

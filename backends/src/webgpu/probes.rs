@@ -135,6 +135,7 @@ pub(super) fn of(kernel: Kernel) -> Vec<Probe> {
         Kernel::GemmNative(variant, _) => vec![product(variant.products, (SPANS, F32), 2)],
         Kernel::GemmTensorPack => [on_tensor_cores(true), on_tensor_cores(false)].concat(),
         Kernel::GemmTensorCore { paired } => on_tensor_cores(paired),
+        Kernel::GemmAnyRule => Product::under_rules().map(Probe::Gemm).into(),
         Kernel::GemmTensorFloats => [Accumulate::Hopper, Accumulate::Ada]
             .map(|chip| on_chip(chip, Product::FP8.types, Product::FP8.scales))
             .into(),
@@ -169,6 +170,9 @@ pub(super) fn of(kernel: Kernel) -> Vec<Probe> {
                 attention(F16, Accumulate::Ada, is_backward),
                 attention(Bf16, Accumulate::Hopper, is_backward),
             ]
+        }
+        Kernel::Attention(AttentionVariant { is_backward, chains: Chains::AnyRule }) => {
+            Attending::under_rules(is_backward).map(Probe::Attention).into()
         }
         Kernel::Attention(AttentionVariant { is_backward, .. }) => {
             [F32, Bf16].map(|dtype| attention(dtype, Accumulate::F32, is_backward)).into()

@@ -82,6 +82,23 @@ pub(super) fn add_cases(suite: &mut Suite, full: bool) {
                 .option("probability", 0.1)
         });
     }
+    for (name, rule, dtype) in [
+        ("long-blocks", "block=128,align=40,result=23,round=nearest", Bf16),
+        ("short-blocks", "block=4,align=12,result=16,round=up", F16),
+    ] {
+        suite.add(format!("attention-rule-{name}"), move |random| {
+            let shape = Shape { batch: 1, lens: [9, 141], ..CROSS };
+            let case = shape.case(random, [Data::Bell, Data::Bell, Data::Wide, Data::Bell], dtype);
+            // The window starts within a block.
+            let case = case.option("bottom_right", true).option("before", 50).option("after", 0);
+            case.option("accumulate", rule).option("probability", 0.1)
+        });
+    }
+    for seed in 0..if full { 40 } else { 0 } {
+        suite.add(format!("attention-rule-random-{seed}"), |source| {
+            random(source).option("accumulate", super::rules::random_rule(source))
+        });
+    }
     // A narrow window keeps most results finite.
     for (index, name) in ["q", "k", "v", "dy"].into_iter().enumerate() {
         for (accumulate, dtype) in [(Accumulate::F32, F32), (Accumulate::Hopper, Bf16)] {

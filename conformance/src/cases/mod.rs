@@ -11,6 +11,7 @@ mod linear;
 mod loss;
 mod quantize;
 mod released;
+mod rules;
 mod sharded;
 mod statistics;
 mod tensor_core;
@@ -40,6 +41,7 @@ pub fn suite(full: bool) -> Vec<Entry> {
     gemm::add_cases(&mut suite, full);
     fused::add_cases(&mut suite);
     tensor_core::add_cases(&mut suite);
+    rules::add_cases(&mut suite, full);
     loss::add_cases(&mut suite, full);
     layers::add_cases(&mut suite);
     linear::add_cases(&mut suite);

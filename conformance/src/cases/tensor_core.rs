@@ -13,10 +13,10 @@ use crate::data::{Data, floats, from_bits};
 const CHIPS: [Accumulate; 3] = [Accumulate::Hopper, Accumulate::Ada, Accumulate::Blackwell];
 const E4M3: DType = DType::Fp8(Format::E4m3);
 const E5M2: DType = DType::Fp8(Format::E5m2);
-const TYPES: [[DType; 2]; 5] =
+pub(super) const TYPES: [[DType; 2]; 5] =
     [[E4M3; 2], [E5M2; 2], [E4M3, E5M2], [DType::Bf16; 2], [DType::F16; 2]];
 
-const SCHEMES: [(&str, [Side; 2]); 7] = [
+pub(super) const SCHEMES: [(&str, [Side; 2]); 7] = [
     ("tensor", [TENSOR; 2]),
     (
         "row",
@@ -67,7 +67,7 @@ fn awkward(random: &mut Random, dtype: DType, [rows, k]: [usize; 2]) -> HostTens
 }
 
 /// Unscaled operands with a `c`, as single instructions have.
-fn instruction(random: &mut Random, types: [DType; 2], [m, n, k]: [usize; 3]) -> Case {
+pub(super) fn instruction(random: &mut Random, types: [DType; 2], [m, n, k]: [usize; 3]) -> Case {
     let case = gemm(random, Data::Bell, types.map(Side::plain), &[m, n, k]);
     let kinds = [
         0,

@@ -88,9 +88,11 @@ pub struct Scores<'a> {
 }
 
 impl Scores<'_> {
-    /// The rule of the products, unless it is that of the `f32` profile.
+    /// The rule of the products, unless it is that of the `f32` profile. A sum keeps no more bits than a
+    /// term, since a block of hidden tokens would otherwise shorten it.
     pub fn tensor_core(&self) -> Option<TensorCore> {
-        TensorCore::of(self.accumulate, [self.q.dtype; 2])
+        let rule = TensorCore::of(self.accumulate, [self.q.dtype; 2])?;
+        Some(TensorCore { result_bits: rule.result_bits.min(rule.aligned_bits), ..rule })
     }
 
     /// The heads in a group.
@@ -132,6 +134,7 @@ impl Scores<'_> {
 
     fn validate(&self, check: &Checker) -> Result<()> {
         let Self { q, k, v, heads, groups, sizes, sequences, .. } = *self;
+        self.accumulate.validate()?;
         ensure!(
             heads > 0 && groups > 0 && heads.is_multiple_of(groups),
             Shape,

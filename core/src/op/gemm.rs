@@ -122,9 +122,13 @@ impl Gemm<'_> {
         [self.a.values.dtype, self.b.values.dtype]
     }
 
-    /// The unit that sums the spans, unless the profile is `f32`.
+    /// The unit that sums the spans, unless the profile is `f32`. Its block ends with a span at the latest.
     pub fn tensor_core(&self) -> Option<TensorCore> {
-        TensorCore::of(self.accumulate, self.types())
+        let mut accumulate = self.accumulate;
+        if let Accumulate::Rule(rule) = &mut accumulate {
+            rule.block = rule.block.min(self.span());
+        }
+        TensorCore::of(accumulate, self.types())
     }
 
     /// Whether the scales enter the products' exponents, as Blackwell takes MXFP8, and no fold.
@@ -189,12 +193,13 @@ impl Op for Gemm<'_> {
 impl Gemm<'_> {
     fn validate_profile(&self, check: &Checker) -> Result<()> {
         let (chip, [a, b]) = (self.accumulate, self.types());
+        chip.validate()?;
         if chip == Accumulate::F32 {
             let option = if self.fast { "fast" } else { "c" };
             ensure!(
                 !self.fast && self.c.is_none(),
                 Option,
-                "gemm: {option} needs accumulate = hopper, ada or blackwell, not f32"
+                "gemm: {option} needs accumulate = hopper, ada, blackwell or a rule, not f32"
             );
             return Ok(());
         }

@@ -4,11 +4,12 @@
 // Of the eight warps, each four take 16 rows apiece of every other 8 columns, in the layout of mma.sync.
 #pragma once
 #include "common/convert.cuh"
-#include "gemm/factor.cuh"
+#include "gemm/any_rule.cuh"
 
 #define CHAINS_FMA 1
 #define CHAINS_EMULATED 2
 #define CHAINS_MMA 3
+#define CHAINS_ANY_RULE 4
 
 constexpr int OWNERS = ATTENTION_OWNERS, WORDS = 32, BANDS = ATTENTION_TILE / 16;
 constexpr int PER_WORD = CHAINS == CHAINS_MMA ? 2 : 1;
@@ -27,6 +28,18 @@ struct Sums {
         return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + i / 2 % 2 * 8;
     }
     static INLINE u32 col_of(int i) { return first_col(i / 4) + threadIdx.x % 4 * 2 + i % 2; }
+
+    // Replaces each by next(i, item). They take turns in one register, so that the code stays short.
+    template <class Next>
+    INLINE void in_turns(Next next) {
+        ROLLED
+        for (int turn = 0; turn < 4 * BANDS; ++turn) {
+            const float last = next(turn, items[0]);
+            UNROLL
+            for (int i = 0; i + 1 < 4 * BANDS; ++i) items[i] = items[i + 1];
+            items[4 * BANDS - 1] = last;
+        }
+    }
 };
 
 #define FOR_EACH_SUM(i) UNROLL for (int i = 0; i < 4 * BANDS; ++i)
@@ -66,13 +79,13 @@ INLINE void add_stage(Sums& sums, const Stage& stage, u32 words, u32 cols, const
         }
     }
 }
-#else
+#elif CHAINS == CHAINS_EMULATED
 INLINE float add_block(float c, const u32* a, const u32* b, const AttentionArgs& args) {
     const TensorCore& unit = args.unit;
     const i32 field = exponent_field(c), of_c = c == 0.0f ? ZERO_EXPONENT : field - 127;
     i32 largest = max(of_c, unit.min_exponent);
     ROLLED
-    for (u32 k = 0; k < args.block; ++k) {
+    for (u32 k = 0; k < unit.block; ++k) {
         largest = max(largest, exponent_of(a[k]) + exponent_of(b[k]));
     }
     const i32 top = largest + PRODUCT_FRACTION_BITS - unit.aligned_bits;
@@ -80,7 +93,7 @@ INLINE float add_block(float c, const u32* a, const u32* b, const AttentionArgs&
     const i32 term = shift_right(significand << (PRODUCT_FRACTION_BITS - 23), top - of_c);
     i64 units = c < 0.0f ? -term : term;
     ROLLED
-    for (u32 k = 0; k < args.block; ++k) {
+    for (u32 k = 0; k < unit.block; ++k) {
         const i32 exponent = exponent_of(a[k]) + exponent_of(b[k]);
         const u32 product = significand_of(a[k]) * significand_of(b[k]);
         const i32 sign = sign_of(a[k]) * sign_of(b[k]);
@@ -90,18 +103,15 @@ INLINE float add_block(float c, const u32* a, const u32* b, const AttentionArgs&
     return is_finite(c) ? truncate(units, largest - unit.aligned_bits, unit.result_bits) : c;
 }
 
-// The sums take turns in one register, so that the code stays short.
 INLINE void add_stage(Sums& sums, const Stage& stage, u32 words, u32 cols, const AttentionArgs& args) {
-    ROLLED
-    for (int turn = 0; turn < 4 * BANDS; ++turn) {
-        float c = sums.items[0];
+    sums.in_turns([&](int turn, float c) {
         const u32 *a = stage.left[Sums::row_of(turn)], *b = stage.right[Sums::col_of(turn)];
         ROLLED
-        for (u32 word = 0; word < words && Sums::col_of(turn) < cols; word += args.block) {
+        for (u32 word = 0; word < words && Sums::col_of(turn) < cols; word += args.unit.block) {
             c = add_block(c, a + word, b + word, args);
         }
-        FOR_EACH_SUM(i) sums.items[i] = i + 1 < 4 * BANDS ? sums.items[(i + 1) % (4 * BANDS)] : c;
-    }
+        return c;
+    });
 }
 #endif
 
@@ -133,6 +143,16 @@ template <bool ALONG_K, class Left, class Right>
 INLINE Sums multiply(Stage& stage, u32 depth, u32 cols, Left left, Right right,
                      const AttentionArgs& args) {
     Sums sums;
+#if CHAINS == CHAINS_ANY_RULE
+    // A block may be longer than a stage, so each thread reads its own factors.
+    __syncthreads();
+    sums.in_turns([&](int turn, float c) {
+        const auto a = [&](u32 k) { return word_of(left, Sums::row_of(turn), k, args.inputs); };
+        const auto b = [&](u32 k) { return word_of(right, Sums::col_of(turn), k, args.inputs); };
+        return add_blocks(c, 0, Sums::col_of(turn) < cols ? depth : 0, a, b, args.unit);
+    });
+    __syncthreads();
+#else
     ROLLED
     for (u32 first = 0; first < depth; first += PER_WORD * WORDS) {
         __syncthreads();
@@ -151,5 +171,6 @@ INLINE Sums multiply(Stage& stage, u32 depth, u32 cols, Left left, Right right,
         __syncthreads();
         add_stage(sums, stage, min((depth - first + PER_WORD - 1) / PER_WORD, WORDS), cols, args);
     }
+#endif
     return sums;
 }

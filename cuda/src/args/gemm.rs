@@ -60,7 +60,7 @@ shared_structs! {
     /// Of `gemm_pack`, whose thread blocks take the tiles of one job after another.
     struct PackArgs { jobs: [Packing; 4], condition: Condition, }
 
-    /// Of `gemm_f32` and `gemm_emulate`.
+    /// Of `gemm_f32`, `gemm_emulate` and `gemm_any_rule`.
     struct PanelGemmArgs {
         product: Product,
         operands: [Panel; 2],

@@ -269,8 +269,8 @@ shared_structs! {
         from: Encoding,
     }
 
-    /// The parameters of a tensor-core rule, but for its block.
-    struct TensorCore { aligned_bits: i32, result_bits: i32, min_exponent: i32, }
+    /// The parameters of a tensor-core rule.
+    struct TensorCore { block: u32, aligned_bits: i32, result_bits: i32, min_exponent: i32, rounding: u32, }
 
     /// Of `attend` and `attend_back`.
     struct AttentionArgs {
@@ -301,7 +301,6 @@ shared_structs! {
         bias_scale: f32,
         threshold: u32,
         kept_factor: f32,
-        block: u32,
         unit: TensorCore,
         summed: u32,
         /// The thread blocks along the longest sequence, and along a head.
@@ -347,9 +346,11 @@ impl From<DType> for Encoding {
 impl From<samebits_core::TensorCore> for TensorCore {
     fn from(rule: samebits_core::TensorCore) -> Self {
         Self {
+            block: rule.block as u32,
             aligned_bits: rule.aligned_bits as i32,
             result_bits: rule.result_bits as i32,
             min_exponent: rule.min_exponent,
+            rounding: rule.rounding as u32,
         }
     }
 }

@@ -1,7 +1,7 @@
 //! A recipe's copies of a matrix from one kernel, where a backend has that.
 
 use samebits_core::op::{Coded, QuantizeCopies, ScaledBy};
-use samebits_core::{Result, Tiling};
+use samebits_core::{Result, TensorCore, Tiling};
 
 use super::gauges::Gauges;
 use super::quantizer::{Copies, Wanted};
@@ -26,7 +26,9 @@ impl Recipe {
         let quantizer = self.quantizer(role);
         let Scheme { format, block, scale_rule: rule } = quantizer.scheme;
         // Tensor cores take FP8 only along rows, and the backward products sum over the columnwise copy's.
-        let turns = device.info().native_profile == Some(self.accumulate());
+        let unit = |profile| TensorCore::of(profile, [format.into(); 2]);
+        let turns =
+            device.info().native_profile.is_some_and(|own| unit(own) == unit(self.accumulate()));
         let is_square = block == block.transposed();
         let second =
             (wanted.columnwise && (turns || !is_square)).then_some((block.transposed(), turns));

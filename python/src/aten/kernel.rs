@@ -92,7 +92,7 @@ impl Kernel {
         accumulate: Accumulate,
         given: &mut Given,
     ) -> PyResult<Option<Arc<Recording>>> {
-        given.key.extend([accumulate as u64, self.torch.default_type(py)?.as_ptr() as u64]);
+        given.key.extend([key_of(accumulate), self.torch.default_type(py)?.as_ptr() as u64]);
         if let Some(known) = lock(&self.recordings).get(&given.key) {
             return Ok(known.clone());
         }
@@ -242,4 +242,13 @@ impl Kernel {
         let results = run(given.py(), || self.outcome(&call))?;
         Ok(results.map(|results| results.into_iter().map(crate::tensor::Tensor).collect()))
     }
+}
+
+/// A word that differs between any two profiles.
+fn key_of(accumulate: Accumulate) -> u64 {
+    let Accumulate::Rule(rule) = accumulate else {
+        return Accumulate::ALL.iter().take_while(|&&named| named != accumulate).count() as u64;
+    };
+    let fields = [rule.block as u32, rule.aligned_bits, rule.result_bits, rule.rounding as u32];
+    fields.into_iter().fold(0, |key, field| key << 16 | u64::from(field))
 }

@@ -41,7 +41,7 @@ macro_rules! settings {
 settings! {
     /// none, delayed, current, mxfp8 or block [default: current]
     recipe = "R",
-    /// f32, hopper, ada or blackwell [default: f32]
+    /// f32, hopper, ada, blackwell, or a rule like block=32,align=13,result=13,round=truncate [default: f32]
     accumulate = "P",
     /// Of parameters and activations: f32 or bf16 [default: f32]
     dtype = "T",

@@ -39,7 +39,7 @@ pub(super) struct Multiplier {
 
 impl Multiplier {
     pub fn new(simd: SimdLevel, op: &Scores<'_>) -> Self {
-        Self { simd, dtype: op.q.dtype, chip: op.tensor_core().map(|_| op.accumulate) }
+        Self { simd, dtype: op.q.dtype, chip: op.tensor_core().map(Accumulate::Rule) }
     }
 
     /// [rows, depth] times [depth, cols]. The columns up to the next whole vector may change too.

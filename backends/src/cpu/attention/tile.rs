@@ -101,10 +101,11 @@ impl<'a> Tile<'a> {
         })
     }
 
-    /// The tiles of these keys that the queries see. They start with a block of any tensor core.
+    /// The tiles of these keys that the queries see. They start where a tensor core's block does.
     pub fn visible(&self, keys: Range<usize>) -> impl Iterator<Item = Range<usize>> + use<> {
         let seen = self.problem.op.partners(self.sequence, 0, self.queries.clone());
-        tiles((seen.start / 16 * 16).max(keys.start)..seen.end.min(keys.end))
+        let block = self.problem.op.tensor_core().map_or(0, |rule| rule.block).max(16);
+        tiles((seen.start / block * block).max(keys.start)..seen.end.min(keys.end))
     }
 
     pub fn move_to(&mut self, keys: Range<usize>) {

@@ -1,5 +1,6 @@
 //! GEMM. Each task owns a tile of D and walks all of K, so threads never wait for each other.
 
+mod any_rule;
 mod epilogue;
 mod kernel;
 mod normalize;

@@ -11,6 +11,7 @@ use samebits_core::loss_math::power_of_two;
 use samebits_core::op::Gemm;
 use samebits_core::{DType, Factor, Result, TensorCore};
 
+use super::any_rule;
 use super::kernel::{DEPTH, Job, MAX_SPANS, PANEL_ROWS, PackedRow};
 use super::normalize::{Blocks, ColumnBlocks, RowBlocks};
 use super::tensor_sums::{FullSums, ShortSums, Sums};
@@ -52,6 +53,8 @@ pub(super) struct Prepared {
 }
 
 enum Terms {
+    /// As they were packed, for a rule that no profile has.
+    Plain,
     Normalized(Vec<RowBlocks>, Box<ColumnBlocks>),
     #[cfg(target_arch = "x86_64")]
     TowardZero(Vec<toward_zero::Row>, Box<toward_zero::Panel>),
@@ -62,6 +65,7 @@ impl Prepared {
     pub fn add_rows(&mut self, first: usize, rows: &mut [PackedRow], depth: usize) {
         let kernel = &self.kernel;
         match &mut self.terms {
+            Terms::Plain => {}
             Terms::Normalized(blocks, _) => {
                 blocks.resize(first + rows.len(), RowBlocks::EMPTY);
                 kernel.normalize_rows(rows, depth, &mut blocks[first..]);
@@ -85,6 +89,7 @@ impl Prepared {
             lines.iter_mut().for_each(|line| line[cols..].fill(0.0));
         }
         match &mut self.terms {
+            Terms::Plain => {}
             Terms::Normalized(_, blocks) => kernel.normalize_panel(lines, depth, blocks),
             #[cfg(target_arch = "x86_64")]
             Terms::TowardZero(_, panel) => {
@@ -113,11 +118,16 @@ impl Prepared {
             if kernel.is_one_span || (continues && index == 0) {
                 sums.swap_with_slice(totals);
             }
-            for k in (start..depth.min(start + span)).step_by(kernel.rule.block) {
+            let end = depth.min(start + span);
+            for k in (start..end).step_by(kernel.rule.block) {
                 for _ in 0..a.len().div_ceil(PANEL_ROWS) {
                     upcoming.iter_mut().for_each(Region::fetch_share);
                 }
                 match &self.terms {
+                    Terms::Plain => {
+                        let block = &lines[k..end.min(k + kernel.rule.block)];
+                        any_rule::add_block(kernel, k, a, block, sums);
+                    }
                     // The rows take turns, so that one's last steps overlap the next one's first.
                     Terms::Normalized(rows, columns) => {
                         for ((sum, a), blocks) in sums.iter_mut().zip(a).zip(&rows[first..]) {
@@ -163,6 +173,9 @@ impl TensorKernel {
     }
 
     pub fn room(self) -> Prepared {
+        if !self.rule.is_of_a_profile(self.dtypes) {
+            return Prepared { kernel: self, terms: Terms::Plain };
+        }
         #[cfg(target_arch = "x86_64")]
         if self.rounds_toward_zero {
             return Prepared {

@@ -78,7 +78,7 @@ impl<S: Simd> Sums<S> for ShortSums<S> {
     }
 }
 
-/// Right for every rule and every finite c.
+/// Right for every profile and every finite c.
 pub(super) struct FullSums<S: Simd> {
     /// E, the largest exponent.
     exponent: i32x16<S>,

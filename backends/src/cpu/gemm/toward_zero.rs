@@ -41,6 +41,7 @@ pub(super) type Panel = Marks<PANEL_COLS>;
 /// Whether the terms of a block fit an f32, and are all finite and far from the ends of its range.
 pub(super) fn suits(simd: SimdLevel, rule: TensorCore, op: &Gemm<'_>) -> Result<bool> {
     Ok(simd.has_avx512()
+        && rule.is_of_a_profile(op.types())
         && rule.aligned_bits <= 14
         && rule.block >= SHORTEST_BLOCK
         && op.c.is_none()

@@ -13,7 +13,7 @@ use samebits_core::{Result, TensorCore};
 use samebits_cuda::Address;
 use samebits_cuda::args::{self, Condition, Epilogue, FoldArgs, MmaArgs, PanelGemmArgs, Product};
 use samebits_cuda::constants::{KIND_F32, PACK_FACTORS, PACK_FLOATS};
-use samebits_cuda::gemm::{self as kernels, EMULATE_TILE, F32_TILE, TensorKernel};
+use samebits_cuda::gemm::{self as kernels, ANY_RULE_TILE, EMULATE_TILE, F32_TILE, TensorKernel};
 
 pub(super) use self::admission::TensorCores;
 use self::choice::{Choice, tiles};
@@ -101,6 +101,9 @@ impl Cuda {
                 PACK_FLOATS,
                 args::TensorCore::default(),
             ),
+            Method::Emulating(rule) if !rule.is_of_a_profile(op.types()) => {
+                on_panels(kernels::any_rule(), ANY_RULE_TILE, PACK_FACTORS, rule.into())
+            }
             Method::Emulating(rule) => {
                 on_panels(kernels::emulate(rule.block), EMULATE_TILE, PACK_FACTORS, rule.into())
             }

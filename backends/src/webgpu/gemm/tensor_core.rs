@@ -24,6 +24,9 @@ impl Recorder<'_> {
         op: &Gemm<'_>,
         rule: TensorCore,
     ) -> Result<Summing> {
+        if !rule.is_of_a_profile(op.types()) {
+            return Ok(Summing::AnyRule);
+        }
         let fits = is_paired(op, Summing::TensorCore) && rule.aligned_bits <= 15 && op.c.is_none();
         let is_native = fits && self.gpu.admits(Variant::native(Kernel::GemmTensorFloats))?;
         Ok(if is_native { Summing::TensorFloats } else { Summing::TensorCore })
@@ -59,6 +62,7 @@ impl Recorder<'_> {
                 let [x, y] = [cols, rows].map(|side| side.len().div_ceil(FLOAT_GROUP_SIDE));
                 (Kernel::GemmTensorFloats, [x, y, items.len()], rule.block)
             }
+            Summing::AnyRule => (Kernel::GemmAnyRule, grid.groups(extent).1, 1),
             summing => (
                 Kernel::GemmTensorCore { paired: is_paired(op, summing) },
                 grid.groups(extent).1,
@@ -81,8 +85,9 @@ impl Recorder<'_> {
             let sizes = [a.pitch, b.pitch, k.len(), cuts.depth, span, cuts.depth / SHORT_SPAN]
                 .map(|size| size as u32);
             let flags = [is_first || continues, continues, folds_scales].map(u32::from);
-            let launch =
-                Launch { kernel, extent, views, args: &[&chip[..], &sizes, &flags].concat() };
+            let of_any_rule = [rule.rounding as u32, is_paired(op, cuts.summing).into()];
+            let args = &[&chip[..], &sizes, &flags, &of_any_rule].concat();
+            let launch = Launch { kernel, extent, views, args };
             let work = cuts.summing.work(region.positions() * k.len() as u64);
             let work = cuts.speed.of_products(work);
             self.dispatch(&launch, &region, grid, Groups::Known(groups), work)?;

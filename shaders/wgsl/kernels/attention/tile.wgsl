@@ -35,6 +35,7 @@ struct Args {
     aligned_bits: u32,
     result_bits: u32,
     min_exponent: i32,
+    rounding: u32,
 }
 
 const INVOCATIONS = WORKGROUP_SIZE;

@@ -19,6 +19,9 @@ struct Args {
     fresh: u32,
     continues: u32,
     folds_scales: u32,
+    // Only the kernel for any rule reads these: one of ROUND_*, and whether words are halves.
+    rounding: u32,
+    is_paired: u32,
 }
 
 // Of the invocation's elements in each operand.

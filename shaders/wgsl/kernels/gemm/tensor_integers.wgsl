@@ -7,7 +7,7 @@ fn spread(pair: vec2u) -> vec4u {
 // Buffers hold pairs of words.
 fn rows_at(at: vec4u, k: u32) -> vec4u {
     let index = first_indices(at, k).x;
-    if PAIRED {
+    if is_paired() {
         return spread(a[index / 4u]);
     }
     return vec4u(a[index / 2u], a[index / 2u + 1u]);
@@ -15,7 +15,7 @@ fn rows_at(at: vec4u, k: u32) -> vec4u {
 
 fn cols_at(at: vec4u, k: u32) -> vec4u {
     let index = first_indices(at, k).y;
-    if PAIRED {
+    if is_paired() {
         return spread(b[index / 4u]);
     }
     return vec4u(b[index / 2u], b[index / 2u + 1u]);

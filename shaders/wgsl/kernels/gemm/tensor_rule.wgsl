@@ -1,24 +1,13 @@
 // The steps by which a tensor core adds products, on the words of tensor_word.wgsl. A kernel has the chip's
-// row of parameters among its arguments.
+// row of parameters among its arguments, and `Sums` from tensor_sums.wgsl or tensor_wide_sums.wgsl.
 
 // Exponents of products carry the bias of both factors.
 const PRODUCT_BIAS = 2u * WORD_BIAS;
-// Terms get this many fraction bits before they are shifted into place.
-const TERM_BITS = 25u;
 
 // Which infinities a sum has met. Both together, or a NaN, make NaN.
 const PLUS_INFINITY = 1u;
 const MINUS_INFINITY = 2u;
 const BOTH = 3u;
-
-// One row of four outputs, on its way through a block.
-struct Sums {
-    exponent: vec4u,
-    // Magnitudes: those of all terms, and those of the negative ones. Each fits in 32 bits.
-    total: vec4u,
-    negative: vec4u,
-    infinities: vec4u,
-}
 
 fn exponents(words: vec4u) -> vec4u {
     return (words >> vec4u(21u)) & vec4u(1023u);
@@ -26,14 +15,6 @@ fn exponents(words: vec4u) -> vec4u {
 
 fn significands(words: vec4u, fraction_bits: u32) -> vec4u {
     return (words & vec4u(0x1FFFFFu)) >> vec4u(20u - fraction_bits);
-}
-
-// Adds terms of TERM_BITS fraction bits, truncated to the block's unit. Signs are in bit 31.
-fn add_terms(sums: Sums, magnitudes: vec4u, exponent: vec4u, signs: vec4u) -> Sums {
-    let shift = sums.exponent + (TERM_BITS - params.args.aligned_bits) - exponent;
-    let terms = magnitudes >> min(shift, vec4u(31u));
-    let negative = select(vec4u(0u), terms, signs >= vec4u(SIGN));
-    return Sums(sums.exponent, sums.total + terms, sums.negative + negative, sums.infinities);
 }
 
 fn add_products(sums: Sums, x: u32, y: vec4u) -> Sums {
@@ -71,23 +52,9 @@ fn begin(c: vec4u, largest: vec4u) -> Sums {
     let field = max(magnitude >> vec4u(23u), vec4u(1u));
     let exponent = select(field + (PRODUCT_BIAS - 127u), vec4u(0u), magnitude == vec4u(0u));
     let least = vec4u(u32(i32(PRODUCT_BIAS) + params.args.min_exponent));
-    let empty = Sums(max(max(largest, exponent), least), vec4u(0u), vec4u(0u), infinities_of(c));
+    var empty = Sums();
+    empty.exponent = max(max(largest, exponent), least);
+    empty.infinities = infinities_of(c);
     let significand = magnitude - ((field - 1u) << vec4u(23u));
     return add_terms(empty, significand << vec4u(TERM_BITS - 23u), exponent, c);
-}
-
-// The block's result as f32, truncated toward zero.
-fn finish(sums: Sums) -> vec4u {
-    let positive = sums.total - sums.negative;
-    let units = max(positive, sums.negative) - min(positive, sums.negative);
-    let zeros = countLeadingZeros(units | vec4u(1u));
-    let unit = vec4i(sums.exponent) - i32(PRODUCT_BIAS + params.args.aligned_bits);
-    let field = unit + vec4i(31u - zeros) + 127;
-    let significand = (units << zeros) >> vec4u(clamp(9 - field, vec4i(8), vec4i(31)));
-    let bits = (vec4u(clamp(field, vec4i(1), vec4i(255)) - 1) << vec4u(23u)) + significand;
-    let kept = min(bits, vec4u(INFINITY)) & vec4u(0xFFFFFFFFu << (23u - params.args.result_bits));
-
-    let is_zero = (units == vec4u(0u)) | (kept == vec4u(0u)) | (field < vec4i(-22));
-    let signs = select(vec4u(0u), vec4u(SIGN), sums.negative > positive);
-    return with_infinities(select(kept | signs, vec4u(0u), is_zero), sums.infinities);
 }
