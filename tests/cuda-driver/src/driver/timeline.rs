@@ -16,6 +16,8 @@ const PER_THREAD_STREAM: Handle = 2;
 
 #[derive(Default)]
 pub struct Stream {
+    /// Work of several threads runs one at a time.
+    pub turn: std::sync::Arc<Mutex<()>>,
     /// The legacy stream of a context has that context's handle.
     pub context: Handle,
     /// Whether it takes turns with the legacy stream.

@@ -118,9 +118,11 @@ impl Work {
     pub fn queue(self, stream: Handle) -> Outcome {
         let now = using(stream, |timeline, context, key| match timeline.capture_of(key) {
             Some(_) => timeline.capture(key, self).map(|()| None),
-            None => Ok(Some((self, context, key))),
+            None => Ok(Some((self, context, key, timeline.stream(key)?.turn.clone()))),
         })?;
-        let Some((work, context, key)) = now else { return Ok(()) };
+        let Some((work, context, key, turn)) = now else { return Ok(()) };
+        // A host function could wait for a thread that waits for its turn.
+        let _turn = (!matches!(work, Self::Host { .. })).then(|| turn.lock());
         let footprint = work.run(context)?;
         timeline().append(context, key, &work.to_string(), footprint)
     }
