@@ -7,6 +7,7 @@ pub mod case;
 mod cases;
 pub mod data;
 pub mod demo;
+pub mod judge;
 pub mod report;
 
 use std::fmt;

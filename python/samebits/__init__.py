@@ -7,7 +7,7 @@ kind of array that they were given. `backend` is a name from `devices()`.
 from importlib import import_module
 from typing import Any
 
-from . import _native, debug, recipe
+from . import _native, debug, recipe, testing
 from ._backend import devices, set_backend, traffic
 from ._errors import Error, Warning
 from ._functions import Quantized, cast, cross_entropy, decode, dequantize, gemm, quantize
@@ -46,6 +46,7 @@ __all__ = [
     "quantize",
     "recipe",
     "set_backend",
+    "testing",
     "traffic",
 ]
 

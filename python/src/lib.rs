@@ -10,6 +10,7 @@ mod device;
 mod export;
 mod fingerprint;
 mod import;
+mod judge;
 mod loss;
 mod ops;
 mod optimizer;
@@ -37,6 +38,7 @@ mod _native {
         debug::Session,
         device::{Device, device_names, ensure_available},
         fingerprint::fingerprint,
+        judge::Inquiry,
         loss::VocabularyShard,
         ops::{
             cast, cast_scaled, decode, dequantize, e8m0_scales, gemm, normal, partial_amax,

@@ -50,6 +50,7 @@ def test_the_tutorial_runs_as_one_session(tmp_path, monkeypatch):
         "docs/pytorch.md",
         "docs/attention.md",
         "docs/cuda-graphs.md",
+        "docs/judging.md",
         "docs/jax.md",
         "docs/case-files.md",
     ],

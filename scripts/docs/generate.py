@@ -4,12 +4,14 @@ import argparse
 import sys
 from pathlib import Path
 
+import conventions
 import covered_ops
 import python_reference
 import what_runs_where
 
 ROOT = Path(__file__).parents[2]
 PAGES = {
+    "docs/conventions.md": conventions.page,
     "docs/covered-ops.md": covered_ops.page,
     "docs/python-reference.md": python_reference.page,
     "docs/what-runs-where.md": what_runs_where.page,

@@ -14,6 +14,7 @@ MODULES = [
     "samebits.jax",
     "samebits.jax.flax",
     "samebits.debug",
+    "samebits.testing",
 ]
 WIDTH = 100
 

@@ -9,6 +9,7 @@ mod devices;
 mod diff;
 mod eval;
 mod interrupt;
+mod judge;
 mod report;
 mod terminal;
 mod train;
@@ -45,7 +46,9 @@ enum Command {
     Conform(conform::Options),
     /// Run case files, and write their results
     Eval(eval::Options),
-    /// Compare two tensor files, or two log folders
+    /// Judge your own kernel: whether it is right, and if not, why
+    Judge(Box<judge::Options>),
+    /// Compare two tensor files, folders of them, models or logs
     Diff(diff::Options),
     /// Time the kernels beside copy and GEMM baselines
     Bench(bench::Options),
@@ -168,6 +171,7 @@ pub fn run(launcher: Option<Launcher>, words: Vec<OsString>) -> u8 {
         Command::Demo(options) => demo::run(&options),
         Command::Conform(options) => conform::run(&options),
         Command::Eval(options) => eval::run(&options),
+        Command::Judge(options) => judge::run(&options),
         Command::Diff(options) => diff::run(&options),
         Command::Bench(options) => bench::run(&options),
         Command::Check(options) => check::run(&options),

@@ -9,5 +9,7 @@ mod cli;
 mod debug;
 mod diff;
 mod export;
+#[cfg(unix)]
+mod judge;
 mod release;
 mod training;

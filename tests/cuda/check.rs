@@ -42,6 +42,20 @@ fn a_sound_card_passes_every_step() {
 }
 
 #[test]
+fn the_tensor_cores_are_probed_whether_or_not_they_pass_their_trial() {
+    let sound = check("89", "", "--only probe");
+    assert_outcome(&sound, (0, true, true));
+    assert_eq!(sound.1["backends"][0]["probe"].as_array().unwrap().len(), 4);
+    let odd = check("90", "tensor-core", "--only probe");
+    assert_outcome(&odd, (1, false, true));
+    assert!(
+        odd.0.out.contains("e4m3: expected hopper, and found block=32,align=14"),
+        "{}",
+        odd.0.out
+    );
+}
+
+#[test]
 fn the_targets_have_a_value_or_say_what_they_need() {
     let outcome = check("90", "", "--only targets --size 32");
     assert_outcome(&outcome, (0, true, true));

@@ -7,6 +7,7 @@ mod bad_input;
 mod conformance;
 mod cpu_products;
 mod edge_cases;
+mod judge;
 mod layers;
 mod oracle_casts;
 mod oracle_gemm;

@@ -127,6 +127,13 @@ impl Cuda {
         Self::on(&self.card, options, &self.context, Arc::clone(&self.modules), admission)
     }
 
+    /// The same card with all its kernels untried, so that their results show what it really does.
+    pub fn without_trials(&self) -> Result<Self> {
+        let mut twin = self.twin()?;
+        twin.options.emulating_only = false;
+        Ok(twin)
+    }
+
     fn twin_for(&self, variant: &Variant) -> Result<Self> {
         let mut twin = self.twin()?;
         twin.options.uploads_by_kernel = variant == kernels::put().variant();

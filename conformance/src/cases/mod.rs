@@ -3,6 +3,7 @@
 
 mod attention;
 mod cast;
+mod common_kernels;
 mod fused;
 mod gemm;
 mod large;
@@ -39,6 +40,7 @@ pub fn suite(full: bool) -> Vec<Entry> {
     quantize::add_cases(&mut suite, full);
     sharded::add_cases(&mut suite, full);
     gemm::add_cases(&mut suite, full);
+    common_kernels::add_cases(&mut suite);
     fused::add_cases(&mut suite);
     tensor_core::add_cases(&mut suite);
     rules::add_cases(&mut suite, full);

@@ -3,6 +3,8 @@
 
 #[cfg(feature = "cuda")]
 mod cublaslt;
+#[cfg(feature = "cuda")]
+mod probe;
 mod process;
 mod report;
 mod steps;

@@ -20,6 +20,7 @@ const TRAINING_STEPS: usize = 100;
 pub(super) enum Step {
     Kernels,
     Conformance,
+    Probe,
     Cublaslt,
     Training,
     LargeCases,
@@ -58,7 +59,7 @@ impl Step {
 
     pub fn applies_to(self, backend: &str) -> bool {
         match self {
-            Self::Cublaslt => backend.starts_with("cuda"),
+            Self::Probe | Self::Cublaslt => backend.starts_with("cuda"),
             Self::Targets => backend.starts_with("cuda") || backend.starts_with("wgpu"),
             _ => true,
         }
@@ -70,6 +71,8 @@ impl Step {
             Self::Conformance => conformance(device, &suite(false), "reference"),
             #[cfg(feature = "cuda")]
             Self::Cublaslt => super::cublaslt::compare(device, size),
+            #[cfg(feature = "cuda")]
+            Self::Probe => super::probe::compare(device),
             Self::Training => training(device, size),
             Self::LargeCases => {
                 let chip = device.info().native_profile.unwrap_or(Accumulate::Hopper);

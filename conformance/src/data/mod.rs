@@ -1,10 +1,14 @@
 //! Seeded inputs, the same on every machine.
 
+mod blocks;
+
 use std::fmt;
 
 use samebits_core::loss_math::power_of_two;
 use samebits_core::{DType, Encoding, Format, Overflow, Random};
 use samebits_engine::file::HostTensor;
+
+pub use self::blocks::hard_blocks;
 
 /// What the values of a tensor are like.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

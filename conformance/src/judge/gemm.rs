@@ -1,0 +1,366 @@
+//! Judges a matrix product: by a bound that holds in any order, or by the bits of a profile.
+
+use std::collections::BTreeMap;
+
+use pollster::block_on;
+use samebits_core::{Accumulate, Block, DType, Result, TensorCore, ensure};
+use samebits_engine::Device;
+use samebits_engine::file::HostTensor;
+
+use super::bound::{Adder, Element};
+use super::habits::{Habit, Habits, OF_PRODUCTS};
+use super::probe::{self, Product};
+use super::products::{Kind, Operands, Question};
+use super::settings::Settings;
+use super::verdict::{Cause, Example, Finding, float, number, span};
+use super::{Slot, Topic, values_of};
+use crate::case::Case;
+
+/// Ragged and whole tiles, more than one tile of results, and long sums.
+const SHAPES: [([usize; 3], &[Kind]); 9] = [
+    ([1, 1, 1], &[Kind::Whole, Kind::Single]),
+    ([2, 3, 5], &[Kind::Whole, Kind::Single, Kind::Gaps]),
+    ([16, 16, 32], &[Kind::Whole, Kind::Single, Kind::Bell, Kind::Special]),
+    ([7, 9, 49], &[Kind::Whole, Kind::Single, Kind::Dense]),
+    ([48, 32, 256], &[Kind::Whole, Kind::Single, Kind::Gaps, Kind::Bell]),
+    ([33, 17, 401], &[Kind::Whole, Kind::Single, Kind::Bell]),
+    ([261, 133, 64], &[Kind::Whole, Kind::Single]),
+    ([12, 8, 1024], &[Kind::Whole, Kind::Gaps, Kind::Growing, Kind::Bell]),
+    ([10, 4, 4133], &[Kind::Whole, Kind::Single]),
+];
+/// Of a case with more terms than this, only some results are held to the bound.
+const MOST_TERMS: usize = 3 << 20;
+/// The search for causes looks at so many wrong results, and as many right ones.
+const EVIDENCE: usize = 300;
+/// That of bf16.
+const NARROWEST: i32 = 7;
+/// Such sums also overflow.
+const OF_F16: i32 = 10;
+
+/// A case, and a flat index into its result.
+type Place = (usize, usize);
+
+pub(super) struct Gemms {
+    operands: Operands,
+    out: DType,
+    /// With `fast`.
+    profile: Option<(Accumulate, bool)>,
+    /// Those of the probe come last.
+    questions: Vec<Question>,
+    heard: Vec<Product>,
+    cpu: Device,
+}
+
+impl Gemms {
+    pub fn new(settings: &Settings) -> Result<Self> {
+        let (accumulate, fast) = (settings.choice("accumulate")?, settings.flag("fast")?);
+        ensure!(
+            accumulate.is_some() || !fast,
+            Option,
+            "fast is for a kernel that names its accumulate"
+        );
+        let mut operands = Operands::new(
+            settings,
+            settings.number("accumulator_bits", 3, 52)?.unwrap_or(23).min(23),
+        )?;
+        if let Some(rule) = accumulate.and_then(|it| TensorCore::of(it, operands.types)) {
+            operands.bits = rule.aligned_bits.min(rule.result_bits) as i32;
+        }
+        let questions = SHAPES.iter().flat_map(|(shape, kinds)| {
+            kinds
+                .iter()
+                .map(|&kind| Question { kind, shape: shape.map(|side| settings.side(side)) })
+        });
+        let gemms = Self {
+            operands,
+            out: settings.float_type("out")?,
+            profile: accumulate.map(|it| (it, fast)),
+            questions: questions.chain(probe::questions(settings)).collect(),
+            heard: Vec::new(),
+            cpu: Device::open("cpu")?,
+        };
+        // Options that our own GEMM refuses are refused before the kernel runs.
+        gemms.profile.iter().try_for_each(|&it| gemms.ours(0, it, gemms.out).map(drop))?;
+        Ok(gemms)
+    }
+
+    fn ours(
+        &self,
+        index: usize,
+        (accumulate, fast): (Accumulate, bool),
+        out: DType,
+    ) -> Result<Vec<f32>> {
+        let case = self
+            .case(index)
+            .option("accumulate", accumulate)
+            .option("fast", fast)
+            .option("out", out);
+        Ok(values_of(&block_on(case.run(&self.cpu))?["d"]))
+    }
+
+    /// The results that are not a profile's, and what they should be.
+    fn differences(&self, profile: (Accumulate, bool)) -> Result<Vec<(Place, f32)>> {
+        let mut all = Vec::new();
+        for (case, Product { out, found, .. }) in self.heard.iter().enumerate() {
+            let pairs = self.ours(case, profile, *out)?.into_iter().zip(found).enumerate();
+            let differing = pairs
+                .filter(|(_, (ours, found))| ours != *found && !(ours.is_nan() && found.is_nan()));
+            all.extend(differing.map(|(index, (ours, _))| ((case, index), ours)));
+        }
+        Ok(all)
+    }
+
+    fn element(&self, (case, index): Place) -> Element<'_> {
+        self.heard[case].element(index)
+    }
+
+    fn bounded(&self) -> impl Iterator<Item = Place> {
+        self.heard.iter().enumerate().flat_map(|(case, Product { matrices: [a, b], found, .. })| {
+            let (terms, cols) = (a.support[0].len() * found.len(), b.support.len());
+            // A step that shares no factor with a row's length comes to every column.
+            let is_coprime = |step: &usize| {
+                (2..=*step).all(|it| !(step.is_multiple_of(it) && cols.is_multiple_of(it)))
+            };
+            let step = (terms / MOST_TERMS + 1..).find(is_coprime).unwrap_or(1);
+            (0..found.len()).rev().step_by(step).map(move |index| (case, index))
+        })
+    }
+
+    /// The numbers of the habits that have some, as the wrong results suggest them.
+    fn suspect(&self, adder: Adder, wrong: &[Element<'_>]) -> Adder {
+        let (mut gains, mut votes) = (Vec::new(), BTreeMap::<usize, usize>::new());
+        for (element, sum) in wrong.iter().map(|it| (it, adder.sum(Habits::NONE, it))) {
+            let error = f64::from(element.found) - sum.value;
+            gains.extend(
+                (sum.bound == 0.0 && sum.value.is_normal()).then(|| 1.0 + error / sum.value),
+            );
+            for (k, ..) in element.terms(Habits::NONE).filter(|it| it.1.abs() == error.abs()) {
+                *votes.entry(k).or_default() += 1;
+            }
+        }
+        gains.sort_by(f64::total_cmp);
+        let middle = &gains[gains.len() / 4..gains.len() - gains.len() / 4];
+        let gain =
+            Some(middle.iter().sum::<f64>() / middle.len() as f64).filter(|it| it.is_normal());
+        let explained = |adder: &Adder, habits: &[Habit]| {
+            let by = |&habit: &Habit| {
+                wrong.iter().filter(|it| adder.agrees(Habits::NONE.toggled(habit), it)).count()
+            };
+            habits.iter().map(by).max()
+        };
+        let (adder, lengths) =
+            (Adder { gain: gain.unwrap_or(1.0), ..adder }, (1..=9).map(|log2| 1 << log2));
+        let tiled = lengths.clone().map(|tile| Adder { tile, ..adder });
+        let adder = tiled.max_by_key(|it| explained(it, &[Habit::LosesTail])).unwrap_or(adder);
+        let term = votes.into_iter().max_by_key(|it| it.1).map_or(0, |it| it.0);
+        let periodic = lengths.chain([usize::MAX]).map(|period| Adder {
+            odd_term: term % period,
+            period,
+            ..adder
+        });
+        periodic
+            .max_by_key(|it| explained(it, &[Habit::LosesOneTerm, Habit::RepeatsOneTerm]))
+            .unwrap_or(adder)
+    }
+
+    fn example(&self, place @ (case, _): Place, expected: String) -> Example {
+        let (element, [m, n, k]) = (self.element(place), self.questions[case].shape);
+        let terms = Vec::from_iter(element.terms(Habits::NONE));
+        let factor = |side: usize, k: usize| {
+            let (matrix, row) = (&element.matrices[side], element.rows[side]);
+            match matrix.scale(row, k) {
+                1.0 => number(matrix.row(row)[k]),
+                scale => format!("({} · scale {})", number(matrix.row(row)[k]), number(scale)),
+            }
+        };
+        let term = |&(k, ..): &(usize, f64, f64)| {
+            format!("{} · {} at k = {k}", factor(0, k), factor(1, k))
+        };
+        let sum = match terms.len() {
+            1..=4 => Vec::from_iter(terms.iter().map(term)).join(", plus "),
+            count => format!("a sum of {count} terms"),
+        };
+        let input = format!("element {:?} for M, N, K = {m}, {n}, {k}: {sum}", element.rows);
+        Example { case, input, expected, found: float(element.found) }
+    }
+
+    fn size(&self, place: Place) -> (usize, usize) {
+        (
+            self.element(place).terms(Habits::NONE).count(),
+            self.questions[place.0].shape.iter().product(),
+        )
+    }
+
+    fn ranges(&self, left: &[Place]) -> Vec<String> {
+        let line = |places: &[Place]| {
+            let [m, n, k] = self.questions[places[0].0].shape;
+            let [rows, cols] = [0, 1].map(|side| {
+                span(places.iter().map(|&it| self.element(it).rows[side]), |it| it.to_string())
+            });
+            format!(
+                "in case {}, with M, N, K = {m}, {n}, {k}: {} results, in rows {rows} and columns {cols}",
+                places[0].0,
+                places.len()
+            )
+        };
+        left.chunk_by(|a, b| a.0 == b.0).take(6).map(line).collect()
+    }
+
+    /// The rule of the kernel's sums, if it has one.
+    fn rule(&self) -> Option<Accumulate> {
+        let widths = self
+            .operands
+            .blocks
+            .map(|it| if let Block::Tile(_, cols) = it { cols } else { probe::SPAN });
+        let span = widths[0].min(widths[1]).min(probe::SPAN);
+        probe::fitting(
+            self.operands.types,
+            span,
+            &self.heard[self.heard.len() - probe::KINDS.len()..],
+        )
+        .0
+    }
+
+    fn by_the_bound(&self) -> Finding {
+        let stated = Adder::new(self.operands.bits);
+        let (right, wrong): (Vec<_>, Vec<_>) =
+            self.bounded().partition(|&it| stated.agrees(Habits::NONE, &self.element(it)));
+        let finding = Finding {
+            checked: (right.len() + wrong.len()) as u64,
+            wrong: wrong.len() as u64,
+            ..Finding::default()
+        };
+        let Some(&smallest) = wrong.iter().min_by_key(|&&it| self.size(it)) else { return finding };
+
+        // Each case has its share, so that the large ones do not drown the others.
+        let thinned = |all: &[Place]| {
+            let cases = Vec::from_iter(all.chunk_by(|a, b| a.0 == b.0));
+            let share = |case: &[Place]| {
+                Vec::from_iter(
+                    case.iter().copied().step_by(case.len() * cases.len() / EVIDENCE + 1),
+                )
+            };
+            Vec::from_iter(cases.iter().flat_map(|case| share(case)).map(|it| self.element(it)))
+        };
+        let (mut adder, evidence) =
+            (self.suspect(stated, &thinned(&wrong)), [thinned(&wrong), thinned(&right)].concat());
+        let mut habits =
+            Habits::explaining(OF_PRODUCTS, &evidence, |habits, it| adder.agrees(habits, it));
+        let left_by = |adder: Adder, habits| {
+            Vec::from_iter(
+                wrong.iter().copied().filter(|&it| !adder.agrees(habits, &self.element(it))),
+            )
+        };
+        let mut left = left_by(adder, habits);
+        let suffice = |bits, it: &Element<'_>| {
+            Adder::new(bits).agrees(Habits::NONE, it) || (bits == OF_F16 && !it.found.is_finite())
+        };
+        // A wide bound excuses nearly any long sum, so only sums of two terms can show a narrow accumulator.
+        let pairs = Vec::from_iter(
+            wrong
+                .iter()
+                .filter(|it| self.questions[it.0].kind == Kind::Gaps)
+                .map(|&it| self.element(it)),
+        );
+        let keeps = |&bits: &i32| pairs.iter().all(|it| suffice(bits, it));
+        let narrow = (NARROWEST..stated.bits)
+            .rev()
+            .find(keeps)
+            .filter(|_| !left.is_empty() && !pairs.is_empty());
+        let narrow = narrow
+            .filter(|&bits| wrong.iter().all(|&it| suffice(bits, &self.element(it))))
+            .map(Adder::new);
+        if let Some(narrow) = narrow {
+            (adder, habits, left) = (narrow, Habits::NONE, Vec::new());
+        }
+
+        let cause = |habit: Habit| match habit {
+            Habit::HasGain => Cause::bug(format!(
+                "{}: its results are {:.7} times the true ones",
+                habit.text(),
+                adder.gain
+            )),
+            Habit::LosesOneTerm | Habit::RepeatsOneTerm if adder.period < usize::MAX => {
+                let Adder { odd_term, period, .. } = adder;
+                Cause::bug(format!("{}: that at k = {odd_term} of every {period}", habit.text()))
+            }
+            Habit::LosesOneTerm | Habit::RepeatsOneTerm => {
+                Cause::bug(format!("{}: that at k = {}", habit.text(), adder.odd_term))
+            }
+            Habit::LosesTail => {
+                Cause::bug(format!("{}, with tiles of {}", habit.text(), adder.tile))
+            }
+            _ => Cause::bug(habit.text()),
+        };
+        let of_width = narrow.map(|Adder { bits, .. }| {
+            Cause::bug(format!("has a narrower accumulator than stated: it keeps {bits} fraction bits, and accumulator_bits is {}", stated.bits))
+        });
+        let expected = match stated.sum(Habits::NONE, &self.element(smallest)) {
+            sum if sum.bound == 0.0 => format!("{}, in every order", float(sum.value as f32)),
+            sum => format!("{} ± {:.1e}", number(sum.value as f32), sum.bound),
+        };
+        Finding {
+            causes: habits.iter().map(cause).chain(of_width).collect(),
+            accumulate: narrow.and_then(|_| self.rule()).map(|rule| rule.to_string()),
+            example: Some(self.example(smallest, expected)),
+            unexplained: self.ranges(&left),
+            ..finding
+        }
+    }
+
+    fn by_its_bits(&self, profile @ (accumulate, fast): (Accumulate, bool)) -> Result<Finding> {
+        let (wrong, checked) =
+            (self.differences(profile)?, self.heard.iter().map(|it| it.found.len() as u64).sum());
+        let Some(&(smallest, expected)) = wrong.iter().min_by_key(|it| self.size(it.0)) else {
+            return Ok(Finding { checked, ..Finding::default() });
+        };
+        let others = Accumulate::ALL.iter().copied().chain([accumulate]).chain(self.rule());
+        let mut others = others.flat_map(|it| [(it, fast), (it, !fast)]);
+        let other = others
+            .find(|&it| it != profile && self.differences(it).is_ok_and(|all| all.is_empty()));
+        let mut finding = match other {
+            Some((other, is_fast)) => {
+                let text = format!("gives the bits of accumulate={other}, with fast={is_fast}");
+                let causes = vec![Cause { text, is_convention: true }];
+                Finding { causes, accumulate: Some(other.to_string()), ..Finding::default() }
+            }
+            None => self.by_the_bound(),
+        };
+        if other.is_none() && finding.wrong == 0 {
+            let text = format!(
+                "adds or scales in another order than {accumulate}, though within the bound"
+            );
+            finding.causes.push(Cause { text, is_convention: true });
+        }
+        let example =
+            finding.example.take().unwrap_or_else(|| self.example(smallest, float(expected)));
+        Ok(Finding { checked, wrong: wrong.len() as u64, example: Some(example), ..finding })
+    }
+}
+
+impl Topic for Gemms {
+    fn count(&self) -> usize {
+        self.questions.len()
+    }
+
+    fn case(&self, index: usize) -> Case {
+        self.operands.case(self.questions[index], index as u64)
+    }
+
+    fn slots(&self, case: &Case) -> Vec<Slot> {
+        probe::slots(case, self.out)
+    }
+
+    fn hear(&mut self, _: usize, case: &Case, answer: &[HostTensor]) -> Result<()> {
+        let mut product = Product::new(&self.operands, case, &answer[0])?;
+        if product.out == DType::F32 {
+            product.out = self.out;
+        }
+        self.heard.push(product);
+        Ok(())
+    }
+
+    fn finding(&self) -> Result<Finding> {
+        self.profile.map_or_else(|| Ok(self.by_the_bound()), |profile| self.by_its_bits(profile))
+    }
+}
