@@ -58,7 +58,7 @@ def test_a_rule_is_learned_and_replayed():
 
 
 def test_a_kernel_that_misbehaves_is_told_how():
-    assert "another type or size" in str(check_cast(lambda x: x))
+    assert "another type or shape" in str(check_cast(lambda x: x))
     with pytest.raises(samebits.Error, match="two arrays"):
         check_quantize(samebits.cast)
     with pytest.raises(ValueError, match=r"fn was given \[\[1, 1\]\]"):

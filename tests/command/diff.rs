@@ -158,6 +158,16 @@ fn the_bits_of_a_nan_can_be_ignored_and_nothing_else() {
 }
 
 #[test]
+fn a_lone_file_does_not_hide_those_in_subfolders() {
+    let folder = Folder::new();
+    for (side, inner) in [("a", X), ("b", OTHER_X)] {
+        folder.save(&format!("{side}/y.safetensors"), "", &[X]);
+        folder.save(&format!("{side}/sub/x.safetensors"), "", &[inner]);
+    }
+    assert_eq!(text(&folder, "a b").0, 1);
+}
+
+#[test]
 fn folders_are_paired_by_name() {
     let folder = Folder::new();
     folder.save("a/same.safetensors", "version=1", &[X]);

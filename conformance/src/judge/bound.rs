@@ -43,17 +43,22 @@ impl Element<'_> {
             let (matrix, row) = (&self.matrices[side], self.rows[side]);
             let (value, least_normal) =
                 (f64::from(matrix.row(row)[k]), two_to_the(1 - matrix.encoding.bias));
-            let scale =
-                match f64::from(matrix.scale(row, if habits.has(KeepsFirstScale) { 0 } else { k }))
-                {
-                    _ if habits.has([IgnoresScaleOfA, IgnoresScaleOfB][side]) => 1.0,
-                    scale if habits.has(DividesByScales) => 1.0 / scale,
-                    scale if habits.has(ScalesInBf16) => rounded_to(Encoding::BF16, scale),
-                    scale => scale,
-                };
+            let place = match k {
+                _ if habits.has(KeepsFirstScale) => 0,
+                _ if habits.has(ScaleLags) => k.saturating_sub(matrix.tiling.block_cols),
+                _ => k,
+            };
+            let scale = match f64::from(matrix.scale(row, place)) {
+                _ if habits.has([IgnoresScaleOfA, IgnoresScaleOfB][side]) => 1.0,
+                scale if habits.has(DividesByScales) => 1.0 / scale,
+                scale if habits.has(ScalesInF16) => rounded_to(Encoding::F16, scale),
+                scale if habits.has(ScalesInBf16) => rounded_to(Encoding::BF16, scale),
+                scale => scale,
+            };
             let flushes = habits.has(FlushesOperands) || habits.has([FlushesA, FlushesB][side]);
             let scaled = match value * scale {
                 _ if flushes && value.abs() < least_normal => 0.0,
+                it if habits.has(OperandsInF16) => rounded_to(Encoding::F16, (it as f32).into()),
                 it if habits.has(OperandsInBf16) => rounded_to(Encoding::BF16, (it as f32).into()),
                 it => it,
             };
@@ -113,9 +118,17 @@ impl Adder {
     pub fn agrees(&self, habits: Habits, element: &Element<'_>) -> bool {
         let (Sum { value, bound }, found) = (self.sum(habits, element), f64::from(element.found));
         if !value.is_finite() {
-            return value == found
-                || (value.is_nan() && found.is_nan())
-                || habits.has(ReadsNanAsNumber);
+            // A compensated sum makes NaN of Inf.
+            return value == found || found.is_nan() || habits.has(ReadsNanAsNumber);
+        }
+        if !found.is_finite() && habits.has(OverflowsF16) {
+            let unscaled = Habits::from_iter([IgnoresScaleOfA, IgnoresScaleOfB]);
+            let total = |habits| element.terms(habits).map(|it| it.1.abs()).sum::<f64>();
+            if total(Habits::NONE).max(total(unscaled))
+                > Encoding::F16.decode(Encoding::F16.max_finite) / 2.0
+            {
+                return true;
+            }
         }
         let out = match element.out {
             _ if habits.has(ResultInBf16) => Encoding::BF16,

@@ -17,14 +17,15 @@ use super::{Slot, Topic, values_of};
 use crate::case::Case;
 
 /// Ragged and whole tiles, more than one tile of results, and long sums.
-const SHAPES: [([usize; 3], &[Kind]); 9] = [
+const SHAPES: [([usize; 3], &[Kind]); 10] = [
     ([1, 1, 1], &[Kind::Whole, Kind::Single]),
-    ([2, 3, 5], &[Kind::Whole, Kind::Single, Kind::Gaps]),
+    ([2, 3, 5], &[Kind::Whole, Kind::Single, Kind::Far, Kind::Far, Kind::Gaps]),
     ([16, 16, 32], &[Kind::Whole, Kind::Single, Kind::Bell, Kind::Special]),
-    ([7, 9, 49], &[Kind::Whole, Kind::Single, Kind::Dense]),
-    ([48, 32, 256], &[Kind::Whole, Kind::Single, Kind::Gaps, Kind::Bell]),
+    ([7, 9, 49], &[Kind::Whole, Kind::Single, Kind::Far, Kind::Far, Kind::Dense]),
+    ([48, 32, 256], &[Kind::Whole, Kind::Single, Kind::Far, Kind::Far, Kind::Gaps, Kind::Bell]),
     ([33, 17, 401], &[Kind::Whole, Kind::Single, Kind::Bell]),
     ([261, 133, 64], &[Kind::Whole, Kind::Single]),
+    ([5, 520, 64], &[Kind::Whole, Kind::Single]),
     ([12, 8, 1024], &[Kind::Whole, Kind::Gaps, Kind::Growing, Kind::Bell]),
     ([10, 4, 4133], &[Kind::Whole, Kind::Single]),
 ];
@@ -34,8 +35,7 @@ const MOST_TERMS: usize = 3 << 20;
 const EVIDENCE: usize = 300;
 /// That of bf16.
 const NARROWEST: i32 = 7;
-/// Such sums also overflow.
-const OF_F16: i32 = 10;
+const MOST_ROWS: usize = 600;
 
 /// A case, and a flat index into its result.
 type Place = (usize, usize);
@@ -66,10 +66,19 @@ impl Gemms {
         if let Some(rule) = accumulate.and_then(|it| TensorCore::of(it, operands.types)) {
             operands.bits = rule.aligned_bits.min(rule.result_bits) as i32;
         }
-        let questions = SHAPES.iter().flat_map(|(shape, kinds)| {
-            kinds
-                .iter()
-                .map(|&kind| Question { kind, shape: shape.map(|side| settings.side(side)) })
+        let questions = SHAPES.iter().flat_map(|&([m, n, k], kinds)| {
+            // Between them, the rows of whole numbers have a term at every k.
+            let rows = move |kind| {
+                if kind == Kind::Whole {
+                    m.max(k.div_ceil(operands.exact_terms()).min(MOST_ROWS))
+                } else {
+                    m
+                }
+            };
+            kinds.iter().map(move |&kind| Question {
+                kind,
+                shape: [rows(kind), n, k].map(|side| settings.side(side)),
+            })
         });
         let gemms = Self {
             operands,
@@ -221,6 +230,26 @@ impl Gemms {
         .0
     }
 
+    /// The widest accumulator that explains all `wrong` results, with what comes of its being f16.
+    fn narrower(&self, wrong: &[Place]) -> Option<(Adder, Habits)> {
+        // A wide bound excuses nearly any long sum, so only sums of two terms can show it.
+        let pairs = Vec::from_iter(
+            wrong.iter().copied().filter(|it| self.questions[it.0].kind == Kind::Gaps),
+        );
+        let of_f16 = [Habit::OverflowsF16, Habit::OperandsInF16];
+        (0..=of_f16.len()).filter(|_| !pairs.is_empty()).find_map(|count| {
+            let habits = Habits::from_iter(of_f16[..count].iter().copied());
+            let explains = |adder: &Adder, places: &[Place]| {
+                places.iter().all(|&it| adder.agrees(habits, &self.element(it)))
+            };
+            let widest = (NARROWEST..self.operands.bits)
+                .rev()
+                .map(Adder::new)
+                .find(|it| explains(it, &pairs));
+            widest.filter(|it| explains(it, wrong)).map(|it| (it, habits))
+        })
+    }
+
     fn by_the_bound(&self) -> Finding {
         let stated = Adder::new(self.operands.bits);
         let (right, wrong): (Vec<_>, Vec<_>) =
@@ -252,26 +281,14 @@ impl Gemms {
             )
         };
         let mut left = left_by(adder, habits);
-        let suffice = |bits, it: &Element<'_>| {
-            Adder::new(bits).agrees(Habits::NONE, it) || (bits == OF_F16 && !it.found.is_finite())
-        };
-        // A wide bound excuses nearly any long sum, so only sums of two terms can show a narrow accumulator.
-        let pairs = Vec::from_iter(
-            wrong
-                .iter()
-                .filter(|it| self.questions[it.0].kind == Kind::Gaps)
-                .map(|&it| self.element(it)),
-        );
-        let keeps = |&bits: &i32| pairs.iter().all(|it| suffice(bits, it));
-        let narrow = (NARROWEST..stated.bits)
-            .rev()
-            .find(keeps)
-            .filter(|_| !left.is_empty() && !pairs.is_empty());
-        let narrow = narrow
-            .filter(|&bits| wrong.iter().all(|&it| suffice(bits, &self.element(it))))
-            .map(Adder::new);
+        // A habit that leaves many cases wrong has fitted the others by chance.
+        let cases_in = |places: &[Place]| places.chunk_by(|a, b| a.0 == b.0).count();
+        if 8 * cases_in(&left) > cases_in(&wrong) {
+            (habits, left) = (Habits::NONE, wrong.clone());
+        }
+        let narrow = (!left.is_empty()).then(|| self.narrower(&wrong)).flatten();
         if let Some(narrow) = narrow {
-            (adder, habits, left) = (narrow, Habits::NONE, Vec::new());
+            ((adder, habits), left) = (narrow, Vec::new());
         }
 
         let cause = |habit: Habit| match habit {
@@ -292,12 +309,18 @@ impl Gemms {
             }
             _ => Cause::bug(habit.text()),
         };
-        let of_width = narrow.map(|Adder { bits, .. }| {
+        let of_width = narrow.map(|(Adder { bits, .. }, _)| {
             Cause::bug(format!("has a narrower accumulator than stated: it keeps {bits} fraction bits, and accumulator_bits is {}", stated.bits))
         });
         let expected = match stated.sum(Habits::NONE, &self.element(smallest)) {
             sum if sum.bound == 0.0 => format!("{}, in every order", float(sum.value as f32)),
             sum => format!("{} ± {:.1e}", number(sum.value as f32), sum.bound),
+        };
+        let out = self.element(smallest).out;
+        let expected = if out == DType::F32 {
+            expected
+        } else {
+            format!("{expected}, and then rounded to {out}")
         };
         Finding {
             causes: habits.iter().map(cause).chain(of_width).collect(),

@@ -15,6 +15,7 @@ mod quantize;
 mod rounding;
 mod scaling;
 mod settings;
+mod softmax;
 mod verdict;
 
 use samebits_core::{DType, Encoding, Result};
@@ -33,7 +34,7 @@ pub struct Slot {
     pub name: &'static str,
     /// The type that is usual. Any of its kind will do.
     pub dtype: DType,
-    /// Any with as many elements will do.
+    /// Any with as many elements will do, but for its transpose.
     pub shape: Vec<usize>,
 }
 
@@ -150,7 +151,13 @@ impl Slot {
             "scale" => is_float || is_byte(),
             _ => is_float,
         };
+        // A grid of scales that is transposed has a cause of its own.
+        let is_turned = self.name != "scale"
+            && tensor.shape.len() == 2
+            && tensor.shape != self.shape
+            && tensor.shape.iter().rev().eq(&self.shape);
         is_of_its_kind
+            && !is_turned
             && tensor.bytes.len() / tensor.dtype.size() * self.dtype.size() == self.bytes()
     }
 }

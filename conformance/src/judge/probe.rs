@@ -13,11 +13,13 @@ use crate::case::Case;
 /// The terms that a GEMM sums in one chain, whether it is `fast` or not.
 pub(super) const SPAN: usize = 128;
 /// Their scales are 1.
-pub(super) const KINDS: [Kind; 7] = [
+pub(super) const KINDS: [Kind; 9] = [
     Kind::Gaps,
     Kind::Cancelling,
     Kind::Cancelling,
     Kind::Sparse,
+    Kind::Extremes,
+    Kind::Crowded,
     Kind::Crowded,
     Kind::Growing,
     Kind::Dense,
@@ -157,7 +159,7 @@ impl Topic for Probe {
                 Finding { checked, accumulate: Some(rule.to_string()), ..Finding::default() }
             }
             (None, checked) => {
-                let why = "no rule fits: it does not add its terms in order, a block at a time";
+                let why = "no rule fits: none gives all of its results, as when terms are added out of order, flushed or rounded";
                 Finding {
                     checked,
                     wrong: checked,

@@ -16,12 +16,16 @@ use crate::data::from_bits;
 pub(super) enum Kind {
     /// One term in each sum, with any codes and scales.
     Single,
+    /// The same, with scales or bf16 values that are far from 1.
+    Far,
     /// Small whole numbers, none of them 0, whose sums are exact in every order.
     Whole,
     /// Two powers of two at any distance, which show how many bits a sum keeps.
     Gaps,
     /// Two large terms that cancel, and two smaller ones, which show how many bits a term keeps.
     Cancelling,
+    /// The largest term and one of the smallest, which show whether a sum still sees that.
+    Extremes,
     /// A few terms of any size.
     Sparse,
     /// Terms of any size.
@@ -56,7 +60,7 @@ pub(super) struct Operands {
 /// One operand of a case.
 pub(super) struct Matrix {
     pub encoding: Encoding,
-    tiling: Tiling,
+    pub tiling: Tiling,
     values: Vec<f32>,
     scales: Vec<f32>,
     /// For each row, its columns that are not 0.
@@ -139,6 +143,11 @@ impl Operands {
         }
     }
 
+    /// How many terms of [`Kind::Whole`] sum exactly. One is at most 9, and scales can make it four times that.
+    pub fn exact_terms(&self) -> usize {
+        ((2 << self.bits) / 36).max(1)
+    }
+
     fn row(
         &self,
         values: &mut Values<'_>,
@@ -154,14 +163,23 @@ impl Operands {
             (0..count).for_each(|it| row[(first + it * step) % k] = draw(values));
         };
         match (kind, side) {
-            (Kind::Single, 0) => place(1, |it| it.any()),
+            (Kind::Single | Kind::Far, 0) => place(1, |it| it.any()),
             (Kind::Gaps, 0) => place(2, |it| it.power()),
             (Kind::Cancelling, 0) => place(2, |it| it.any()),
             (Kind::Sparse, 0) => place(5, |it| it.any()),
+            (Kind::Extremes, _) => {
+                let ([least, most], bits) = (values.exponents(), values.1.fraction_bits as usize);
+                let [large, small] = [
+                    most - values.0.below(2) as i32,
+                    least - bits as i32 + values.0.below(4 + index) as i32 / 2,
+                ];
+                // Both come last, where no later block cuts their sum.
+                (row[k.saturating_sub(2)], row[k - 1]) =
+                    (values.sign() * two_to_the(large), values.sign() * two_to_the(small));
+            }
             (Kind::Gaps, _) => row.fill_with(|| values.power()),
             (Kind::Whole, 0) => {
-                // A term is at most 9, and scales can make it four times that.
-                let count = ((2 << self.bits) / 36).clamp(1, k);
+                let count = self.exact_terms().min(k);
                 (0..count).for_each(|it| row[(index * k.div_ceil(m) + it) % k] = values.whole());
             }
             (Kind::Whole | Kind::Special, _) => row.fill_with(|| values.whole()),
@@ -172,8 +190,16 @@ impl Operands {
                 // It comes last, since even a block of zeros would cut its sum.
                 let len = if side == 0 { k.min(2 << (index % 7)) } else { k };
                 let large = two_to_the(values.exponents()[1] - 1) * 1.75;
-                row[k - len..]
-                    .fill_with(|| if values.0.below(6) == 0 { values.any().abs() } else { large });
+                let sign = if side == 0 { values.sign() } else { 1.0 };
+                row[k - len..].fill_with(|| {
+                    sign * match values.0.below(8) {
+                        0 => values.any().abs(),
+                        1 | 2 => {
+                            large * values.fraction() * values.0.pick(&[0.5, 0.25, 0.125, 0.0625])
+                        }
+                        _ => large,
+                    }
+                });
             }
             (Kind::Bell, _) => row.fill_with(|| f64::from(values.0.bell()) * 16.0),
             _ => row.fill_with(|| values.any()),
@@ -189,6 +215,10 @@ impl Operands {
                 [0, 1, k - 2, k - 1].into_iter().for_each(|it| row[it] = large);
             }
         }
+        if kind == Kind::Far && self.types[side] == DType::Bf16 {
+            let factor = two_to_the(values.0.below(81) as i32 - 40);
+            row.iter_mut().for_each(|it| *it *= factor);
+        }
         if kind == Kind::Special && index % 4 == side {
             row[values.0.below(k)] = values.0.pick(&[f64::NAN, f64::INFINITY, f64::NEG_INFINITY]);
         }
@@ -200,6 +230,7 @@ impl Operands {
         let bits = (0..grid[0] * grid[1]).map(|_| {
             let scale = match kind {
                 Kind::Single => random.in_binades(-10, 3).abs(),
+                Kind::Far => random.in_binades(-40, 24).abs(),
                 Kind::Bell => random.in_binades(-6, -4).abs(),
                 Kind::Whole | Kind::Special => two_to_the(shared + random.below(2) as i32) as f32,
                 _ => 1.0,

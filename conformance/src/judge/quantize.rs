@@ -4,7 +4,7 @@ use samebits_core::{Block, DType, Overflow, Random, Result, Tiling};
 use samebits_engine::Scheme;
 use samebits_engine::file::HostTensor;
 
-use super::habits::{Habits, OF_ROUNDING, OF_SCALES, OF_SCALING};
+use super::habits::{Habit, Habits, OF_ROUNDING, OF_SCALES, OF_SCALING};
 use super::libraries;
 use super::rounding::Rounding;
 use super::scaling::{Scaled, Scaling};
@@ -12,7 +12,7 @@ use super::settings::Settings;
 use super::verdict::{Cause, Example, Finding, code, float, number, span};
 use super::{Slot, Topic, bytes_of, values_of};
 use crate::case::Case;
-use crate::data::hard_blocks;
+use crate::data::{from_values, hard_blocks};
 
 const SHAPES: [[usize; 2]; 10] = [
     [1, 1],
@@ -26,6 +26,8 @@ const SHAPES: [[usize; 2]; 10] = [
     [131, 259],
     [2, 4100],
 ];
+/// These come last. Each block has one large value, in another lane than its neighbours' and from the end on.
+const OF_LANES: [[usize; 2]; 4] = [[256, 256], [4100, 2], [2, 4100], [520, 520]];
 /// More cases of a small shape follow, until there are so many blocks or elements.
 const ENOUGH: [usize; 2] = [400, 3 << 20];
 /// The search for causes looks at so many wrong codes, and as many right ones.
@@ -50,6 +52,20 @@ pub(super) struct Quantizations {
     heard: Vec<Matrix>,
 }
 
+fn in_lanes(dtype: DType, tiling: &Tiling) -> HostTensor {
+    let Tiling { rows, cols, block_rows, block_cols, grid_cols, .. } = *tiling;
+    let mut x = vec![1.0; tiling.elements()];
+    for block in 0..tiling.blocks() {
+        let lane = |index: usize, side: usize, len: usize| {
+            let (start, end) = (index * side, len.min((index + 1) * side));
+            end - 1 - block % (end - start)
+        };
+        x[lane(block / grid_cols, block_rows, rows) * cols
+            + lane(block % grid_cols, block_cols, cols)] = -100.0;
+    }
+    from_values(dtype, &[rows, cols], x)
+}
+
 impl Quantizations {
     pub fn new(settings: &Settings) -> Result<Self> {
         libraries::ensure_known(&libraries::of_quantizers(), settings)?;
@@ -65,6 +81,9 @@ impl Quantizations {
             let tiling = Tiling::new(block, rows, cols)?;
             tilings.push((tiling, totals[0]));
             totals = [totals[0] + tiling.blocks(), totals[1] + tiling.elements()];
+        }
+        for [rows, cols] in OF_LANES.map(|shape| shape.map(|side| settings.side(side))) {
+            tilings.push((Tiling::new(block, rows, cols)?, 0));
         }
         let scaling = Scaling { rounding, rule: rule.unwrap_or_default(), least_scale: 0.0 };
         Ok(Self {
@@ -172,7 +191,12 @@ impl Topic for Quantizations {
         let ((tiling, earlier), Scaling { rounding, rule, .. }) =
             (self.tilings[index], self.scaling);
         let scheme = Scheme::new(rounding.format, self.block, rule);
-        let x = hard_blocks(&mut Random::new(index as u64), self.dtype, scheme, &tiling, earlier);
+        let x = match index + OF_LANES.len() < self.count() {
+            true => {
+                hard_blocks(&mut Random::new(index as u64), self.dtype, scheme, &tiling, earlier)
+            }
+            false => in_lanes(self.dtype, &tiling),
+        };
         Case::new("quantize")
             .tensor("x", x)
             .option("format", rounding.format)
@@ -269,13 +293,21 @@ impl Topic for Quantizations {
                 .or_else(|| code.map(|&it| self.code_example(it)))
         };
         let [scales, codes] = wrong_under(habits);
+        // A cast may leave overflow to its caller. A quantizer is that caller.
+        let is_convention =
+            |&habit: &Habit| habit.is_convention() && habit != Habit::DoesNotSaturate;
+        let cause = |habit: Habit| Cause {
+            text: habit.text().into(),
+            is_convention: is_convention(&habit),
+        };
         Ok(Finding {
             checked,
             wrong: (wrong[0].len() + wrong[1].len()) as u64,
-            causes: Cause::all(habits),
+            causes: habits.iter().map(cause).collect(),
             follows,
             accumulate: None,
-            example: smallest(&wrong_under(habits.conventions())).or_else(|| smallest(&wrong)),
+            example: smallest(&wrong_under(habits.iter().filter(is_convention).collect()))
+                .or_else(|| smallest(&wrong)),
             unexplained: self.ranges(&scales, &codes),
         })
     }

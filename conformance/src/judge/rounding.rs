@@ -27,6 +27,7 @@ pub(super) fn rounded_to(encoding: Encoding, x: f64) -> f64 {
 
 /// A whole number for the magnitude `units`.
 fn whole(habits: Habits, units: f64, is_negative: bool) -> f64 {
+    let units = if habits.has(IgnoresStickyBits) { (2.0 * units).floor() / 2.0 } else { units };
     let (low, nearest) = (units.floor(), units.round_ties_even());
     let is_tie = units - low == 0.5;
     let goes_up = match () {
@@ -66,6 +67,7 @@ impl Rounding {
             _ if habits.has(DoesNotSaturate) || (x.is_infinite() && habits.has(KeepsInfinity)) => {
                 Overflow::Nonsaturating
             }
+            _ if habits.has(SaturatesOneSide) && x < 0.0 => Overflow::Nonsaturating,
             _ if habits.has(Saturates) => Overflow::Saturate,
             stated => stated,
         };

@@ -69,7 +69,7 @@ impl Cause {
 
 impl Finding {
     pub fn misfit(example: Example) -> Self {
-        let causes = vec![Cause::bug("gives results of another type or size")];
+        let causes = vec![Cause::bug("gives results of another type or shape")];
         Self { checked: 1, wrong: 1, causes, example: Some(example), ..Self::default() }
     }
 }
@@ -120,7 +120,10 @@ impl fmt::Display for Verdict {
         let Finding { checked, wrong, causes, follows, accumulate, example, unexplained } =
             &self.finding;
         let options = Vec::from_iter(self.options.iter().map(|(name, it)| format!("{name}={it}")));
-        write!(f, "{}({}): ", self.op, options.join(", "))?;
+        match options.join(", ").as_str() {
+            "" => write!(f, "{}: ", self.op)?,
+            options => write!(f, "{}({options}): ", self.op)?,
+        }
         match self.outcome {
             Outcome::Right => write!(f, "passed, on {checked} results")?,
             _ if self.op == Op::Probe.to_string() => f.write_str("FAILED")?,

@@ -62,9 +62,11 @@ pub(super) fn listings(paths: [&Path; 2], has_codes: bool) -> Result<Option<[Lis
     for (path, listing) in paths.into_iter().zip(&mut listings) {
         list(path, Path::new(""), &[], listing)?;
     }
+    let is_nested = |name: &PathBuf| name.components().count() > 1;
     let has_model = paths.into_iter().any(is_marked);
     let holds_files = |(path, listing): (&Path, &Listing)| {
-        let is_model = has_model || (!has_codes && is_model_folder(path));
+        let is_model =
+            has_model || (!has_codes && is_model_folder(path) && !listing.keys().any(is_nested));
         !listing.is_empty() && (!is_model || listing.values().all(is_ours))
     };
     Ok(paths.into_iter().zip(&listings).any(holds_files).then_some(listings))

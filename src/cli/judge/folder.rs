@@ -13,26 +13,21 @@ fn file(folder: &Path, index: usize, extension: &str) -> PathBuf {
     folder.join(format!("{index:04}.{extension}"))
 }
 
-/// The folder appears whole, or not at all.
+/// After an error, the folder is as empty as it was.
 pub(super) fn write(inquiry: &Inquiry, folder: &Path) -> Result<()> {
+    crate::cli::create_folder(folder)?;
     let whole = || {
-        let path = std::path::absolute(folder)?;
-        let is_free = !path.exists() || fs::read_dir(&path).is_ok_and(|mut it| it.next().is_none());
+        let is_empty = fs::read_dir(folder)?.next().is_none();
         ensure!(
-            is_free,
+            is_empty,
             Io,
             "this exists already, and old answers must not pass for new ones; choose a new folder"
         );
-        let parent = path.parent().unwrap_or(&path);
-        crate::cli::create_folder(parent)?;
-        let scratch = tempfile::tempdir_in(parent)?;
-        // One with the usual permissions.
-        let partial = scratch.path().join("cases");
-        fs::create_dir(&partial)?;
-        for index in 0..inquiry.count() {
-            fs::write(file(&partial, index, "in"), raw::request(&inquiry.case(index)))?;
-        }
-        Ok(fs::rename(partial, path)?)
+        let mut paths = (0..inquiry.count()).map(|index| file(folder, index, "in"));
+        let mut cases = paths.clone().enumerate();
+        let written =
+            cases.try_for_each(|(index, path)| fs::write(path, raw::request(&inquiry.case(index))));
+        Ok(written.inspect_err(|_| drop(paths.try_for_each(fs::remove_file)))?)
     };
     whole().map_err(|error: Error| error.in_file(folder))
 }

@@ -29,6 +29,7 @@ enum Fault {
     OtherRule,
     NoAbs,
     SkipsLast,
+    SkipsLane,
     Reciprocal,
     AmaxOver448,
     ScaleInBf16,
@@ -74,6 +75,7 @@ fn e4m3(fault: Option<Fault>, x: f32) -> u8 {
 fn scale(fault: Option<Fault>, rule: ScaleRule, values: &[f32]) -> [f32; 2] {
     let has = |it| fault == Some(it);
     let seen = values[..values.len().saturating_sub(has(SkipsLast).into())].iter();
+    let seen = seen.enumerate().filter(|it| !(has(SkipsLane) && it.0 == 21)).map(|it| it.1);
     let amax =
         match seen.map(|&x| if has(NoAbs) { x } else { x.abs() }).reduce(f32::max).unwrap_or(0.0) {
             it if it.is_nan() => 0.0,
@@ -168,6 +170,7 @@ fn planted_faults_are_caught_and_named() {
         Mutant(OtherRule, MX, "e8m0-floor"),
         Mutant(NoAbs, MX, "without the absolute value"),
         Mutant(SkipsLast, MX, "last element"),
+        Mutant(SkipsLane, MX, ""),
         Mutant(GridTransposed, MX, "transposed"),
         Mutant(NanInAmax, MX, "the scale NaN"),
         Mutant(FlushesInput, MX, "subnormals of f32"),

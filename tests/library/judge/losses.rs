@@ -12,6 +12,7 @@ enum Fault {
     NoMean,
     MeanOverAll,
     NoMaximum,
+    LogOfSoftmax,
     Base2,
     Negated,
     NoSmoothing,
@@ -39,7 +40,8 @@ fn kernel(fault: Option<Fault>, case: &Case) -> Tensors {
     for name in ["loss", "grad"] {
         let how = |it: f32| match (fault, name) {
             (Some(MeanOverAll), _) => it * share,
-            (Some(NoMaximum), "loss") if overflows => f32::NAN,
+            (Some(NoMaximum), _) if overflows => f32::NAN,
+            (Some(LogOfSoftmax), "loss") if it > 104.0 => f32::INFINITY,
             (Some(Base2), "loss") => it * std::f32::consts::LOG2_E,
             (Some(Epsilon), "loss") if it > 16.0 => 16.0,
             (Some(Negated), "grad") => -it,
@@ -57,17 +59,18 @@ fn planted_faults_are_caught_and_named() {
     let mutants = [
         Mutant(NoMean, MEAN, "takes no mean"),
         Mutant(MeanOverAll, MEAN, "counts the ignored rows"),
-        Mutant(NoMaximum, MEAN, "does not subtract the maximum"),
+        Mutant(NoMaximum, MEAN, "does not subtract each row's maximum"),
         Mutant(Base2, MEAN, "base 2"),
         Mutant(Negated, MEAN, "negates the gradient"),
         Mutant(Bf16Gradient, MEAN, "as precise as bf16"),
         Mutant(NextTarget, MEAN, ""),
         Mutant(
             NoSmoothing,
-            "cross_entropy reduction=mean label_smoothing=0.1",
+            "cross_entropy reduction=mean label_smoothing=0.1 max_size=1100",
             "ignores label_smoothing",
         ),
-        Mutant(Epsilon, "cross_entropy reduction=none", "above an epsilon"),
+        Mutant(LogOfSoftmax, "cross_entropy reduction=none max_size=1100", "has underflowed"),
+        Mutant(Epsilon, "cross_entropy reduction=none max_size=1100", "above an epsilon"),
     ];
     assert_caught(&mutants, kernel, |stated, case| {
         stated.contains(&format!("reduction={}", option(case, "reduction", "mean".to_string())))

@@ -25,6 +25,8 @@ enum Fault {
     Bf16Sums,
     Bf16Result,
     Bf16Scales,
+    ClampedScales,
+    Unwritten,
     NoScaleB,
     StaleScale,
     LastColumn,
@@ -51,6 +53,11 @@ fn kernel(fault: Option<Fault>, case: &Case) -> Tensors {
         if has(Bf16Scales) {
             change(&mut case.tensors, &scale, |all| all.iter_mut().for_each(|it| *it = bf16(*it)));
         }
+        if has(ClampedScales) {
+            change(&mut case.tensors, &scale, |all| {
+                all.iter_mut().for_each(|it| *it = it.max(1e-6))
+            });
+        }
         if has(StaleScale) {
             let HostTensor { shape, bytes, .. } = case.tensors.get_mut(&scale).unwrap();
             bytes.chunks_mut(shape[1].max(1)).for_each(|row| row.fill(row[0]));
@@ -76,6 +83,7 @@ fn kernel(fault: Option<Fault>, case: &Case) -> Tensors {
                 Some(OnePercent) => *it * 1.01,
                 Some(FewUlps) => *it * 1.000_001,
                 Some(Bf16Result) => bf16(*it),
+                Some(Unwritten) if at % cols >= 24 => f32::NAN,
                 Some(LastColumn) if cols > 64 && at % cols + 1 == cols => 1.0,
                 _ => *it,
             };
@@ -109,6 +117,8 @@ fn planted_faults_are_caught_and_named() {
         Mutant(Bf16Result, ROWS, "result to bf16"),
         Mutant(Bf16Scales, ROWS, "scales to bf16"),
         Mutant(NoScaleB, ROWS, "ignores the scales of b"),
+        Mutant(ClampedScales, ROWS, ""),
+        Mutant(Unwritten, ROWS, ""),
         Mutant(StaleScale, MX, "first scale"),
         Mutant(FlushedInputs, MX, "flushes subnormals"),
         Mutant(LastColumn, MX, ""),
