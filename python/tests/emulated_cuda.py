@@ -1,5 +1,6 @@
 """CUDA arrays of another library, on the emulated driver. PyTorch itself cannot run on that."""
 
+import functools
 import subprocess
 import warnings
 from ctypes import byref, c_size_t, c_uint64, c_void_p
@@ -8,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import assert_same, five_modules, gradients, randn, run_python
-from posing import Header, call
+from posing import Header, Stream, call
 
 import samebits
 import samebits.torch as te
@@ -64,8 +65,9 @@ class Array:
     def __dlpack_device__(self):
         return 2, 1
 
-    def __dlpack__(self, stream):
+    def __dlpack__(self, stream, producer=None):
         self.library.told.append(stream)
+        Stream(stream).wait_stream(Stream(self.library.stream if producer is None else producer))
         capsule = self.view.__dlpack__()
         header = Header.of(capsule)
         header.data, header.kind, header.card = self.address, 2, 1
@@ -90,7 +92,10 @@ def test_arrays_stay_on_their_card_and_streams_are_ordered(view, backend, monkey
 def test_a_result_waits_in_the_consumers_own_stream():
     library = Library()
     x = Array(library, BASE, BASE)
+    x.__dlpack__(samebits._native.Device("cuda:1").stream)
     call("cuStreamDestroy_v2", c_void_p(library.stream))
+    # The legacy stream stands in as the producer's.
+    x.__dlpack__ = functools.partial(x.__dlpack__, producer=0)
     with pytest.raises(samebits.Error, match="order two streams"):
         samebits.cast(x, backend="cuda")
 
