@@ -38,7 +38,7 @@ pub use memory::{Buffer, DeviceId, Input, Output};
 pub use random::Random;
 pub use reference::Reference;
 pub use scale_rule::{ScaleRule, e8m0_multiplier, e8m0_value};
-pub use tensor_core::{Accumulate, Factor, SumRounding, TensorCore, two_to_the};
+pub use tensor_core::{Accumulate, Factor, SumRounding, TensorCore, exponent_of, two_to_the};
 pub use threefry::{random_bits, threefry, threefry_steps};
 
 /// The longest dimension, and the most rows that leading dimensions may flatten into.

@@ -121,8 +121,9 @@ pub struct Factor {
     exponent: i32,
 }
 
+/// floor(log2 |x|), for a normal x.
 #[inline]
-fn exponent_of(x: f64) -> i32 {
+pub fn exponent_of(x: f64) -> i32 {
     (x.to_bits() >> 52 & 0x7FF) as i32 - 1023
 }
 

@@ -1,11 +1,11 @@
 //! How far a sum of products may lie from the true one, in any order. docs/judging.md derives it.
 
-use samebits_core::{DType, Encoding, Overflow};
+use samebits_core::{DType, Encoding, Overflow, exponent_of, two_to_the};
 
 use super::habits::Habit::*;
 use super::habits::Habits;
 use super::products::Matrix;
-use super::rounding::{exponent_of, rounded_to, two_to_the};
+use super::rounding::rounded_to;
 
 /// What applying the scales may cost, relatively: eight roundings to f32.
 const OF_SCALING: f64 = 1.0 / (1 << 21) as f64;

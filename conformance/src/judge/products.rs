@@ -1,11 +1,10 @@
 //! The matrix products that a kernel is asked for, and their terms.
 
 use samebits_core::{
-    Block, DType, Encoding, Error, Format, Overflow, Random, Result, ScaleRule, Tiling,
+    Block, DType, Encoding, Error, Format, Overflow, Random, Result, ScaleRule, Tiling, two_to_the,
 };
 use samebits_engine::file::HostTensor;
 
-use super::rounding::two_to_the;
 use super::settings::Settings;
 use super::{values_of, words};
 use crate::case::Case;

@@ -1,6 +1,6 @@
 //! A cast to FP8, as a kernel with some habits makes it.
 
-use samebits_core::{Encoding, Format, Overflow};
+use samebits_core::{Encoding, Format, Overflow, exponent_of, two_to_the};
 
 use super::habits::Habit::*;
 use super::habits::Habits;
@@ -11,14 +11,6 @@ pub(super) struct Rounding {
     pub overflow: Overflow,
     /// Whether one NaN differs from another.
     pub nan_bits: bool,
-}
-
-pub(super) fn two_to_the(exponent: i32) -> f64 {
-    f64::from_bits(((exponent + 1023) as u64) << 52)
-}
-
-pub(super) fn exponent_of(x: f64) -> i32 {
-    (x.to_bits() >> 52 & 0x7FF) as i32 - 1023
 }
 
 pub(super) fn rounded_to(encoding: Encoding, x: f64) -> f64 {

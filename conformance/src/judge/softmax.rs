@@ -1,11 +1,10 @@
 //! Cross-entropy in f64, as a kernel with some habits computes it, and how far f32 may lie from that.
 
-use samebits_core::{DType, Encoding};
+use samebits_core::{DType, Encoding, two_to_the};
 use samebits_engine::Reduction;
 
 use super::habits::Habit::*;
 use super::habits::Habits;
-use super::rounding::two_to_the;
 
 /// Beyond e to this power, f32 has no normal values.
 const RANGE: f32 = 87.0;
